@@ -1,0 +1,160 @@
+"""The base class of models: id batches in, scores out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..nn import Interaction, Query, Rows
+from ..nn.broadcast import Batch, score_broadcast
+from .ids import check_candidates, check_range, columns
+
+
+class Model(nn.Module, ABC):
+    """Representations of entities and relations, and one interaction. A subclass says where rows come from.
+
+    With ``inverse_relations``, row ``2r`` of a relation table is relation r and row ``2r + 1`` its inverse.
+    """
+
+    def __init__(
+        self, num_entities: int, num_relations: int, interaction: Interaction, inverse_relations: bool = False
+    ) -> None:
+        super().__init__()
+        for name, count in (("num_entities", num_entities), ("num_relations", num_relations)):
+            if count < 1:
+                raise ValueError(f"{name} must be positive, got {count}")
+        self.num_entities, self.num_relations = int(num_entities), int(num_relations)
+        self.interaction, self.inverse_relations = interaction, inverse_relations
+
+    @abstractmethod
+    def entity_rows(self, *ids: Tensor | None) -> list[Sequence[Rows]]:
+        """For each tensor of ids (None: all entities), one ``Rows`` for each of ``entity_shape``.
+
+        One call asks for all that a score needs, so that an encoder runs once. The ``Rows`` of an entry share
+        their ids, which have the shape of the given ones, or are None where the tables hold just those rows.
+        """
+
+    @abstractmethod
+    def relation_rows(self, rows: Tensor) -> Sequence[Rows]:
+        """One ``Rows`` for each of ``relation_shape``. ``rows`` number the tables' rows, inverses included."""
+
+    def relation_row_ids(self, relations: Tensor, inverse: bool = False) -> Tensor:
+        if not self.inverse_relations:
+            return relations
+        # The clamp keeps an id that is far out of range from wrapping around into it.
+        doubled = 2 * relations.clamp(-1, self.num_relations)
+        return doubled + 1 if inverse else doubled
+
+    def role(self, entities: Sequence[Rows], head: bool) -> Sequence[Rows]:
+        """The parts of entities that they use as heads, or as tails."""
+        if len(entities) == 1:
+            return entities
+        return [
+            entities[i] for i in (self.interaction.head_indices if head else self.interaction.tail_indices)
+        ]
+
+    def folds_heads(self, heads: bool) -> bool:
+        """Whether candidates take the head's place. With inverse relations, heads are the inverse's tails."""
+        return heads and not self.inverse_relations
+
+    def query(self, heads: bool, entities: Sequence[Rows], relations: Tensor) -> Query:
+        """The queries for the missing heads, or tails, of these entities and relations."""
+        rows = self.relation_rows(self.relation_row_ids(relations, inverse=heads))
+        as_heads = self.folds_heads(heads)
+        return self.interaction.query(as_heads, self.role(entities, not as_heads), rows)
+
+    def shared_candidates(self, heads: bool, entities: Sequence[Rows]) -> Sequence[Tensor]:
+        """The tables that those queries sweep."""
+        as_heads = self.folds_heads(heads)
+        return self.interaction.shared_candidates(as_heads, self.role(entities, as_heads))
+
+    def forward(self, hrt: Tensor) -> Tensor:
+        return self.score_hrt(hrt)
+
+    def score_hrt(self, hrt: Tensor) -> Tensor:
+        """``(B, 1)`` scores of ``(B, 3)`` triples."""
+        h, r, t = columns("hrt", hrt, 3)
+        try:
+            heads, tails = self.entity_rows(h, t)
+            relations = self.relation_rows(self.relation_row_ids(r))
+            return self.interaction.triple_scores(self.role(heads, True), relations, self.role(tails, False))
+        except IndexError:
+            self.check_ids("hrt", hrt, "ere")
+            raise
+
+    def score_t(self, hr: Tensor, tails: Tensor | None = None) -> Tensor:
+        """``(B, N)`` scores of all tails, or ``(B, K)`` of ``tails``: ``(K,)`` shared or ``(B, K)``."""
+        h, r = columns("hr", hr, 2)
+        try:
+            return self._score_entities(False, h, r, "tails", tails)
+        except IndexError:
+            self.check_ids("hr", hr, "er")
+            self.check_ids("tails", tails, "e")
+            raise
+
+    def score_h(self, rt: Tensor, heads: Tensor | None = None) -> Tensor:
+        """``(B, N)`` scores of all heads, or ``(B, K)`` of ``heads``: ``(K,)`` shared or ``(B, K)``."""
+        r, t = columns("rt", rt, 2)
+        try:
+            return self._score_entities(True, t, r, "heads", heads)
+        except IndexError:
+            self.check_ids("rt", rt, "re")
+            self.check_ids("heads", heads, "e")
+            raise
+
+    def score_r(self, ht: Tensor, relations: Tensor | None = None) -> Tensor:
+        """``(B, R)`` scores of all relations, or ``(B, K)`` of ``relations``: ``(K,)`` shared or ``(B, K)``."""
+        h, t = columns("ht", ht, 2)
+        if relations is None:
+            relations = torch.arange(self.num_relations, device=ht.device)
+        check_candidates("relations", relations, ht.shape[0])
+        try:
+            heads, tails = self.entity_rows(h, t)
+            return self.relation_scores(heads, tails, relations)
+        except IndexError:
+            self.check_ids("ht", ht, "ee")
+            self.check_ids("relations", relations, "r")
+            raise
+
+    def relation_scores(self, heads: Sequence[Rows], tails: Sequence[Rows], relations: Tensor) -> Tensor:
+        h, t = [
+            [Rows(rows.gather()) for rows in side]
+            for side in (self.role(heads, True), self.role(tails, False))
+        ]
+        shape = (h[0].table.shape[0], 1)
+        r = [
+            Batch(rows, tuple(relations.shape))
+            for rows in self.relation_rows(self.relation_row_ids(relations))
+        ]
+        scores = score_broadcast(
+            self.interaction, [Batch(x, shape) for x in h], r, [Batch(x, shape) for x in t]
+        )
+        if not r:
+            check_range("relations", "relation", relations, self.num_relations)
+            return scores.repeat(1, relations.shape[-1])
+        return scores
+
+    def _score_entities(self, heads: bool, known: Tensor, r: Tensor, name: str, ids: Tensor | None) -> Tensor:
+        if ids is not None:
+            check_candidates(name, ids, known.shape[0])
+        entities, candidates = self.entity_rows(known, ids)
+        query = self.query(heads, entities, r)
+        if ids is None or ids.ndim == 1:
+            return query.sweep(self.shared_candidates(heads, candidates))
+        as_heads = self.folds_heads(heads)
+        scores = query.paired(self.interaction.own_candidates(as_heads, self.role(candidates, as_heads)))
+        return scores if ids.shape[0] else scores.view(ids.shape)
+
+    def check_ids(self, name: str, ids: Tensor | None, kinds: str) -> None:
+        """Raise an error in the user's terms for an id out of range. ``kinds`` has e or r for each column.
+
+        The kernels check ids as they read them, so scoring comes here only after one has failed.
+        """
+        if ids is None:
+            return
+        for kind, column in zip(kinds, ids.unbind(1) if len(kinds) > 1 else [ids], strict=True):
+            if kind == "e":
+                check_range(name, "entity", column, self.num_entities)
+            else:
+                check_range(name, "relation", column, self.num_relations)

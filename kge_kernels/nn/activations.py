@@ -1,0 +1,59 @@
+"""Which activation modules the kernels evaluate themselves."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from class_resolver.contrib.torch import activation_resolver
+from torch import Tensor, nn
+
+from ..ops import Form
+
+Activation = str | type[nn.Module] | nn.Module | None
+
+# Exact types: a subclass may compute something else.
+_FUSED: dict[type[nn.Module], str] = {
+    nn.Identity: "identity",
+    nn.Tanh: "tanh",
+    nn.ReLU: "relu",
+    nn.LeakyReLU: "leaky_relu",
+    nn.Sigmoid: "sigmoid",
+    nn.GELU: "gelu",
+}
+
+
+def make_activation(
+    hint: Activation, kwargs: Mapping[str, Any] | None, default: type[nn.Module]
+) -> nn.Module:
+    """Resolve None, a name, a class or an instance."""
+    if isinstance(hint, str) and hint.lower() == "identity":
+        hint = nn.Identity  # Not among torch's activation modules, so the resolver does not know it.
+    return activation_resolver.make(default if hint is None else hint, kwargs)
+
+
+def fused_activation(name: str, slope: float) -> nn.Module:
+    """The module for a form's variant."""
+    for cls, variant in _FUSED.items():
+        if variant == name:
+            return nn.LeakyReLU(slope) if cls is nn.LeakyReLU else cls()
+    raise ValueError(f"activation must be one of {', '.join(_FUSED.values())}, got {name!r}")
+
+
+def activated_form(name: str, activation: nn.Module) -> Form | None:
+    """The form with this activation in it, or None if it has no kernel."""
+    variant = _FUSED.get(type(activation))
+    if variant is None or (isinstance(activation, nn.GELU) and activation.approximate != "none"):
+        return None
+    return Form(
+        name, variant, float(activation.negative_slope) if isinstance(activation, nn.LeakyReLU) else 0.0
+    )
+
+
+def activate(activation: nn.Module, x: Tensor) -> Tensor:
+    """Apply a module to ``(..., units)`` values as one batch of rows, so that PReLU's channels are the units."""
+    rows = x.reshape(-1, x.shape[-1])
+    # Values are float32 even where the module's parameters have 16 bits.
+    widened = {name: p.to(x.dtype) for name, p in activation.named_parameters() if p.dtype != x.dtype}
+    return (torch.func.functional_call(activation, widened, rows) if widened else activation(rows)).view(
+        x.shape
+    )

@@ -1,0 +1,118 @@
+"""Scoring with any broadcast of heads, relations and tails, mapped to the paired kernel or the sweep."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import chunks
+from .rows import Rows
+
+if TYPE_CHECKING:
+    from .interaction import Interaction
+
+Shape = tuple[int, ...]
+
+
+class Batch(NamedTuple):
+    """Rows and the batch shape that they are laid out in."""
+
+    rows: Rows
+    shape: Shape
+
+
+def score_broadcast(
+    interaction: "Interaction", h: Sequence[Batch], r: Sequence[Batch], t: Sequence[Batch]
+) -> Tensor:
+    shapes = [batch.shape for batch in (*h, *r, *t)]
+    if all([shape == shapes[0] for shape in shapes]):
+        rows = [[_flat(batch.rows) for batch in side] for side in (h, r, t)]
+        return interaction.triple_scores(*rows).view(shapes[0])
+    shape = _broadcast_shapes(shapes)
+    h, r, t = [[Batch(b.rows, _pad(b.shape, len(shape))) for b in side] for side in (h, r, t)]
+
+    # Dimensions along which only the candidates vary share one folded query.
+    head_dims, tail_dims = _own_dims(shape, (*r, *t)), _own_dims(shape, (*h, *r))
+    heads = math.prod([shape[i] for i in head_dims]) > math.prod([shape[i] for i in tail_dims])
+    own_dims = head_dims if heads else tail_dims
+    if 0 in shape or not own_dims:
+        return _score_each(interaction, [[_select(b, shape) for b in side] for side in (h, r, t)], shape)
+    query_shape = tuple([1 if i in own_dims else size for i, size in enumerate(shape)])
+    own_shape = tuple([size if i in own_dims else 1 for i, size in enumerate(shape)])
+    order = [i for i in range(len(shape)) if i not in own_dims] + own_dims
+
+    candidates, entity = (h, t) if heads else (t, h)
+    known = [[_select(batch, query_shape) for batch in side] for side in (entity, r)]
+    query = interaction.query(heads, *known)
+    if all([batch.shape == own_shape for batch in candidates]):
+        scores = query.sweep(interaction.shared_candidates(heads, [batch.rows for batch in candidates]))
+    else:
+        own = _per_query(candidates, shape, order, math.prod(query_shape))
+        scores = query.paired(interaction.own_candidates(heads, own))
+    scores = scores.view([shape[i] for i in order])
+    return scores if order == sorted(order) else scores.permute([order.index(i) for i in range(len(order))])
+
+
+def _broadcast_shapes(shapes: list[Shape]) -> Shape:
+    result = [1] * max([len(shape) for shape in shapes])
+    for shape in shapes:
+        for i, size in enumerate(_pad(shape, len(result))):
+            if size != 1:
+                if result[i] != 1 and result[i] != size:
+                    raise ValueError(f"the batch shapes of h, r and t must broadcast, got {shapes}")
+                result[i] = size
+    return tuple(result)
+
+
+def _pad(shape: Shape, ndim: int) -> Shape:
+    return (1,) * (ndim - len(shape)) + shape
+
+
+def _own_dims(shape: Shape, others: Sequence[Batch]) -> list[int]:
+    return [i for i, size in enumerate(shape) if size != 1 and all([b.shape[i] == 1 for b in others])]
+
+
+def _flat(rows: Rows) -> Rows:
+    return rows if rows.ids is None else Rows(rows.table, rows.ids.flatten())
+
+
+def _ids(batch: Batch, shape: Shape) -> Tensor:
+    table, ids = batch.rows.table, batch.rows.ids
+    ids = torch.arange(table.shape[0], device=table.device) if ids is None else ids
+    return ids.reshape(batch.shape).expand(shape)
+
+
+def _select(batch: Batch, shape: Shape) -> Rows:
+    """One row for each position of ``shape``."""
+    return _flat(batch.rows) if batch.shape == shape else Rows(batch.rows.table, _ids(batch, shape).flatten())
+
+
+def _per_query(candidates: Sequence[Batch], shape: Shape, order: list[int], queries: int) -> list[Rows]:
+    first = candidates[0]
+    if any([batch.shape != first.shape for batch in candidates]):
+        # The parts of a candidate must share their ids.
+        common = _broadcast_shapes([batch.shape for batch in candidates])
+        candidates = [Batch(Rows(_select(batch, common).gather()), common) for batch in candidates]
+        first = candidates[0]
+    if first.rows.ids is None and first.shape == shape and order == sorted(order):
+        return [batch.rows for batch in candidates]
+    ids = _ids(first, shape).permute(order).reshape(queries, -1)
+    return [Rows(batch.rows.table, ids) for batch in candidates]
+
+
+def _score_each(interaction: "Interaction", sides: list[list[Rows]], shape: Shape) -> Tensor:
+    """Every triple has a query of its own, and they may far outnumber the input rows: bound their memory."""
+    count = math.prod(shape)
+    pieces = chunks.slices(count, sides[0][0].width)
+    if len(pieces) == 1 or interaction.mixes_batch:
+        return interaction.triple_scores(*sides).view(shape)
+
+    def scores(chunk: slice) -> Tensor:
+        def part(rows: Rows) -> Rows:
+            return Rows(rows.table[chunk]) if rows.ids is None else Rows(rows.table, rows.ids[chunk])
+
+        return interaction.triple_scores(*[[part(rows) for rows in side] for side in sides])
+
+    return chunks.join(chunks.recomputed(scores, pieces)).view(shape)

@@ -1,0 +1,31 @@
+"""Work in bounded pieces, for formulas whose intermediate arrays would be too large to keep."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+#: How many elements the largest intermediate array of a chunk may hold.
+CHUNK_ELEMENTS = 1 << 22
+
+T = TypeVar("T")
+
+
+def slices(count: int, elements_each: int) -> list[slice]:
+    """Cut ``range(count)`` into chunks. There is always one, so that empty results keep their shape."""
+    size = max(1, CHUNK_ELEMENTS // max(1, elements_each))
+    if count <= size:
+        return [slice(0, count)]
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def recomputed(function: Callable[..., T], pieces: list[Any]) -> list[T]:
+    """Call ``function`` on each piece; backward repeats the calls and so keeps none of their arrays."""
+    if len(pieces) == 1 or not torch.is_grad_enabled():
+        return [function(piece) for piece in pieces]
+    return [checkpoint(function, piece, use_reentrant=False) for piece in pieces]
+
+
+def join(parts: list[torch.Tensor], dim: int = 0) -> torch.Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)

@@ -1,0 +1,19 @@
+from .interaction import Interaction
+from .query import Dot
+from .rows import Rows
+from .score_ops import define_score_op
+
+
+class ComplExInteraction(Interaction):
+    """``Re(sum(h * r * conj(t)))`` on complex vectors (Trouillon et al., 2016)."""
+
+    is_complex = True
+
+    def tail_query(self, h: Rows, r: Rows) -> Dot:
+        return Dot(h.complex_multiply(r))
+
+    def head_query(self, r: Rows, t: Rows) -> Dot:
+        return Dot(t.complex_multiply(r.conjugate()))
+
+
+define_score_op("complex", ComplExInteraction)

@@ -1,0 +1,17 @@
+from .interaction import Interaction
+from .query import Dot
+from .rows import Rows
+from .score_ops import define_score_op
+
+
+class DistMultInteraction(Interaction):
+    """Trilinear score ``sum(h * r * t)`` (Yang et al., 2015)."""
+
+    def tail_query(self, h: Rows, r: Rows) -> Dot:
+        return Dot(h * r)
+
+    def head_query(self, r: Rows, t: Rows) -> Dot:
+        return Dot(t * r)
+
+
+define_score_op("distmult", DistMultInteraction)

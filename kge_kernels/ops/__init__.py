@@ -1,0 +1,21 @@
+"""The shared custom ops, ``torch.ops.kge_kernels.*``: schemas, checks, fake tensors and autograd."""
+
+from . import cpu
+from .fold import fold
+from .forms import Form
+from .losses import sweep_loss
+from .paired import paired
+from .relation_matmul import relation_matmul
+from .sweep import sweep, sweep_rank, sweep_topk
+
+__all__ = [
+    "Form",
+    "cpu",
+    "fold",
+    "paired",
+    "relation_matmul",
+    "sweep",
+    "sweep_loss",
+    "sweep_rank",
+    "sweep_topk",
+]

@@ -31,8 +31,8 @@ class Model(nn.Module, ABC):
     def entity_rows(self, *ids: Tensor | None) -> list[Sequence[Rows]]:
         """For each tensor of ids (None: all entities), one ``Rows`` for each of ``entity_shape``.
 
-        One call asks for all that a score needs, so that an encoder runs once. The ``Rows`` of an entry share
-        their ids, which have the shape of the given ones, or are None where the tables hold just those rows.
+        One call asks for all that a score needs, so that an encoder runs once. The ``Rows`` of an entry
+        share their ids: as many as were given and in that shape, or None if the tables hold just those rows.
         """
 
     @abstractmethod
@@ -104,7 +104,7 @@ class Model(nn.Module, ABC):
             raise
 
     def score_r(self, ht: Tensor, relations: Tensor | None = None) -> Tensor:
-        """``(B, R)`` scores of all relations, or ``(B, K)`` of ``relations``: ``(K,)`` shared or ``(B, K)``."""
+        """``(B, R)`` scores of all relations, or ``(B, K)`` of ``relations``: ``(K,)`` or ``(B, K)``."""
         h, t = columns("ht", ht, 2)
         if relations is None:
             relations = torch.arange(self.num_relations, device=ht.device)

@@ -50,7 +50,7 @@ def activated_form(name: str, activation: nn.Module) -> Form | None:
 
 
 def activate(activation: nn.Module, x: Tensor) -> Tensor:
-    """Apply a module to ``(..., units)`` values as one batch of rows, so that PReLU's channels are the units."""
+    """Apply a module to ``(..., units)`` values as a batch of rows, so PReLU's channels are the units."""
     rows = x.reshape(-1, x.shape[-1])
     # Values are float32 even where the module's parameters have 16 bits.
     widened = {name: p.to(x.dtype) for name, p in activation.named_parameters() if p.dtype != x.dtype}

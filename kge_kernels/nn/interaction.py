@@ -125,7 +125,7 @@ class Interaction(nn.Module, ABC):
         slice_size: int | None = None,
         slice_dim: int = 1,
     ) -> Tensor:
-        """``forward``. PyKEEN slices to save memory that the kernels never take, so the size has no effect."""
+        """``forward``. PyKEEN slices to save memory that the kernels never take, so slices are ignored."""
         return self(h=h, r=r, t=t)
 
     def score_hrt(self, h: Representation, r: Representation, t: Representation) -> Tensor:

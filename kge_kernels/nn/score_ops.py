@@ -1,4 +1,4 @@
-"""A named op for each interaction's score, such as ``torch.ops.kge_kernels.ntn``, composed of the shared ops."""
+"""A named op for each interaction's score, such as ``torch.ops.kge_kernels.ntn``, made of shared ops."""
 
 import functools
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The C++ back end. Each kernel fills results that its op has allocated, from arguments that it has checked."""
+"""The C++ back end. Each kernel fills results that its op has allocated, from checked arguments."""
 
 import torch
 

@@ -28,7 +28,7 @@ def _kernel_arguments(queries: int, operands: list[Tensor], ids: _Ids, fold: str
 
 
 def _launch(out: Tensor, *args: Any) -> None:
-    backend(out.device).fold(out, *_kernel_arguments(out.shape[0], *args))
+    backend(out).fold(out, *_kernel_arguments(out.shape[0], *args))
 
 
 def _allocate_backward(
@@ -41,7 +41,7 @@ def _allocate_backward(
 
 def _launch_backward(grads: list[Tensor], grad: Tensor, *args: Any) -> None:
     arguments = _kernel_arguments(grad.shape[0], *args[:-1])
-    backend(grad.device).fold_backward(grads, args[-1], dense_rows(grad), *arguments)
+    backend(grad).fold_backward(grads, args[-1], dense_rows(grad), *arguments)
 
 
 _ARGUMENTS = "Tensor[] operands, Tensor?[] ids, str fold"

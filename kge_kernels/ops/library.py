@@ -14,10 +14,14 @@ LIBRARY = torch.library.Library("kge_kernels", "DEF")
 Backward = Callable[[tuple[Any, ...], tuple[Tensor, ...], tuple[Tensor, ...], list[int]], Sequence[Tensor]]
 
 
-@cache
-def backend(device: torch.device) -> Any:
-    """The module of kernels for a device. Triton is imported only when a GPU tensor first arrives."""
-    return importlib.import_module("kge_kernels.ops.cpu" if device.type == "cpu" else "kge_kernels.gpu")
+#: The module of kernels for CPU tensors and for GPU tensors. Tests put interpreted Triton in the CPU's place.
+BACKENDS = {"cpu": "kge_kernels.ops.cpu", "cuda": "kge_kernels.gpu"}
+_load = cache(importlib.import_module)
+
+
+def backend(tensor: Tensor) -> Any:
+    """Triton is imported only when a GPU tensor first arrives."""
+    return _load(BACKENDS["cpu" if tensor.is_cpu else "cuda"])
 
 
 def define(schema: str, allocate: Callable[..., Any], launch: Callable[..., None]) -> Any:

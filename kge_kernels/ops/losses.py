@@ -29,7 +29,7 @@ def _allocate(*args: Any) -> tuple[Tensor, Tensor]:
 
 
 def _launch(results: tuple[Tensor, Tensor], *args: Any) -> None:
-    backend(args[0].device).sweep_loss(*results, *kernel_arguments(*args))
+    backend(args[0]).sweep_loss(*results, *kernel_arguments(*args))
 
 
 def _allocate_backward(grad: Tensor, normalizers: Tensor, *args: Any) -> list[Tensor]:
@@ -40,7 +40,7 @@ def _allocate_backward(grad: Tensor, normalizers: Tensor, *args: Any) -> list[Te
 
 
 def _launch_backward(grads: list[Tensor], grad: Tensor, normalizers: Tensor, *args: Any) -> None:
-    backend(grad.device).sweep_loss_backward(
+    backend(grad).sweep_loss_backward(
         grads, args[-1], grad.contiguous(), normalizers.contiguous(), *kernel_arguments(*args[:-1])
     )
 

@@ -64,7 +64,7 @@ def _allocate(*args: Any) -> Tensor:
 
 
 def _launch(out: Tensor, *args: Any) -> None:
-    backend(out.device).paired(out, *_kernel_arguments(out.shape[0], *args))
+    backend(out).paired(out, *_kernel_arguments(out.shape[0], *args))
 
 
 def _allocate_backward(grad: Tensor, *args: Any) -> list[Tensor]:
@@ -76,7 +76,7 @@ def _allocate_backward(grad: Tensor, *args: Any) -> list[Tensor]:
 
 def _launch_backward(grads: list[Tensor], grad: Tensor, *args: Any) -> None:
     arguments = _kernel_arguments(grad.shape[0], *args[:-1])
-    backend(grad.device).paired_backward(grads, args[-1], grad.contiguous(), *arguments)
+    backend(grad).paired_backward(grads, args[-1], grad.contiguous(), *arguments)
 
 
 _ARGUMENTS = (
@@ -84,7 +84,7 @@ _ARGUMENTS = (
     f"Tensor? candidate_ids, str fold, {SCHEMA}"
 )
 #: Returns ``(B, K)``. The operands fold into B queries; a candidate is one row of each of ``candidates``,
-#: concatenated. ``candidate_ids`` is ``(B, K)`` or ``(B,)``; without it the tables hold the B K rows in order.
+#: concatenated. ``candidate_ids`` is ``(B, K)`` or ``(B,)``; without it the tables hold B K rows in order.
 paired = define(f"paired({_ARGUMENTS}) -> Tensor", _allocate, _launch)
 paired_backward = define(
     f"paired_backward(Tensor grad, {_ARGUMENTS}, int[] slots) -> Tensor[]",

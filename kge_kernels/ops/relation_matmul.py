@@ -34,7 +34,7 @@ def _launch(
     out: Tensor, x: Tensor, matrices: Tensor, x_ids: Tensor | None, relation_ids: Tensor | None, *scalars: Any
 ) -> None:
     ids = broadcast_ids([x, matrices], [x_ids, relation_ids], out.shape[0])
-    backend(out.device).relation_matmul(out, dense_rows(x), dense_rows(matrices), *ids, *scalars)
+    backend(out).relation_matmul(out, dense_rows(x), dense_rows(matrices), *ids, *scalars)
 
 
 def _allocate_outer(
@@ -57,9 +57,7 @@ def _allocate_outer(
 def _launch_outer(out: Tensor, x: Tensor, y: Tensor, *args: Any) -> None:
     tables, ids, slices = [x, y, out], args[:3], args[-1]
     rows = batch_size("ids", tables, ids, out.device)
-    backend(out.device).relation_outer(
-        out, dense_rows(x), dense_rows(y), *broadcast_ids(tables, ids, rows), slices
-    )
+    backend(out).relation_outer(out, dense_rows(x), dense_rows(y), *broadcast_ids(tables, ids, rows), slices)
 
 
 def _backward(args: tuple[Any, ...], _: Any, grads: tuple[Tensor, ...], slots: list[int]) -> list[Tensor]:

@@ -66,7 +66,7 @@ def _allocate(*args: Any) -> Tensor:
 
 
 def _launch(out: Tensor, *args: Any) -> None:
-    backend(out.device).sweep(out, *kernel_arguments(*args))
+    backend(out).sweep(out, *kernel_arguments(*args))
 
 
 def _allocate_backward(grad: Tensor, *args: Any) -> list[Tensor]:
@@ -76,7 +76,7 @@ def _allocate_backward(grad: Tensor, *args: Any) -> list[Tensor]:
 
 
 def _launch_backward(grads: list[Tensor], grad: Tensor, *args: Any) -> None:
-    backend(grad.device).sweep_backward(grads, args[-1], dense_rows(grad), *kernel_arguments(*args[:-1]))
+    backend(grad).sweep_backward(grads, args[-1], dense_rows(grad), *kernel_arguments(*args[:-1]))
 
 
 def _allocate_rank(*args: Any) -> tuple[Tensor, Tensor]:
@@ -92,7 +92,7 @@ def _allocate_rank(*args: Any) -> tuple[Tensor, Tensor]:
 
 
 def _launch_rank(results: tuple[Tensor, Tensor], *args: Any) -> None:
-    backend(args[0].device).sweep_rank(*results, *kernel_arguments(*args))
+    backend(args[0]).sweep_rank(*results, *kernel_arguments(*args))
 
 
 def _allocate_topk(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -108,7 +108,7 @@ def _allocate_topk(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _launch_topk(results: tuple[Tensor, Tensor, Tensor], *args: Any) -> None:
-    backend(args[0].device).sweep_topk(*results, *kernel_arguments(*args[:-1]))
+    backend(args[0]).sweep_topk(*results, *kernel_arguments(*args[:-1]))
 
 
 #: Returns the ``(B, N)`` scores.

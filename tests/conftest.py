@@ -1,0 +1,111 @@
+"""Fixtures that run a test on each back end, and the seed of every test."""
+
+import contextlib
+import importlib.util
+import os
+import random
+
+import hypothesis
+import numpy as np
+import pytest
+import torch
+
+from kge_kernels.ops import cpu, library
+
+pytest.register_assert_rewrite("tests.accuracy")
+
+if torch.cuda.is_available():
+    TRITON = ["cuda"]
+elif importlib.util.find_spec("triton"):
+    # Triton reads this when it is imported and when a kernel is defined.
+    os.environ["TRITON_INTERPRET"] = "1"
+    TRITON = ["triton"]
+else:
+    TRITON = []
+
+INSTRUCTION_SETS = cpu.instruction_sets()
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    # The back end is chosen once for all of a test's examples, and a busy machine is no failure.
+    suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture, hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure():
+    if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+        torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
+
+
+def _backend_of(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return parameters.get("device") or parameters.get("fast_device") or parameters.get("cpp_device")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark tests by back end, for ``-m``, and leave out those that the interpreter is too slow for."""
+    items[:] = [i for i in items if not (_backend_of(i) == "triton" and i.get_closest_marker("large"))]
+    for item in items:
+        if backend := _backend_of(item):
+            item.add_marker({"triton": "interpreted", "cuda": "gpu"}.get(backend, "cpp"))
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
+
+
+@contextlib.contextmanager
+def use_backend(name):
+    instruction_set = cpu.instruction_set()
+    with pytest.MonkeyPatch.context() as patch:
+        if name == "triton":
+            patch.setitem(library.BACKENDS, "cpu", library.BACKENDS["cuda"])
+        elif name != "cuda":
+            cpu.use_instruction_set(name)
+        try:
+            yield torch.device("cuda", 0) if name == "cuda" else torch.device("cpu")
+        finally:
+            cpu.use_instruction_set(instruction_set)
+
+
+@pytest.fixture(params=INSTRUCTION_SETS + TRITON)
+def device(request):
+    """Each instruction set, then Triton: on the GPU, or else interpreted unless the test is ``large``."""
+    with use_backend(request.param) as device:
+        yield device
+
+
+@pytest.fixture(params=INSTRUCTION_SETS[:1] + ["cuda"] * torch.cuda.is_available())
+def fast_device(request):
+    """The best instruction set, and the GPU."""
+    with use_backend(request.param) as device:
+        yield device
+
+
+@pytest.fixture(params=INSTRUCTION_SETS)
+def cpp_device(request):
+    """Each instruction set."""
+    with use_backend(request.param) as device:
+        yield device
+
+
+@pytest.fixture
+def interpreted(device):
+    """Whether ``device`` stands for Triton's interpreter, so that a test can shrink its sizes."""
+    return device.type == "cpu" and library.BACKENDS["cpu"] == library.BACKENDS["cuda"]
+
+
+@pytest.fixture
+def two_threads():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(threads)

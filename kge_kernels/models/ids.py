@@ -34,3 +34,11 @@ def check_range(name: str, kind: str, ids: Tensor, count: int) -> None:
         for value in map(int, torch.aminmax(ids)):
             if not 0 <= value < count:
                 raise IndexError(f"{name} holds the {kind} id {value}, outside 0 to {count - 1}") from None
+
+
+def assert_range(name: str, kind: str, ids: Tensor, count: int) -> None:
+    """``check_range`` for ids that no kernel reads. On a GPU or in a graph, it asserts without waiting."""
+    if ids.is_cpu and not torch.compiler.is_compiling():
+        check_range(name, kind, ids, count)
+    else:
+        torch._assert_async(((ids >= 0) & (ids < count)).all(), f"{name} holds a {kind} id out of range")

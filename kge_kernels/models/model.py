@@ -2,13 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from ..nn import Interaction, Query, Rows
 from ..nn.broadcast import Batch, score_broadcast
-from .ids import check_candidates, check_range, columns
+from ..ops.checks import COMPUTE_DTYPES
+from .config import plain_config
+from .ids import assert_range, check_candidates, check_range, columns
+from .modes import evaluating
+from .tables import check_sizes
 
 
 class Model(nn.Module, ABC):
@@ -17,15 +22,26 @@ class Model(nn.Module, ABC):
     With ``inverse_relations``, row ``2r`` of a relation table is relation r and row ``2r + 1`` its inverse.
     """
 
+    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # Only here are the arguments of the outermost constructor in view, so subclasses get config for free.
+        model = super().__new__(cls)
+        model._arguments = args, kwargs
+        return model
+
     def __init__(
         self, num_entities: int, num_relations: int, interaction: Interaction, inverse_relations: bool = False
     ) -> None:
         super().__init__()
-        for name, count in (("num_entities", num_entities), ("num_relations", num_relations)):
-            if count < 1:
-                raise ValueError(f"{name} must be positive, got {count}")
+        check_sizes(num_entities=num_entities, num_relations=num_relations)
         self.num_entities, self.num_relations = int(num_entities), int(num_relations)
-        self.interaction, self.inverse_relations = interaction, inverse_relations
+        self.interaction, self.inverse_relations = interaction, bool(inverse_relations)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The constructor's arguments as plain values, for ``type(model)(**model.config)``."""
+        return plain_config(type(self), *self._arguments)
 
     @abstractmethod
     def entity_rows(self, *ids: Tensor | None) -> list[Sequence[Rows]]:
@@ -37,9 +53,33 @@ class Model(nn.Module, ABC):
 
     @abstractmethod
     def relation_rows(self, rows: Tensor) -> Sequence[Rows]:
-        """One ``Rows`` for each of ``relation_shape``. ``rows`` number the tables' rows, inverses included."""
+        """One ``Rows`` for each of ``relation_shape``. ``rows`` count the inverses too."""
+
+    def penalty(self, hrt: Tensor) -> Tensor:
+        """The weighted regulariser for ``(B, 3)`` triples: a scalar to add to their mean loss."""
+        return torch.zeros((), device=hrt.device)
+
+    def post_parameter_update(self) -> None:
+        """Apply the model's constraints in place. Call it after each step of the optimiser."""
+
+    def entity_vectors(self, part: int = 0) -> Tensor:
+        """A copy of all entities' vectors in eval mode; complex where the model is.
+
+        ``part`` chooses among an entity's tensors, in the order of the interaction's ``entity_shape``.
+        """
+        parts = len(self.interaction.entity_shape)
+        if not 0 <= part < parts:
+            raise IndexError(f"part must be 0 to {parts - 1} for {type(self).__name__}, got {part}")
+        with evaluating(self):
+            vectors = self.entity_rows(None)[0][part].gather()
+            if not self.interaction.is_complex:
+                return vectors.clone()
+            pairs = vectors.unflatten(1, (-1, 2)).to(COMPUTE_DTYPES[vectors.dtype])
+            return torch.complex(*pairs.unbind(2))
 
     def relation_row_ids(self, relations: Tensor, inverse: bool = False) -> Tensor:
+        if not self.interaction.relation_shape:
+            assert_range("the batch", "relation", relations, self.num_relations)
         if not self.inverse_relations:
             return relations
         # The clamp keeps an id that is far out of range from wrapping around into it.
@@ -130,10 +170,7 @@ class Model(nn.Module, ABC):
         scores = score_broadcast(
             self.interaction, [Batch(x, shape) for x in h], r, [Batch(x, shape) for x in t]
         )
-        if not r:
-            check_range("relations", "relation", relations, self.num_relations)
-            return scores.repeat(1, relations.shape[-1])
-        return scores
+        return scores if r else scores.repeat(1, relations.shape[-1])
 
     def _score_entities(self, heads: bool, known: Tensor, r: Tensor, name: str, ids: Tensor | None) -> Tensor:
         if ids is not None:

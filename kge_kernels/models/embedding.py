@@ -1,0 +1,225 @@
+"""Models whose representations are rows of ``nn.Embedding`` tables."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, TypedDict, Unpack
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ..nn import Interaction, Rows
+from ..ops.checks import COMPUTE_DTYPES
+from .constraints import constrain_all, constrain_updated
+from .ids import assert_range, columns
+from .model import Model
+from .regularizers import Regularizer, regularizer_resolver
+from .tables import Table, check_sizes, compact
+
+RegularizerHint = str | type[Regularizer] | Regularizer | None
+#: Tables by attribute name, in the order of the interaction's tuple. One table, or its size, needs no name.
+Tables = int | Table | Mapping[str, Table]
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments that all embedding models share."""
+
+    inverse_relations: bool
+    sparse: bool
+    entity_dropout: float
+    relation_dropout: float
+    regularizer: RegularizerHint
+    regularizer_kwargs: Mapping[str, Any] | None
+    regularizer_weight: float | None
+
+
+class DefaultPenalty(NamedTuple):
+    regularizer: str
+    weight: float
+    kwargs: Mapping[str, Any] = {}
+
+
+class EntityEmbeddingModel(Model):
+    """A model with the table ``entity_embeddings``, and any others that its interaction needs.
+
+    ``regularizer`` is ``"lp"``, ``"powersum"``, ``"n3"``, ``"orthogonality"``, a ``Regularizer``, None, or
+    ``"default"`` for the class's ``default_penalty``. With ``sparse``, triples and given candidates make
+    sparse gradients.
+    """
+
+    default_penalty: ClassVar[DefaultPenalty | None] = None
+    entity_embeddings: nn.Embedding
+
+    def __init__(
+        self,
+        num_entities: int,
+        num_relations: int,
+        interaction: Interaction,
+        entities: Tables,
+        relations: Mapping[str, Table] | None = None,
+        *,
+        inverse_relations: bool = False,
+        sparse: bool = False,
+        entity_dropout: float = 0.0,
+        relation_dropout: float = 0.0,
+        regularizer: RegularizerHint = "default",
+        regularizer_kwargs: Mapping[str, Any] | None = None,
+        regularizer_weight: float | None = None,
+    ) -> None:
+        super().__init__(num_entities, num_relations, interaction, inverse_relations)
+        for name, rate in (("entity_dropout", entity_dropout), ("relation_dropout", relation_dropout)):
+            if not 0 <= rate < 1:
+                raise ValueError(f"{name} must be at least 0 and below 1, got {rate}")
+        self.sparse = bool(sparse)
+        self.entity_dropout, self.relation_dropout = float(entity_dropout), float(relation_dropout)
+
+        self.tables: dict[str, Table] = {}
+        relation_count = self.num_relations * (2 if inverse_relations else 1)
+        self.entity_table_names = self._add_tables(
+            "entities", _named("entity_embeddings", entities), self.num_entities, interaction.entity_shape
+        )
+        self.relation_table_names = self._add_tables(
+            "relations", relations or {}, relation_count, interaction.relation_shape
+        )
+        self._set_regularizer(regularizer, regularizer_kwargs, regularizer_weight)
+        self._initialize()
+
+    def _add_tables(
+        self, argument: str, tables: Mapping[str, Table], count: int, shapes: Sequence[str]
+    ) -> tuple[str, ...]:
+        if len(tables) != len(shapes):
+            raise ValueError(
+                f"{argument} must be {len(shapes)} tables for {type(self.interaction).__name__}, "
+                f"got {list(tables)}"
+            )
+        for name, table in tables.items():
+            if name in self.tables:
+                raise ValueError(f"each table needs a name of its own, got {name!r} twice")
+            for size in table.sizes:
+                check_sizes(**{f"each size of {name}": size})
+            width = int(math.prod(table.sizes)) * (2 if self.interaction.is_complex else 1)
+            weight = torch.empty(count, width)
+            self.add_module(name, nn.Embedding.from_pretrained(weight, freeze=False, sparse=self.sparse))
+            self.tables[name] = table
+        return tuple(tables)
+
+    def _set_regularizer(
+        self, hint: RegularizerHint, kwargs: Mapping[str, Any] | None, weight: float | None
+    ) -> None:
+        default_weight = 1.0
+        if hint == "default":
+            hint = None
+            if self.default_penalty is not None:
+                hint, default_weight, default_kwargs = self.default_penalty
+                kwargs = {**default_kwargs, **(kwargs or {})}
+        if weight is not None and not 0 <= weight < math.inf:
+            raise ValueError(f"regularizer_weight must be finite and not negative, got {weight}")
+        if hint is None and (weight or kwargs):
+            given = f"regularizer_weight={weight}" if weight else f"regularizer_kwargs={kwargs}"
+            raise ValueError(f"this {type(self).__name__} has no regularizer, but got {given}")
+        try:
+            self.regularizer = regularizer_resolver.make_safe(hint, kwargs)
+        except KeyError:
+            choices = ", ".join(sorted(regularizer_resolver.options))
+            raise ValueError(f"regularizer must be one of {choices}, default or None, got {hint!r}") from None
+        self.regularizer_weight = float(default_weight if weight is None else weight)
+        if self.regularizer is not None:
+            self.regularizer.check(self)
+
+    def reset_parameters(self) -> None:
+        """Draw all parameters anew."""
+        self._initialize()
+
+    def _initialize(self) -> None:
+        self.interaction.reset_parameters()
+        for name, table in self.tables.items():
+            embedding = getattr(self, name)
+            with torch.no_grad():
+                table.initializer(embedding)
+            if table.constraint is not None:
+                constrain_all(embedding.weight, table.constraint)
+
+    def entity_rows(self, *ids: Tensor | None) -> list[Sequence[Rows]]:
+        names = self.entity_table_names
+        return [self.dropped(names, rows, self.entity_dropout) for rows in self.lookup(names, ids)]
+
+    def relation_rows(self, rows: Tensor) -> Sequence[Rows]:
+        names = self.relation_table_names
+        return self.dropped(names, self.lookup(names, [rows])[0], self.relation_dropout) if names else []
+
+    def lookup(self, names: Sequence[str], ids: Sequence[Tensor | None]) -> list[list[Rows]]:
+        """For each tensor of ids, its rows of the named tables, before dropout."""
+        tables = [getattr(self, name).weight for name in names]
+        if self.sparse:
+            _refuse_compilation()
+            given = [some for some in ids if some is not None]
+            if torch.is_grad_enabled() and len(given) == len(ids):
+                tables, ids = compact(tables, given)
+        return [[Rows(table, some) for table in tables] for some in ids]
+
+    def dropped(self, names: Sequence[str], parts: Sequence[Rows], rate: float) -> Sequence[Rows]:
+        if not (rate and self.training):
+            return parts
+        gathered = [rows.gather() for rows in parts]
+        return [
+            Rows(functional.dropout(rows, rate) if self.tables[name].dropout else rows)
+            for name, rows in zip(names, gathered, strict=True)
+        ]
+
+    def penalty(self, hrt: Tensor) -> Tensor:
+        h, r, t = columns("hrt", hrt, 3)
+        entities = torch.stack([h, t], dim=1)
+        assert_range("hrt", "entity", entities, self.num_entities)
+        assert_range("hrt", "relation", r, self.num_relations)
+        if self.regularizer is None or not self.regularizer_weight:
+            weight = self.entity_embeddings.weight
+            return weight.new_zeros((), dtype=COMPUTE_DTYPES[weight.dtype])
+        relations = torch.stack([2 * r, 2 * r + 1], dim=1) if self.inverse_relations else r.unsqueeze(1)
+        batch: dict[str, Rows] = {}
+        for names, ids in ((self.entity_table_names, entities), (self.relation_table_names, relations)):
+            batch.update(zip(names, self.lookup(names, [ids])[0], strict=True))
+        return self.regularizer_weight * self.regularizer(self, batch)
+
+    def post_parameter_update(self) -> None:
+        """Apply the constraints, in place. Frozen tables stay as they are.
+
+        Call it between ``step`` and ``zero_grad``: a sparse gradient then limits the work to its rows.
+        """
+        for name, table in self.tables.items():
+            weight = getattr(self, name).weight
+            if table.constraint is not None and weight.requires_grad:
+                constrain_updated(weight, table.constraint)
+
+
+class EntityRelationEmbeddingModel(EntityEmbeddingModel):
+    """A model with the tables ``entity_embeddings`` and ``relation_embeddings``, and perhaps others."""
+
+    relation_embeddings: nn.Embedding
+
+    def __init__(
+        self,
+        num_entities: int,
+        num_relations: int,
+        interaction: Interaction,
+        entities: Tables,
+        relations: Tables,
+        **options: Unpack[Options],
+    ) -> None:
+        relations = _named("relation_embeddings", relations)
+        super().__init__(num_entities, num_relations, interaction, entities, relations, **options)
+
+
+def _named(name: str, tables: Tables) -> Mapping[str, Table]:
+    if not isinstance(tables, Mapping):
+        return {name: tables if isinstance(tables, Table) else Table(tables)}
+    if name not in tables:
+        raise ValueError(f"one table must be named {name}, got {list(tables)}")
+    return tables
+
+
+def _refuse_compilation() -> None:
+    if torch.compiler.is_compiling():
+        message = "sparse=True is for eager code: build the model with sparse=False to use torch.compile"
+        # The compiler answers a bare exception by running the function uncompiled, where it would not raise.
+        torch._dynamo.graph_break(msg=message)
+        raise RuntimeError(message)

@@ -1,0 +1,56 @@
+"""Whether a PyKEEN object still computes what its class is known to."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+#: Every method on the way from ids to scores, in models, representations and interactions.
+_SCORING = (
+    "__call__",
+    "forward",
+    "_plain_forward",
+    "_get_representations",
+    "_get_entity_representations_from_inductive_mode",
+    "_prepare_batch",
+    "_prepare_inverse_batch",
+    "head_indices",
+    "tail_indices",
+    "score",
+    "score_h_inverse",
+    *(f"{verb}_{target}" for verb in ("score", "predict") for target in ("hrt", "h", "r", "t")),
+)
+
+
+class CannotConvert(Exception):
+    """Says which part of a model has no counterpart."""
+
+
+def check_unchanged(description: str, module: Any, known: type) -> None:
+    """Raise unless ``module`` is a ``known`` that scores as that class does."""
+    name = type(module).__name__
+    if not isinstance(module, known):
+        raise CannotConvert(f"{description} is a {name}, not a {known.__name__}")
+    for method in _SCORING:
+        if method in vars(module) or getattr(type(module), method, None) is not getattr(known, method, None):
+            raise CannotConvert(f"{description} ({name}) overrides {method}")
+    if isinstance(module, nn.Module) and (module._forward_hooks or module._forward_pre_hooks):
+        raise CannotConvert(f"{description} ({name}) has a forward hook")
+
+
+def same_effect(
+    representation: Any, theirs: Callable[[Tensor], Tensor] | None, ours: Callable[[Tensor], object] | None
+) -> bool:
+    """Whether PyKEEN's function of a representation's tensors does what ours does to flat rows, in place."""
+    width = representation._embeddings.embedding_dim
+    noise = torch.randn(7, width, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    rows = noise * torch.logspace(-3, 3, 7, dtype=torch.float64).unsqueeze(1)
+    expected = rows.clone().view(7, *representation._shape)
+    if theirs is not None and representation.is_complex:
+        expected = torch.view_as_real(theirs(torch.view_as_complex(expected)))
+    elif theirs is not None:
+        expected = theirs(expected)
+    if ours is not None:
+        ours(rows)
+    return expected.numel() == rows.numel() and torch.allclose(expected.reshape(7, width), rows)

@@ -77,7 +77,8 @@ def differentiable(op: Any, tables: int, backward: Backward, statistics: bool = 
             saved += results[1:]
             ctx.mark_non_differentiable(*results[1:])
         ctx.save_for_backward(*saved)
-        return results
+        # Autograd does not look into a list, so its tensors would pass for constants.
+        return tuple(results) if type(results) is list else results
 
     def run_backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         saved = iter(ctx.saved_tensors)

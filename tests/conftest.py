@@ -48,11 +48,13 @@ def _backend_of(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Mark tests by back end, for ``-m``, and leave out those that the interpreter is too slow for."""
+    """Mark tests by back end, for ``-m``, and leave out those that Triton is too slow for."""
     items[:] = [i for i in items if not (_backend_of(i) == "triton" and i.get_closest_marker("large"))]
     for item in items:
         if backend := _backend_of(item):
             item.add_marker({"triton": "interpreted", "cuda": "gpu"}.get(backend, "cpp"))
+        if backend in TRITON and item.get_closest_marker("exhaustive_on_triton"):
+            item.add_marker("exhaustive")
 
 
 @pytest.fixture(autouse=True)

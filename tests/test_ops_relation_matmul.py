@@ -1,0 +1,73 @@
+"""``relation_matmul`` and ``relation_outer``."""
+
+import pytest
+import torch
+
+from tests.op_cases import DTYPES, cover, random_ids, sample
+from tests.op_oracle import OPS, check
+
+#: d and e of a matrix.
+SHAPES = [(19, 19), (5, 70), (67, 3), (1, 1), (16, 32)]
+SELECTIONS = ["ids", "all_rows", "one_id", "one_row"]
+
+
+def operand(selection, rows, width, batch, device, dtype):
+    table = torch.randn({"all_rows": batch, "one_row": 1}.get(selection, rows), width).to(device, dtype)
+    count = {"ids": batch, "one_id": 1}.get(selection)
+    return table, count and random_ids(rows, count, device)
+
+
+def matmul_arguments(device, dtype, shape, slices, transpose, batch, rows="ids", relations="ids", count=4):
+    d, e = shape
+    x, x_ids = operand(rows, 2 * count, slices * e if transpose else d, batch, device, dtype)
+    matrices, relation_ids = operand(relations, count, slices * d * e, batch, device, dtype)
+    return [x, matrices, x_ids, relation_ids, slices, transpose]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "slices", "transpose", "batch", "rows", "relations"),
+    cover(DTYPES, SHAPES, [1, 3], [False, True], [1, 7, 37], SELECTIONS, SELECTIONS),
+)
+def test_matmul(device, dtype, shape, slices, transpose, batch, rows, relations):
+    check(
+        "relation_matmul", matmul_arguments(device, dtype, shape, slices, transpose, batch, rows, relations)
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "slices", "left", "right", "relations"),
+    cover(DTYPES, SHAPES, [1, 3], SELECTIONS, SELECTIONS, SELECTIONS),
+)
+def test_outer(device, dtype, shape, slices, left, right, relations):
+    x, x_ids = operand(left, 9, shape[0], 11, device, dtype)
+    y, y_ids = operand(right, 5, slices * shape[1], 11, device, dtype)
+    table, relation_ids = operand(relations, 4, 1, 11, device, dtype)
+    check("relation_outer", [x, y, x_ids, y_ids, relation_ids, len(table), slices])
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("dtype", "transpose", "count", "relations"), cover(DTYPES, [False, True], [1, 13, 400], SELECTIONS[:2])
+)
+def test_skewed_relations_on_two_threads(device, two_threads, dtype, transpose, count, relations):
+    args = matmul_arguments(device, dtype, (37, 21), 2, transpose, 701, "ids", relations, count)
+    if relations == "ids":
+        args[3] = (torch.rand(701, device=device) ** 4 * count).long()
+    check("relation_matmul", args)
+
+
+def test_unused_relations_have_no_gradient(device):
+    args = matmul_arguments(device, torch.float32, (5, 7), 1, False, 3)
+    args[3] = torch.tensor([2, 0, 2], device=device)
+    *_, gradient = check("relation_matmul", args)
+    assert gradient.any(1).tolist() == [True, False, True, False]
+
+
+@pytest.mark.parametrize("transpose", sample([False, True], False, True))
+def test_equal_rows_give_equal_products_in_any_group(device, transpose):
+    """Ranks tie exactly through a projection only if a row's product is the same wherever the row is."""
+    x, matrices, *_ = matmul_arguments(device, torch.float32, (37, 21), 2, transpose, 1)
+    relation_ids = torch.tensor([0] * 38 + [1, 2, 2], device=device)
+    matrices[:] = matrices[0].clone()
+    products = OPS.relation_matmul(x[:1].repeat(41, 1), matrices, None, relation_ids, 2, transpose)
+    assert torch.equal(products, products[:1].expand_as(products))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..nn import Interaction, Query, Rows
-from ..nn.broadcast import Batch, score_broadcast
+from ..nn.broadcast import Batch
 from ..ops.checks import COMPUTE_DTYPES
 from .config import plain_config
 from .ids import assert_range, check_candidates, check_range, columns
@@ -167,8 +167,8 @@ class Model(nn.Module, ABC):
             Batch(rows, tuple(relations.shape))
             for rows in self.relation_rows(self.relation_row_ids(relations))
         ]
-        scores = score_broadcast(
-            self.interaction, [Batch(x, shape) for x in h], r, [Batch(x, shape) for x in t]
+        scores = self.interaction.broadcast_scores(
+            [Batch(x, shape) for x in h], r, [Batch(x, shape) for x in t]
         )
         return scores if r else scores.repeat(1, relations.shape[-1])
 

@@ -8,6 +8,8 @@ from class_resolver.contrib.torch import activation_resolver
 from torch import Tensor, nn
 
 from ..ops import Form
+from .query import Fused, Query, Unfused
+from .rows import Expression, Rows, concat
 
 Activation = str | type[nn.Module] | nn.Module | None
 
@@ -57,3 +59,16 @@ def activate(activation: nn.Module, x: Tensor) -> Tensor:
     return (torch.func.functional_call(activation, widened, rows) if widened else activation(rows)).view(
         x.shape
     )
+
+
+def hidden_query(activation: nn.Module, offsets: Expression, weights: Rows, bias: Rows) -> Query:
+    """``<weights, activation(offsets + e)> + bias``."""
+    rows, form = concat(offsets, weights, bias), activated_form("hidden", activation)
+    if form is not None:
+        return Fused(Form("hidden", form.variant, form.parameter, query_bias=True), rows)
+
+    def formula(q: Tensor, e: Tensor) -> Tensor:
+        offsets, weights, bias = q.unsqueeze(1).split([e.shape[2], e.shape[2], 1], dim=2)
+        return (weights * activate(activation, offsets + e)).sum(2) + bias.squeeze(2)
+
+    return Unfused(rows, formula, pair_width=weights.width)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import chunks
-from .rows import Rows
+from .rows import Rows, split_rows
 
 if TYPE_CHECKING:
     from .interaction import Interaction
@@ -23,14 +23,14 @@ class Batch(NamedTuple):
     shape: Shape
 
 
-def score_broadcast(
+def fold_broadcast(
     interaction: "Interaction", h: Sequence[Batch], r: Sequence[Batch], t: Sequence[Batch]
 ) -> Tensor:
     shapes = [batch.shape for batch in (*h, *r, *t)]
     if all([shape == shapes[0] for shape in shapes]):
         rows = [[_flat(batch.rows) for batch in side] for side in (h, r, t)]
         return interaction.triple_scores(*rows).view(shapes[0])
-    shape = _broadcast_shapes(shapes)
+    shape = broadcast_shapes(shapes)
     h, r, t = [[Batch(b.rows, _pad(b.shape, len(shape))) for b in side] for side in (h, r, t)]
 
     # Dimensions along which only the candidates vary share one folded query.
@@ -38,13 +38,13 @@ def score_broadcast(
     heads = math.prod([shape[i] for i in head_dims]) > math.prod([shape[i] for i in tail_dims])
     own_dims = head_dims if heads else tail_dims
     if 0 in shape or not own_dims:
-        return _score_each(interaction, [[_select(b, shape) for b in side] for side in (h, r, t)], shape)
+        return _score_each(interaction, [[select(b, shape) for b in side] for side in (h, r, t)], shape)
     query_shape = tuple([1 if i in own_dims else size for i, size in enumerate(shape)])
     own_shape = tuple([size if i in own_dims else 1 for i, size in enumerate(shape)])
     order = [i for i in range(len(shape)) if i not in own_dims] + own_dims
 
     candidates, entity = (h, t) if heads else (t, h)
-    known = [[_select(batch, query_shape) for batch in side] for side in (entity, r)]
+    known = [[select(batch, query_shape) for batch in side] for side in (entity, r)]
     query = interaction.query(heads, *known)
     if all([batch.shape == own_shape for batch in candidates]):
         scores = query.sweep(interaction.shared_candidates(heads, [batch.rows for batch in candidates]))
@@ -55,7 +55,7 @@ def score_broadcast(
     return scores if order == sorted(order) else scores.permute([order.index(i) for i in range(len(order))])
 
 
-def _broadcast_shapes(shapes: list[Shape]) -> Shape:
+def broadcast_shapes(shapes: list[Shape]) -> Shape:
     result = [1] * max([len(shape) for shape in shapes])
     for shape in shapes:
         for i, size in enumerate(_pad(shape, len(result))):
@@ -84,7 +84,7 @@ def _ids(batch: Batch, shape: Shape) -> Tensor:
     return ids.reshape(batch.shape).expand(shape)
 
 
-def _select(batch: Batch, shape: Shape) -> Rows:
+def select(batch: Batch, shape: Shape) -> Rows:
     """One row for each position of ``shape``."""
     return _flat(batch.rows) if batch.shape == shape else Rows(batch.rows.table, _ids(batch, shape).flatten())
 
@@ -93,8 +93,8 @@ def _per_query(candidates: Sequence[Batch], shape: Shape, order: list[int], quer
     first = candidates[0]
     if any([batch.shape != first.shape for batch in candidates]):
         # The parts of a candidate must share their ids.
-        common = _broadcast_shapes([batch.shape for batch in candidates])
-        candidates = [Batch(Rows(_select(batch, common).gather()), common) for batch in candidates]
+        common = broadcast_shapes([batch.shape for batch in candidates])
+        candidates = [Batch(Rows(select(batch, common).gather()), common) for batch in candidates]
         first = candidates[0]
     if first.rows.ids is None and first.shape == shape and order == sorted(order):
         return [batch.rows for batch in candidates]
@@ -109,10 +109,9 @@ def _score_each(interaction: "Interaction", sides: list[list[Rows]], shape: Shap
     if len(pieces) == 1 or interaction.mixes_batch:
         return interaction.triple_scores(*sides).view(shape)
 
-    def scores(chunk: slice) -> Tensor:
-        def part(rows: Rows) -> Rows:
-            return Rows(rows.table[chunk]) if rows.ids is None else Rows(rows.table, rows.ids[chunk])
+    parts = [[split_rows(rows, pieces) for rows in side] for side in sides]
 
-        return interaction.triple_scores(*[[part(rows) for rows in side] for side in sides])
+    def scores(i: int) -> Tensor:
+        return interaction.triple_scores(*[[rows[i] for rows in side] for side in parts])
 
-    return chunks.join(chunks.recomputed(scores, pieces)).view(shape)
+    return chunks.join(chunks.recomputed(scores, list(range(len(pieces))))).view(shape)

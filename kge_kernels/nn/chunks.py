@@ -1,6 +1,6 @@
 """Work in bounded pieces, for formulas whose intermediate arrays would be too large to keep."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -17,7 +17,14 @@ def slices(count: int, elements_each: int) -> list[slice]:
     size = max(1, CHUNK_ELEMENTS // max(1, elements_each))
     if count <= size:
         return [slice(0, count)]
-    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+    # Compiled code then depends on the number of chunks, not on the count.
+    full = (count - 1) // size
+    return [*[slice(i * size, (i + 1) * size) for i in range(full)], slice(full * size, count)]
+
+
+def split(x: torch.Tensor, pieces: list[slice], rows_each: int = 1) -> Sequence[torch.Tensor]:
+    """The chunks of ``x``. Slices would each get a gradient of the size of the whole."""
+    return [x] if len(pieces) == 1 else x.split([(piece.stop - piece.start) * rows_each for piece in pieces])
 
 
 def recomputed(function: Callable[..., T], pieces: list[Any]) -> list[T]:

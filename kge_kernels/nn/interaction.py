@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from ..ops import Form
 from ..ops.forms import check_norm
-from .broadcast import Batch, score_broadcast
+from .broadcast import Batch, fold_broadcast
+from .distinct import distinct
 from .query import Fused, Query
-from .rows import Expression, Rows, concat
+from .rows import Expression, Rows, concat, constant
 
 Representation = Tensor | Sequence[Tensor]
 
@@ -41,8 +42,8 @@ class Interaction(nn.Module, ABC):
         """Fold relations and tails into the queries that score heads."""
 
     #: Whether the queries meet ``transform_candidates`` of the entities, not the entities as they are.
-    transforms_heads: ClassVar[bool] = False
-    transforms_tails: ClassVar[bool] = False
+    transforms_heads: bool = False
+    transforms_tails: bool = False
 
     def transform_candidates(self, heads: bool, entities: Any) -> Sequence[Tensor]:
         """Make the one or two tables that queries meet from entity rows, the same way for every query."""
@@ -66,18 +67,20 @@ class Interaction(nn.Module, ABC):
         return [rows.gather() for rows in entities]
 
     def own_candidates(self, heads: bool, entities: Sequence[Rows]) -> Sequence[Rows]:
-        """The rows for ``Query.paired``. A transform runs on the selected rows or on the table: the fewer."""
+        """The rows for ``Query.paired``. A transform runs once for an entity that comes up often."""
         if not (self.transforms_heads if heads else self.transforms_tails):
             return entities
-        ids = entities[0].ids
-        if ids is not None and ids.numel() > entities[0].table.shape[0]:
-            tables = self.shared_candidates(heads, [Rows(rows.table) for rows in entities])
-            return [Rows(table, ids) for table in tables]
-        return [Rows(table) for table in self.shared_candidates(heads, entities)]
+        used, ids = distinct(entities[0])
+        tables = self.shared_candidates(heads, [Rows(rows.table, used.ids) for rows in entities])
+        return [Rows(table, ids) for table in tables]
 
     def triple_scores(self, h: Sequence[Rows], r: Sequence[Rows], t: Sequence[Rows]) -> Tensor:
         """``(B, 1)`` scores. Override it where whole triples have a faster way than the tail query."""
         return self.query(False, h, r).paired(self.own_candidates(False, t))
+
+    def broadcast_scores(self, h: Sequence[Batch], r: Sequence[Batch], t: Sequence[Batch]) -> Tensor:
+        """Scores of rows whose batch shapes broadcast, in the dtype that kernels compute in."""
+        return fold_broadcast(self, h, r, t)
 
     def forward(self, h: Representation, r: Representation, t: Representation) -> Tensor:
         """Score representations of any batch shapes that broadcast; the result has their dtype."""
@@ -85,7 +88,7 @@ class Interaction(nn.Module, ABC):
         heads = self._batches("h", h, self.head_shape, sizes)
         relations = self._batches("r", r, self.relation_shape, sizes)
         tails = self._batches("t", t, self.tail_shape, sizes)
-        scores = score_broadcast(self, heads, relations, tails)
+        scores = self.broadcast_scores(heads, relations, tails)
         dtype = heads[0].rows.table.dtype
         if scores.dtype == dtype or any([b.rows.table.dtype != dtype for b in relations + tails]):
             return scores
@@ -203,6 +206,11 @@ class NormBasedInteraction(Interaction, ABC):
 
     def distance(self, *parts: Expression, form: str = "distance") -> Fused:
         return Fused(self.form(form), concat(*parts))
+
+    def negative_norm(self, x: Expression, like: Rows) -> Tensor:
+        """``(B, 1)`` scores of differences that are as wide as ``like``, in one kernel."""
+        origin = constant(0.0, like.width, like).table
+        return self.distance(x).paired([Rows(origin, origin.new_zeros(1, dtype=torch.int64).expand(x.size))])
 
     def extra_repr(self) -> str:
         return f"p={self.p}, power_norm={self.power_norm}"

@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import ops
 from ..ops import Form
 from . import chunks
-from .rows import Expression, Rows
+from .rows import Expression, Rows, concat, split_rows, widen
 
 #: Gets the arguments that all sweep ops start with, for some of the queries, and those queries' positions.
 #: Returns tensors with one row for each of them.
@@ -43,8 +43,7 @@ class Fused(Query):
         )
 
     def reduce(self, candidates: Sequence[Tensor], reduction: Reduction) -> tuple[Tensor, ...]:
-        queries = self.rows.gather() if isinstance(self.rows, Rows) else self.rows.evaluate()
-        return reduction((queries, list(candidates), self.weights, *self.form), slice(None))
+        return reduction((self.rows.gather(), list(candidates), self.weights, *self.form), slice(None))
 
 
 class Dot(Fused):
@@ -66,6 +65,13 @@ def reduce_given(
     return tuple([chunks.join([part[i] for part in parts]) for i in range(len(parts[0]))])
 
 
+def candidates_each(candidates: Sequence[Rows], queries: int) -> int:
+    ids = candidates[0].ids
+    if ids is not None:
+        return ids.shape[1] if ids.ndim == 2 else 1
+    return candidates[0].table.shape[0] // queries if queries else 1
+
+
 class Unfused(Query):
     """Queries that a PyTorch formula scores, in bounded chunks: the way of activations without a kernel.
 
@@ -79,20 +85,16 @@ class Unfused(Query):
         self.queries, self.formula, self.pair_width = rows.evaluate(), formula, pair_width
 
     def paired(self, candidates: Sequence[Rows]) -> Tensor:
-        tables, ids, size = [rows.table for rows in candidates], candidates[0].ids, self.queries.shape[0]
-        count = (tables[0].shape[0] if ids is None else ids.numel()) // size if size else 1
-        width = sum([rows.width for rows in candidates])
+        count, width = candidates_each(candidates, self.queries.shape[0]), sum([c.width for c in candidates])
+        pieces = chunks.slices(self.queries.shape[0], count * (width + self.pair_width))
+        queries, own = chunks.split(self.queries, pieces), [split_rows(c, pieces, count) for c in candidates]
 
-        def scores(chunk: slice) -> Tensor:
-            if ids is None:
-                own = [table[chunk.start * count : chunk.stop * count] for table in tables]
-            else:
-                own = [Rows(table, ids[chunk]).gather() for table in tables]
-            queries = self.queries[chunk]
-            rows = chunks.join(own, -1).to(queries.dtype).view(queries.shape[0], count, width)
-            return self.formula(queries, rows).to(queries.dtype)
+        def scores(i: int) -> Tensor:
+            rows = widen(concat(*[parts[i] for parts in own]).gather())
+            rows = rows.view(queries[i].shape[0], count, width)
+            return self.formula(queries[i], rows).to(self.queries.dtype)
 
-        return chunks.join(chunks.recomputed(scores, chunks.slices(size, count * (width + self.pair_width))))
+        return chunks.join(chunks.recomputed(scores, list(range(len(pieces)))))
 
     def reduce(self, candidates: Sequence[Tensor], reduction: Reduction) -> tuple[Tensor, ...]:
         rows = chunks.join(list(candidates), -1).to(self.queries.dtype).unsqueeze(0)
@@ -104,3 +106,34 @@ class Unfused(Query):
             return chunks.join(parts, 1).to(queries.dtype)
 
         return reduce_given(self.queries.shape[0], rows.shape[1], scores, reduction)
+
+
+class Mapped(Query):
+    """Another query's scores, passed through an elementwise function."""
+
+    def __init__(self, base: Query, function: Callable[[Tensor], Tensor]) -> None:
+        self.base, self.function = base, function
+
+    def paired(self, candidates: Sequence[Rows]) -> Tensor:
+        return self.function(self.base.paired(candidates))
+
+    def sweep(self, candidates: Sequence[Tensor]) -> Tensor:
+        return self.function(self.base.sweep(candidates))
+
+    def reduce(self, candidates: Sequence[Tensor], reduction: Reduction) -> tuple[Tensor, ...]:
+        def reduce(arguments: tuple[Any, ...], positions: slice | Tensor) -> tuple[Tensor, ...]:
+            queries = arguments[0]
+
+            def scores(chunk: slice) -> Tensor:
+                given = not arguments[1]
+                return self.function(queries[chunk] if given else ops.sweep(queries[chunk], *arguments[1:]))
+
+            def reduce_chunk(given: tuple[Any, ...], chunk: Any) -> tuple[Tensor, ...]:
+                if not isinstance(positions, slice):
+                    return reduction(given, positions[chunk])
+                start = 0 if positions.start is None else positions.start
+                return reduction(given, slice(start + chunk.start, start + chunk.stop))
+
+            return reduce_given(queries.shape[0], candidates[0].shape[0], scores, reduce_chunk)
+
+        return self.base.reduce(candidates, reduce)

@@ -1,8 +1,11 @@
 """Rows of tables that are not gathered yet, and lazy arithmetic on them, which the kernels fuse."""
 
+import torch
 from torch import Tensor
 
 from .. import ops
+from ..ops.checks import COMPUTE_DTYPES, batch_size
+from . import chunks
 
 
 class Expression:
@@ -12,6 +15,11 @@ class Expression:
 
     def __init__(self, program: str, operands: list[Tensor], operand_ids: list[Tensor | None]) -> None:
         self.program, self.operands, self.operand_ids = program, operands, operand_ids
+
+    @property
+    def size(self) -> int:
+        """The number of rows."""
+        return batch_size("ids", self.operands, self.operand_ids, self.operands[0].device)
 
     def then(self, step: str, *others: "Expression") -> "Expression":
         """Apply a fold step to these rows and ``others``."""
@@ -37,6 +45,10 @@ class Expression:
         """The rows as a matrix, in float32 for 16-bit tables."""
         return ops.fold(self.operands, self.operand_ids, self.program)
 
+    def gather(self) -> Tensor:
+        """The rows as a matrix that must not be written to: it may be a table itself, in its own dtype."""
+        return self.evaluate()
+
 
 class Rows(Expression):
     """``table[ids]``, or the whole table where ``ids`` is None. A single row broadcasts.
@@ -55,7 +67,6 @@ class Rows(Expression):
         return self.table.shape[1]
 
     def gather(self) -> Tensor:
-        """The rows as a matrix, without a copy where there are no ids."""
         return self.table if self.ids is None else ops.fold([self.table], [self.ids.flatten()], "row")
 
 
@@ -73,3 +84,39 @@ def concat(first: Expression, *others: Expression) -> Expression:
 def relation_matmul(x: Rows, matrices: Rows, slices: int = 1, transpose: bool = False) -> Rows:
     """``x M`` for each of a relation's ``slices`` matrices, or ``M x`` with ``transpose``."""
     return Rows(ops.relation_matmul(x.table, matrices.table, x.ids, matrices.ids, slices, transpose))
+
+
+def linear(x: Rows, weight: Tensor) -> Rows:
+    """``x weight^T``. Unlike ``torch.mm`` it gathers as it reads, and keeps equal rows exactly equal."""
+    if weight.shape[-1] != x.width:
+        raise ValueError(f"rows must have the width {weight.shape[-1]} of their layer, got {x.width}")
+    return relation_matmul(x, Rows(weight.reshape(1, -1)), transpose=True)
+
+
+def vector(x: Tensor) -> Rows:
+    """A parameter as one row, which broadcasts."""
+    return Rows(x.reshape(1, -1))
+
+
+def constant(value: float, width: int, like: Rows) -> Rows:
+    return Rows(like.table.new_full((1, width), value, dtype=COMPUTE_DTYPES.get(like.table.dtype)))
+
+
+def widen(x: Tensor) -> Tensor:
+    """``x`` in the dtype that kernels compute in."""
+    dtype = COMPUTE_DTYPES.get(x.dtype, x.dtype)
+    return x if dtype is x.dtype else x.to(dtype)
+
+
+def stack(first: Rows, second: Rows) -> Rows | None:
+    """The rows of both, if they select from one table: then its gradient is made once."""
+    if first.table is not second.table or first.ids is None or second.ids is None:
+        return None
+    return Rows(first.table, torch.cat([first.ids, second.ids]))
+
+
+def split_rows(rows: Rows, pieces: list[slice], rows_each: int = 1) -> list[Rows]:
+    """The flat rows of each chunk. Ids are cut along their first dimension."""
+    if rows.ids is None:
+        return [Rows(part) for part in chunks.split(rows.table, pieces, rows_each)]
+    return [Rows(rows.table, rows.ids[piece].flatten()) for piece in pieces]

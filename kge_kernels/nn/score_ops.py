@@ -1,48 +1,91 @@
 """A named op for each interaction's score, such as ``torch.ops.kge_kernels.ntn``, made of shared ops."""
 
+import copy
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ..ops.library import LIBRARY
-from .broadcast import Batch, score_broadcast
+from .broadcast import Batch, broadcast_shapes
 from .interaction import Interaction
 from .rows import Rows
 
+Module = TypeVar("Module", bound=nn.Module)
+
 
 def define_score_op(
-    name: str, make: Callable[..., Interaction], h: str = "h", r: str = "r", t: str = "t", scalars: str = ""
+    name: str,
+    make: Callable[..., Interaction],
+    h: str = "h",
+    r: str = "r",
+    t: str = "t",
+    scalars: str = "",
+    weights: bool = False,
 ) -> None:
-    """Define ``name(*tables, h_ids=None, r_ids=None, t_ids=None, *scalars)``.
+    """Define ``name(*tables, h_ids=None, r_ids=None, t_ids=None, *scalars)``, the score in eval mode.
 
     ``h``, ``r`` and ``t`` list the names of the flat, real tables. Ids have any shapes that broadcast, and
     None stands for every row in order. ``make(*scalars)`` returns the interaction.
+
+    With ``weights``, the tables are followed by the list ``op_weights(interaction)``, and ``make`` gets
+    its shapes before the scalars.
     """
     names = [side.split() for side in (h, r, t)]
-    tables = ", ".join(f"Tensor {table}" for side in names for table in side)
-    arguments = f"{tables}, Tensor? h_ids=None, Tensor? r_ids=None, Tensor? t_ids=None"
-    LIBRARY.define(f"{name}({arguments}{', ' if scalars else ''}{scalars}) -> Tensor")
-    defaults = [argument.default_value for argument in _schema(name).arguments]
-    count, make = sum(map(len, names)), functools.lru_cache(maxsize=32)(make)
+    tables = [f"Tensor {table}" for side in names for table in side] + ["Tensor[] weights"] * weights
+    arguments = [*tables, *(f"Tensor? {side}_ids=None" for side in "hrt"), *[scalars] * bool(scalars)]
+    LIBRARY.define(f"{name}({', '.join(arguments)}) -> Tensor")
+    defaults = [x.default_value for x in getattr(torch.ops.kge_kernels, name).default._schema.arguments]
+
+    @functools.lru_cache(maxsize=32)
+    def prototype(*settings: Any) -> Interaction:
+        # Its own weights are never used: they take no memory, no random numbers and no part in a trace.
+        with _disable_current_modes(), torch.device("meta"):
+            try:
+                return make(*settings).eval()
+            except IndexError:
+                raise ValueError(f"weights do not fit {name}, got the shapes {settings[0]}") from None
 
     def score(*given: Any) -> Tensor:
         # The dispatcher drops trailing arguments that equal their defaults.
         args = [*given, *defaults[len(given) :]]
-        remaining = iter(args)
-        sides = [
-            [_batch(next(remaining), ids) for _ in side]
-            for side, ids in zip(names, args[count:], strict=False)
-        ]
-        return score_broadcast(make(*args[count + 3 :]), *sides)
+        remaining, ids, settings = iter(args), args[len(tables) : len(tables) + 3], args[len(tables) + 3 :]
+        sides = [[_batch(next(remaining), x) for _ in side] for side, x in zip(names, ids, strict=True)]
+        if weights:
+            tensors = next(remaining)
+            shapes = tuple(tuple(map(int, x.shape)) for x in tensors)
+            interaction = prototype(shapes, *settings)
+            if (expected := tuple(tuple(x.shape) for x in op_weights(interaction))) != shapes:
+                raise ValueError(f"weights of {name} must have the shapes {expected}, got {shapes}")
+            interaction = _with_weights(interaction, iter(tensors))
+        else:
+            interaction = prototype(*settings)
+        scores = interaction.broadcast_scores(*sides)
+        if not r and ids[1] is not None:
+            return scores.expand(broadcast_shapes([tuple(scores.shape), tuple(ids[1].shape)])).contiguous()
+        return scores
 
     LIBRARY.impl(name, score, "CompositeImplicitAutograd")
 
 
-def _schema(name: str) -> Any:
-    return getattr(torch.ops.kge_kernels, name).default._schema
+def op_weights(interaction: nn.Module) -> list[Tensor]:
+    """The ``weights`` of an interaction's op: the floating-point entries of its state_dict, in order."""
+    return [x for x in interaction.state_dict(keep_vars=True).values() if x.is_floating_point()]
+
+
+def _with_weights(module: Module, weights: Iterator[Tensor]) -> Module:
+    """A shallow copy, since swapping the tensors of a shared module would not be safe across threads."""
+    clone = copy.copy(module)
+    for kind in ("_parameters", "_buffers"):
+        clone.__dict__[kind] = {
+            key: next(weights) if x is not None and x.is_floating_point() else x
+            for key, x in getattr(module, kind).items()
+        }
+    clone._modules = {key: child and _with_weights(child, weights) for key, child in module._modules.items()}
+    return clone
 
 
 def _batch(table: Tensor, ids: Tensor | None) -> Batch:

@@ -1,0 +1,193 @@
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ..ops import Form
+from . import chunks
+from .broadcast import Batch, Shape, select
+from .distinct import distinct, has_values
+from .grouped import Grouped, Projection, projection
+from .image_shape import ConvEShapeInformation, resolve_image
+from .layers import fold_norm, run_layers, scale_and_shift
+from .network import NetworkInteraction
+from .query import Query
+from .rows import Expression, Rows, concat, linear, split_rows, widen
+from .score_ops import define_score_op
+
+#: From this many rows, rearranging the weights costs less than it saves.
+_ROWS_TO_FOLD = 256
+
+
+class ConvEInteraction(NetworkInteraction):
+    """``<relu(W relu(conv([h; r]))), t> + b_t`` on h and r as stacked images (Dettmers et al., 2018).
+
+    A tail is ``(t, b_t)``. Sizes of the image that are not given follow from ``embedding_dim``.
+    """
+
+    entity_shape = ("d", "")
+    _head_indices = (0,)
+    transforms_heads = True
+
+    def __init__(
+        self,
+        input_channels: int | None = None,
+        output_channels: int = 32,
+        embedding_height: int | None = None,
+        embedding_width: int | None = None,
+        kernel_width: int = 3,
+        kernel_height: int | None = None,
+        input_dropout: float = 0.2,
+        feature_map_dropout: float = 0.2,
+        output_dropout: float = 0.3,
+        embedding_dim: int | None = 200,
+        apply_batch_normalization: bool = True,
+    ) -> None:
+        super().__init__()
+        dim, channels, *image = resolve_image(
+            embedding_dim, input_channels, embedding_height, embedding_width
+        )
+        kernel = (kernel_height or kernel_width, kernel_width)
+        self.shape_info = ConvEShapeInformation(dim, channels, image[0], image[1], output_channels, *kernel)
+
+        def norm(kind: type[nn.Module], size: int) -> list[nn.Module]:
+            return [kind(size)] if apply_batch_normalization else []
+
+        self.hr2d = nn.Sequential(
+            *norm(nn.BatchNorm2d, channels),
+            nn.Dropout(input_dropout),
+            nn.Conv2d(channels, output_channels, kernel),
+            *norm(nn.BatchNorm2d, output_channels),
+            nn.ReLU(),
+            nn.Dropout2d(feature_map_dropout),
+        )
+        self.hr1d = nn.Sequential(
+            nn.Linear(self.shape_info.num_in_features, dim),
+            nn.Dropout(output_dropout),
+            *norm(nn.BatchNorm1d, dim),
+            nn.ReLU(),
+        )
+
+    def layers(self) -> Iterable[nn.Module]:
+        return [*self.hr2d, *self.hr1d]
+
+    def network(self, h: Batch, r: Batch, shape: Shape) -> Tensor:
+        dense: Any = self.hr1d[0]
+        images = torch.cat([_images(select(batch, shape), self.shape_info) for batch in (h, r)], 2)
+        features = run_layers(self.hr2d, images, dense.weight.dtype)
+        return run_layers(self.hr1d, features.flatten(1), dense.weight.dtype)
+
+    def fixed_network(self, h: Rows, r: Rows) -> Expression:
+        if not has_values(h.table) or h.size < _ROWS_TO_FOLD:
+            return self.network_rows(h, r)
+        halves, (used, ids) = _Halves(self), distinct(h)
+        (edges, own), (seam, offsets) = halves.heads(used), halves.relations(r)
+        return Rows((halves.join([Rows(edges, ids), Rows(own, ids)], seam) + offsets).evaluate().relu_())
+
+    def fixed_head_query(self, r: Rows, t: Sequence[Rows]) -> Query:
+        halves = _Halves(self)
+        seam, offsets = halves.relations(r)
+        form, output = Form("hidden", "relu", query_bias=True), Projection("conve_output", seam.width)
+        return Grouped(form, concat(offsets, *t), output, seam, halves.seam_weights())
+
+    def transform_candidates(self, heads: bool, entities: Rows) -> Sequence[Tensor]:
+        return [entities.gather()] if self.has_dynamic_layers else _Halves(self).heads(entities)
+
+
+def _images(rows: Rows, info: ConvEShapeInformation) -> Tensor:
+    if rows.width != info.embedding_dim:
+        raise ValueError(f"rows must have the embedding_dim {info.embedding_dim}, got {rows.width}")
+    return widen(rows.gather()).unflatten(1, (info.input_channels, info.image_height, info.image_width))
+
+
+@projection
+def conve_output(heads: Sequence[Rows], seam: Rows, weights: Sequence[Tensor], setting: str) -> Rows:
+    """The dense layer's product, less the relation's own share."""
+    (edges, own), (convolution, dense) = heads, weights
+    features = linear(edges, convolution).table.add_(seam.gather()).relu_()
+    return Rows(linear(Rows(features), dense).table.add_(own.gather()))
+
+
+class _Halves:
+    """ConvE in eval mode, cut where its two images meet.
+
+    Only the few rows of the convolution that cover this seam depend on both head and relation. The rows
+    above it go through the dense layer once for each head, and those below once for each relation.
+    """
+
+    def __init__(self, conve: ConvEInteraction) -> None:
+        self.info = info = conve.shape_info
+        layers: list[Any] = list(conve.layers())
+        convolution, dense = [x for x in layers if isinstance(x, nn.Conv2d | nn.Linear)]
+        assert convolution.bias is not None and dense.bias is not None
+        norms = [x for x in layers if isinstance(x, nn.BatchNorm1d | nn.BatchNorm2d)] or [None] * 3
+        scale, shift = [
+            x.view(-1, 1, 1) for x in scale_and_shift(norms[0], dense.weight, info.input_channels)
+        ]
+        bias = convolution.bias + (convolution.weight * shift).sum((1, 2, 3))
+        self.kernel, self.kernel_bias = fold_norm(convolution.weight * scale, bias, norms[1])
+        weight, self.bias = fold_norm(dense.weight, dense.bias, norms[2])
+        #: How many rows of the output lie on each side. The seam is never empty.
+        self.side = max(0, min(info.image_height - info.kernel_height + 1, info.image_height - 1))
+        rows = [self.side, info.output_height - 2 * self.side, self.side]
+        weight = weight.view(info.embedding_dim, info.output_channels, info.output_height, -1)
+        self.above, self.seam, self.below = weight.split(rows, 2)
+
+    def heads(self, h: Rows) -> list[Tensor]:
+        """Their pixels at the seam, and their own share of the dense layer."""
+        images = _images(h, self.info)
+        own = self._own(images[:, :, : self.side + self.info.kernel_height - 1], self.above)
+        return [images[:, :, self.side :].flatten(1), own]
+
+    def relations(self, r: Rows) -> tuple[Rows, Rows]:
+        """What they add to the convolution at the seam, and their own share of the dense layer."""
+        used, ids = distinct(r)
+        images, edge = _images(used, self.info), self.info.image_height - self.side
+        at_seam = functional.pad(images[:, :, :edge], (0, 0, edge, 0))
+        seam = functional.conv2d(at_seam, self.kernel, self.kernel_bias).flatten(1)
+        own = self._own(images[:, :, max(0, edge - self.info.kernel_height + 1) :], self.below)
+        return Rows(seam, ids), Rows(own + self.bias, ids)
+
+    def seam_weights(self) -> list[Tensor]:
+        """The convolution of a head's pixels at the seam as a matrix, and the dense layer's part for it."""
+        shape = (self.info.input_channels, self.info.image_height - self.side, self.info.image_width)
+        pixels = torch.eye(shape[0] * shape[1] * shape[2], dtype=self.kernel.dtype, device=self.kernel.device)
+        responses = functional.conv2d(
+            functional.pad(pixels.unflatten(1, shape), (0, 0, 0, shape[1])), self.kernel
+        )
+        return [responses.flatten(1).T.contiguous(), self.seam.flatten(1).contiguous()]
+
+    def join(self, heads: Sequence[Rows], seam: Rows) -> Rows:
+        weights, pieces = self.seam_weights(), chunks.slices(seam.size, seam.width)
+        sides = [split_rows(rows, pieces) for rows in (*heads, seam)]
+        parts = [
+            conve_output([edges, own], r, weights, "").table for edges, own, r in zip(*sides, strict=True)
+        ]
+        return Rows(chunks.join(parts))
+
+    def _own(self, images: Tensor, weight: Tensor) -> Tensor:
+        if not self.side:
+            return images.new_zeros((images.shape[0], self.info.embedding_dim))
+        weight, parts = weight.flatten(1).contiguous(), []
+        for some in chunks.split(images, chunks.slices(images.shape[0], weight.shape[1])):
+            features = functional.conv2d(some, self.kernel, self.kernel_bias).relu_()
+            parts.append(linear(Rows(features.flatten(1)), weight).table)
+        return chunks.join(parts)
+
+
+def _from_shapes(shapes: Sequence[Shape], embedding_height: int | None) -> ConvEInteraction:
+    output_channels, channels, *kernel = max(shapes, key=len)
+    return ConvEInteraction(
+        channels,
+        output_channels,
+        embedding_height,
+        kernel_height=kernel[0],
+        kernel_width=kernel[1],
+        embedding_dim=shapes[-1][0],
+        apply_batch_normalization=len(shapes) > 4,
+    )
+
+
+define_score_op("conve", _from_shapes, t="t t_bias", scalars="int? embedding_height=None", weights=True)

@@ -1,0 +1,37 @@
+"""Finding repeated rows, so that costly work on them is done once."""
+
+import torch
+from torch import Tensor
+
+from .rows import Rows, widen
+
+
+def has_values(x: Tensor) -> bool:
+    """Whether code may branch on the values of ``x``, which it cannot while it is being traced."""
+    return not torch.compiler.is_compiling() and type(x) in (Tensor, torch.nn.Parameter) and not x.is_meta
+
+
+def distinct(rows: Rows) -> tuple[Rows, Tensor | None]:
+    """Return rows with few repeats and the ids that pick ``rows`` from them, or None if they are ``rows``.
+
+    Traced code and GPUs choose by shape alone, between the selected rows and the whole table.
+    """
+    table, ids = rows.table, rows.ids
+    if ids is None:
+        return rows, None
+    # With many ids for each row, few rows are left out.
+    if ids.is_cpu and has_values(ids) and 1 < ids.numel() < 8 * table.shape[0]:
+        used, inverse = torch.unique(ids, return_inverse=True)
+        return Rows(table, used), inverse
+    return (Rows(table), ids) if ids.numel() > table.shape[0] else (rows, None)
+
+
+def merge_copies(rows: Rows) -> Rows:
+    """Undo a gather that the caller made, unless each copy needs a gradient of its own."""
+    table = rows.table
+    if rows.ids is not None or table.shape[0] < 2 or (table.requires_grad and torch.is_grad_enabled()):
+        return rows
+    # Bits have a total order even where there is a NaN.
+    wide = widen(table.detach()).contiguous()
+    bits, ids = torch.unique(wide.view(torch.int32), dim=0, return_inverse=True)
+    return Rows(bits.view(wide.dtype), ids)

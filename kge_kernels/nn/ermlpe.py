@@ -1,0 +1,85 @@
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..ops import Form
+from .broadcast import Batch, Shape, select
+from .distinct import distinct, has_values
+from .grouped import Grouped, Projection, projection
+from .layers import check_sizes, fold_norm, run_layers
+from .network import NetworkInteraction
+from .query import Query
+from .rows import Expression, Rows, concat, linear, vector
+from .score_ops import define_score_op
+
+#: From this many rows, folding BatchNorm into the weights costs less than it saves.
+_ROWS_TO_FOLD = 1024
+
+
+@projection
+def ermlpe_output(heads: Sequence[Rows], r: Rows, weights: Sequence[Tensor], setting: str) -> Rows:
+    """The second layer's product, from what heads and relations add to the first layer."""
+    return linear(Rows((heads[0] + r).evaluate().relu_()), weights[0])
+
+
+class ERMLPEInteraction(NetworkInteraction):
+    """``<mlp([h; r]), t>`` with two layers of dropout, BatchNorm and ReLU (Sharifzadeh et al., 2019)."""
+
+    transforms_heads = True
+
+    def __init__(
+        self,
+        embedding_dim: int = 256,
+        input_dropout: float = 0.2,
+        hidden_dim: int | None = None,
+        hidden_dropout: float | None = None,
+    ) -> None:
+        super().__init__()
+        hidden_dim = hidden_dim or embedding_dim
+        check_sizes(embedding_dim=embedding_dim, hidden_dim=hidden_dim)
+        rate = input_dropout if hidden_dropout is None else hidden_dropout
+        self.mlp = nn.Sequential(nn.Dropout(input_dropout))
+        for inputs, outputs in ((2 * embedding_dim, hidden_dim), (hidden_dim, embedding_dim)):
+            self.mlp.extend(
+                [nn.Linear(inputs, outputs), nn.Dropout(rate), nn.BatchNorm1d(outputs), nn.ReLU()]
+            )
+
+    def layers(self) -> Iterable[nn.Module]:
+        return self.mlp
+
+    def network(self, h: Batch, r: Batch, shape: Shape) -> Tensor:
+        first: Any = self.mlp[1]
+        return run_layers(self.mlp, concat(select(h, shape), select(r, shape)).evaluate(), first.weight.dtype)
+
+    def _layer(self, index: int) -> tuple[Tensor, Tensor]:
+        layer: Any = self.mlp[1 + 4 * index]
+        return fold_norm(layer.weight, layer.bias, self.mlp[3 + 4 * index])
+
+    def _relation_share(self, r: Rows, weight: Tensor, bias: Tensor) -> Rows:
+        used, ids = distinct(r)
+        return Rows(linear(used, weight.chunk(2, 1)[1]).table + bias, ids)
+
+    def fixed_network(self, h: Rows, r: Rows) -> Expression:
+        if not has_values(h.table) or h.size < _ROWS_TO_FOLD:
+            return self.network_rows(h, r)
+        first, (weight, bias), (used, ids) = self._layer(0), self._layer(1), distinct(h)
+        heads = Rows(linear(used, first[0].chunk(2, 1)[0]).table, ids)
+        return Rows(
+            ermlpe_output([heads], self._relation_share(r, *first), [weight], "").table.add_(bias).relu_()
+        )
+
+    def fixed_head_query(self, r: Rows, t: Sequence[Rows]) -> Query:
+        relations, (weight, bias) = self._relation_share(r, *self._layer(0)), self._layer(1)
+        output = Projection("ermlpe_output", max(weight.shape))
+        return Grouped(Form("hidden", "relu"), concat(vector(bias), *t), output, relations, [weight])
+
+    def transform_candidates(self, heads: bool, entities: Rows) -> Sequence[Tensor]:
+        if self.has_dynamic_layers:
+            return [entities.gather()]
+        return [linear(entities, self._layer(0)[0].chunk(2, 1)[0]).table]
+
+
+define_score_op(
+    "ermlpe", lambda shapes: ERMLPEInteraction(shapes[0][1] // 2, hidden_dim=shapes[0][0]), weights=True
+)

@@ -1,0 +1,50 @@
+"""Torch's layers inside interactions: running them, and folding them where they are fixed functions."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
+
+from .rows import Rows, linear, widen
+
+
+def check_sizes(**sizes: int | None) -> None:
+    for name, size in sizes.items():
+        if size is not None and size < 1:
+            raise ValueError(f"{name} must be positive, got {size}")
+
+
+def is_dynamic(layer: nn.Module | None) -> bool:
+    """Whether the layer now draws random numbers or takes statistics of its batch."""
+    if isinstance(layer, _BatchNorm):
+        return layer.training or layer.running_mean is None
+    return isinstance(layer, _DropoutNd) and layer.training and layer.p > 0
+
+
+def run_layers(layers: Iterable[nn.Module | None], x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Apply layers whose weights have ``dtype``, with the package's own product for linear ones."""
+    x = x.to(dtype)
+    for layer in layers:
+        if type(layer) is nn.Linear:
+            x = linear(Rows(x), layer.weight).table.add_(layer.bias).to(dtype)
+        elif layer is not None:
+            x = layer(x)
+    return x
+
+
+def scale_and_shift(norm: nn.Module | None, like: Tensor, channels: int) -> tuple[Tensor, Tensor]:
+    """What a BatchNorm does in eval mode; None does nothing."""
+    if not isinstance(norm, _BatchNorm):
+        ones = widen(like.new_ones(channels))
+        return ones, torch.zeros_like(ones)
+    assert norm.running_mean is not None and norm.running_var is not None
+    scale = norm.weight * (widen(norm.running_var) + norm.eps).rsqrt()
+    return scale, norm.bias - norm.running_mean * scale
+
+
+def fold_norm(weight: Tensor, bias: Tensor, norm: nn.Module | None) -> tuple[Tensor, Tensor]:
+    """The weight and bias of a linear layer or a convolution together with the BatchNorm after it."""
+    scale, shift = scale_and_shift(norm, weight, weight.shape[0])
+    return weight * scale.view(-1, *[1] * (weight.ndim - 1)), torch.addcmul(shift, bias, scale)

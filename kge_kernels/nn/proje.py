@@ -1,0 +1,102 @@
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..ops import Form
+from .activations import Activation, activate, activated_form, fused_activation, hidden_query, make_activation
+from .distinct import distinct
+from .grouped import Grouped, Projection, projection
+from .initializers import Initializer, make_initializer, xavier_uniform_
+from .interaction import Interaction
+from .layers import check_sizes
+from .query import Fused, Mapped, Query
+from .rows import Rows, concat, vector
+from .score_ops import define_score_op
+
+_BIASED_DOT = Form("dot", query_bias=True)
+#: From this many queries for each relation, activating the table per relation beats doing so per query.
+_QUERIES_TO_GROUP = 8
+
+
+@projection
+def proje_hidden(entities: Sequence[Rows], shift: Rows, weights: Sequence[Tensor], activation: str) -> Rows:
+    variant, slope = activation.split()
+    return Rows(fused_activation(variant, float(slope))((entities[0] + shift).evaluate()))
+
+
+class ProjEInteraction(Interaction):
+    """``outer(<inner(d_e * h + d_r * r + b_c), t> + b_p)`` (Shi and Weninger, 2017).
+
+    The inner activation defaults to tanh, the outer to the identity.
+    """
+
+    transforms_heads = True
+
+    def __init__(
+        self,
+        embedding_dim: int = 50,
+        inner_activation: Activation = None,
+        inner_activation_kwargs: Mapping[str, Any] | None = None,
+        outer_activation: Activation = None,
+        outer_activation_kwargs: Mapping[str, Any] | None = None,
+        bias_initializer: Initializer = xavier_uniform_,
+        bias_initializer_kwargs: Mapping[str, Any] | None = None,
+        projection_initializer: Initializer = xavier_uniform_,
+        projection_initializer_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        check_sizes(embedding_dim=embedding_dim)
+        self.d_e, self.d_r, self.b_c = (nn.Parameter(torch.empty(embedding_dim)) for _ in range(3))
+        self.b_p = nn.Parameter(torch.empty(()))
+        self.bias_initializer = make_initializer(
+            "bias_initializer", bias_initializer or "normal", bias_initializer_kwargs
+        )
+        self.projection_initializer = make_initializer(
+            "projection_initializer", projection_initializer or "normal", projection_initializer_kwargs
+        )
+        self.inner_activation = make_activation(inner_activation, inner_activation_kwargs, nn.Tanh)
+        self.outer_activation = make_activation(outer_activation, outer_activation_kwargs, nn.Identity)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self.projection_initializer(self.d_e)
+        self.projection_initializer(self.d_r)
+        self.bias_initializer(self.b_c)
+        self.bias_initializer(self.b_p)
+
+    def _shift(self, r: Rows) -> Rows:
+        used, ids = distinct(r)
+        return Rows((used * vector(self.d_r) + vector(self.b_c)).evaluate(), ids)
+
+    def tail_query(self, h: Rows, r: Rows) -> Query:
+        hidden = activate(self.inner_activation, (h * vector(self.d_e) + self._shift(r)).evaluate())
+        return self._outer(Fused(_BIASED_DOT, concat(Rows(hidden), vector(self.b_p))))
+
+    def head_query(self, r: Rows, t: Rows) -> Query:
+        shift, bias, form = self._shift(r), vector(self.b_p), activated_form("hidden", self.inner_activation)
+        query = hidden_query(self.inner_activation, shift, t, bias)
+        if form is not None and shift.size >= _QUERIES_TO_GROUP * shift.table.shape[0]:
+            hidden = Projection("proje_hidden", t.width, f"{form.variant} {form.parameter}")
+            query = Grouped(_BIASED_DOT, concat(t, bias), hidden, shift, pairwise=query)
+        return self._outer(query)
+
+    def transform_candidates(self, heads: bool, entities: Rows) -> Sequence[Tensor]:
+        return [(entities * vector(self.d_e)).evaluate()]
+
+    def _outer(self, query: Query) -> Query:
+        if type(self.outer_activation) is nn.Identity:
+            return query
+        return Mapped(query, lambda scores: activate(self.outer_activation, scores.unsqueeze(-1)).squeeze(-1))
+
+
+define_score_op(
+    "proje",
+    lambda shapes, inner, outer, slope: ProjEInteraction(
+        shapes[0][0], fused_activation(inner, slope), outer_activation=fused_activation(outer, slope)
+    ),
+    scalars="str inner_activation='tanh', str outer_activation='identity', float slope=0.01",
+    weights=True,
+)

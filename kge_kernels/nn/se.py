@@ -1,0 +1,33 @@
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from .grouped import Grouped, Projection, projection
+from .interaction import NormBasedInteraction
+from .query import Query
+from .rows import Rows, relation_matmul
+from .score_ops import define_score_op
+
+
+@projection
+def se_space(entities: Sequence[Rows], matrices: Rows, weights: Sequence[Tensor], setting: str) -> Rows:
+    return relation_matmul(entities[0], matrices, transpose=True)
+
+
+class SEInteraction(NormBasedInteraction):
+    """Structured embedding ``-norm_p(Mh h - Mt t)`` (Bordes et al., 2011). A relation is ``(Mh, Mt)``."""
+
+    relation_shape = ("dd", "dd")
+
+    def tail_query(self, h: Rows, r: tuple[Rows, Rows]) -> Query:
+        return self._query(h, r[0], r[1])
+
+    def head_query(self, r: tuple[Rows, Rows], t: Rows) -> Query:
+        return self._query(t, r[1], r[0])
+
+    def _query(self, entity: Rows, own: Rows, other: Rows) -> Query:
+        rows = relation_matmul(entity, own, transpose=True)
+        return Grouped(self.form(), rows, Projection("se_space", entity.width), other)
+
+
+define_score_op("se", SEInteraction, r="m_h m_t", scalars="float p=1, bool power_norm=False")

@@ -1,0 +1,31 @@
+from .distmult import DistMultInteraction
+from .interaction import Interaction
+from .query import Dot
+from .rows import Rows, concat, constant
+from .score_ops import define_score_op
+
+Pair = tuple[Rows, Rows]
+
+
+class SimplEInteraction(Interaction):
+    """The mean of two DistMult scores, one for each part of the pairs (Kazemi and Poole, 2018).
+
+    As in PyKEEN, the first parts of ``h``, ``r`` and ``t`` meet one another, and so do the second.
+    """
+
+    entity_shape = ("d", "d")
+    relation_shape = ("d", "d")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.base = DistMultInteraction()
+
+    def tail_query(self, h: Pair, r: Pair) -> Dot:
+        half = constant(0.5, h[0].width, h[0])
+        return Dot(concat(*[self.base.tail_query(h[i], r[i]).rows * half for i in range(2)]))
+
+    def head_query(self, r: Pair, t: Pair) -> Dot:
+        return self.tail_query(t, r)
+
+
+define_score_op("simple", SimplEInteraction, h="h h_inverse", r="r r_inverse", t="t t_inverse")

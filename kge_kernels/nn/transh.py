@@ -1,0 +1,24 @@
+from .interaction import NormBasedInteraction
+from .query import Query
+from .rows import Rows
+from .score_ops import define_score_op
+
+
+class TransHInteraction(NormBasedInteraction):
+    """Translation on a hyperplane, ``-norm_p(P h + d - P t)`` with ``P = I - w w^T`` (Wang et al., 2014).
+
+    A relation is ``(w, d)``. The normal ``w`` is taken as it is; the model gives it unit length.
+    """
+
+    relation_shape = ("d", "d")
+
+    def tail_query(self, h: Rows, r: tuple[Rows, Rows]) -> Query:
+        w, d = r
+        return self.distance(h.then("hyperplane", w) + d, w, form="hyperplane_distance")
+
+    def head_query(self, r: tuple[Rows, Rows], t: Rows) -> Query:
+        w, d = r
+        return self.distance(t.then("hyperplane", w) - d, w, form="hyperplane_distance")
+
+
+define_score_op("transh", TransHInteraction, r="w d", scalars="float p=2, bool power_norm=False")

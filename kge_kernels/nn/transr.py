@@ -1,0 +1,62 @@
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .grouped import Grouped, Projection, projection
+from .interaction import NormBasedInteraction
+from .query import Query
+from .rows import Expression, Rows, relation_matmul, stack
+from .score_ops import define_score_op
+
+
+@projection
+def transr_space(entities: Sequence[Rows], matrices: Rows, weights: Sequence[Tensor], clamp: str) -> Rows:
+    return Rows(relation_matmul(entities[0], matrices).then(clamp).evaluate())
+
+
+class TransRInteraction(NormBasedInteraction):
+    """Translation in the relation's space, ``-norm_p(c(h M) + r - c(t M))`` (Lin et al., 2015).
+
+    A relation is ``(r, M)``, and ``c`` limits a vector's p-norm to ``max_projection_norm``.
+    """
+
+    relation_shape = ("e", "de")
+
+    def __init__(self, p: float, power_norm: bool = True, max_projection_norm: float = 1.0) -> None:
+        super().__init__(p, power_norm)
+        if not max_projection_norm > 0:
+            raise ValueError(f"max_projection_norm must be positive, got {max_projection_norm}")
+        self.max_projection_norm = max_projection_norm
+
+    @property
+    def _clamp(self) -> str:
+        return f"clamp_norm:{self.p}:{self.max_projection_norm}"
+
+    def tail_query(self, h: Rows, r: tuple[Rows, Rows]) -> Query:
+        return self._query(relation_matmul(h, r[1]).then(self._clamp) + r[0], r)
+
+    def head_query(self, r: tuple[Rows, Rows], t: Rows) -> Query:
+        return self._query(relation_matmul(t, r[1]).then(self._clamp) - r[0], r)
+
+    def _query(self, rows: Expression, r: tuple[Rows, Rows]) -> Query:
+        return Grouped(self.form(), rows, Projection("transr_space", r[0].width, self._clamp), r[1])
+
+    def triple_scores(self, h: Sequence[Rows], r: Sequence[Rows], t: Sequence[Rows]) -> Tensor:
+        translation, matrices = r
+        entities, twice = stack(h[0], t[0]), stack(matrices, matrices)
+        if entities is None or twice is None:
+            head, tail = relation_matmul(h[0], matrices), relation_matmul(t[0], matrices)
+        else:
+            both = relation_matmul(entities, twice).table
+            ids = torch.arange(both.shape[0], device=both.device).view(2, matrices.size)
+            head, tail = Rows(both, ids[0]), Rows(both, ids[1])
+        return self.negative_norm(head.then(self._clamp) + translation - tail.then(self._clamp), translation)
+
+
+define_score_op(
+    "transr",
+    TransRInteraction,
+    r="r m",
+    scalars="float p=1, bool power_norm=True, float max_projection_norm=1",
+)

@@ -1,0 +1,128 @@
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..ops import Form
+from . import chunks
+from .broadcast import Batch, Shape, select
+from .distinct import distinct, has_values, merge_copies
+from .initializers import Initializer, make_initializer
+from .layers import check_sizes, is_dynamic, run_layers, scale_and_shift
+from .network import NetworkInteraction
+from .query import Fused, Query
+from .rows import Expression, Rows, concat, linear, relation_matmul, split_rows, vector
+from .score_ops import define_score_op
+
+#: Gathered relations that turn out to be few get their matrices at once, up to this many chunks of them.
+_CHUNKS_OF_MATRICES = 8
+
+
+class TuckERInteraction(NetworkInteraction):
+    """``sum_ijk Z_ijk h_i r_j t_k`` with one core tensor Z (Balazevic et al., 2019).
+
+    BatchNorm and dropout act on ``h`` and on its product with the relation's matrix, dropout on that matrix.
+    """
+
+    def __init__(
+        self,
+        embedding_dim: int = 200,
+        relation_dim: int | None = None,
+        head_dropout: float = 0.3,
+        relation_dropout: float = 0.4,
+        head_relation_dropout: float = 0.5,
+        apply_batch_normalization: bool = True,
+        core_initializer: Initializer = None,
+        core_initializer_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        check_sizes(embedding_dim=embedding_dim, relation_dim=relation_dim)
+        if core_initializer is None:
+            core_initializer = nn.init.uniform_
+            core_initializer_kwargs = core_initializer_kwargs or {"a": -1.0, "b": 1.0}
+        if relation_dim not in (None, embedding_dim):
+            self.relation_shape = ("e",)
+        self.core_initializer, self.core_initializer_kwargs = core_initializer, core_initializer_kwargs
+        self.core_tensor = nn.Parameter(
+            torch.empty(embedding_dim, relation_dim or embedding_dim, embedding_dim)
+        )
+        self.head_dropout = nn.Dropout(head_dropout)
+        self.relation_dropout = nn.Dropout(relation_dropout)
+        self.head_relation_dropout = nn.Dropout(head_relation_dropout)
+        self.head_batch_norm = nn.BatchNorm1d(embedding_dim) if apply_batch_normalization else None
+        self.head_relation_batch_norm = nn.BatchNorm1d(embedding_dim) if apply_batch_normalization else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        make_initializer("core_initializer", self.core_initializer, self.core_initializer_kwargs)(
+            self.core_tensor
+        )
+
+    def layers(self) -> Iterable[nn.Module | None]:
+        return self._modules.values()
+
+    def network(self, h: Batch, r: Batch, shape: Shape) -> Tensor:
+        self._check(h.rows, r.rows)
+        dtype = self.core_tensor.dtype
+        heads = run_layers([self.head_batch_norm, self.head_dropout], h.rows.gather(), dtype)
+        x = select(Batch(Rows(heads), h.shape), shape)
+        if is_dynamic(self.relation_dropout):
+            matrices = self.relation_dropout(self._matrices(select(r, r.shape)))
+            x = relation_matmul(x, select(Batch(Rows(matrices), r.shape), shape))
+        else:
+            x = self._multiply(x, select(r, shape))
+        return run_layers([self.head_relation_batch_norm, self.head_relation_dropout], x.table, dtype)
+
+    def fixed_network(self, h: Rows, r: Rows) -> Expression:
+        self._check(h, r)
+        if self.head_batch_norm is None:
+            return self._multiply(h, r)
+        (scale, shift), (outer_scale, outer_shift) = self._norms()
+        return self._multiply(Rows((h * scale + shift).evaluate()), r) * outer_scale + outer_shift
+
+    def fixed_head_query(self, r: Rows, t: Sequence[Rows]) -> Query:
+        self._check(t[0], r)
+        (scale, shift), (outer_scale, outer_shift) = self._norms()
+        x = self._multiply(Rows((t[0] * outer_scale).evaluate()), r, transpose=True)
+        bias = linear(x, shift.table) + linear(t[0], outer_shift.table)
+        return Fused(Form("dot", query_bias=True), concat(x * scale, bias))
+
+    def _check(self, entity: Rows, r: Rows) -> None:
+        if (entity.width, r.width) != self.core_tensor.shape[:2]:
+            raise ValueError(
+                f"entities and relations must have the widths {tuple(self.core_tensor.shape[:2])}, "
+                f"got {entity.width} and {r.width}"
+            )
+
+    def _norms(self) -> list[list[Rows]]:
+        core, norms = self.core_tensor, (self.head_batch_norm, self.head_relation_batch_norm)
+        return [[vector(x) for x in scale_and_shift(norm, core, core.shape[0])] for norm in norms]
+
+    def _matrices(self, r: Rows) -> Tensor:
+        return relation_matmul(r, vector(self.core_tensor), slices=self.core_tensor.shape[0]).table
+
+    def _multiply(self, x: Rows, r: Rows, transpose: bool = False) -> Rows:
+        """Each row times its relation's matrix, which is made once for each distinct relation."""
+        size = x.width * x.width
+        if r.ids is None and r.table.is_cpu and has_values(r.table):
+            merged = merge_copies(r)
+            r = merged if len(chunks.slices(merged.table.shape[0], size)) <= _CHUNKS_OF_MATRICES else r
+        if r.ids is not None:
+            used, ids = distinct(r)
+            return relation_matmul(x, Rows(self._matrices(used), ids), transpose=transpose)
+        pieces = chunks.slices(r.size, size)
+        xs, rs = split_rows(x, pieces), split_rows(r, pieces)
+
+        def multiply(i: int) -> Tensor:
+            return relation_matmul(xs[i], Rows(self._matrices(rs[i])), transpose=transpose).table
+
+        return Rows(chunks.join(chunks.recomputed(multiply, list(range(len(pieces))))))
+
+
+define_score_op(
+    "tucker",
+    lambda shapes: TuckERInteraction(shapes[0][0], shapes[0][1], apply_batch_normalization=len(shapes) > 1),
+    weights=True,
+)

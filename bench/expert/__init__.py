@@ -1,0 +1,1 @@
+"""The baseline: the fastest plain PyTorch that we could write for each job."""

@@ -1,0 +1,183 @@
+"""The table of jobs: what each runs, on how much, and its targets."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bench.sides import Side
+
+CANDIDATES = 256
+TOP_K = 10
+
+Run = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    title: str
+    prepare: Callable[[Side, Tensor], Run]
+    """Makes the inputs for some triples, untimed, and returns the call to time."""
+    size: int | None
+    """Triples per call; None is the whole test set."""
+    targets: dict[str, float]
+    """The speed-up to reach over each peer on the CPU."""
+    sweeps: tuple[str, ...] = ("tail",)
+    """The sides on which each triple meets every entity."""
+    candidates: int = 0
+    trains: bool = False
+    small_graph: bool = False
+
+
+def _rank(side: Side, triples: Tensor) -> Run:
+    return lambda: side.rank(triples)
+
+
+def _score_t(side: Side, triples: Tensor) -> Run:
+    hr = triples[:, :2].contiguous()
+    return lambda: side.score_t(hr)
+
+
+def _score_h(side: Side, triples: Tensor) -> Run:
+    rt = triples[:, 1:].contiguous()
+    return lambda: side.score_h(rt)
+
+
+def _module(target: str) -> Callable[[Side, Tensor], Run]:
+    def prepare(side: Side, triples: Tensor) -> Run:
+        source, (h, r, t) = side.source, triples.T[..., None]
+        entities = source.entity_representations
+
+        def gather(tables: Any, ids: Tensor | None) -> Any:
+            tensors = tuple(table(None)[None] if ids is None else table(ids) for table in tables)
+            return tensors[0] if len(tensors) == 1 else tensors
+
+        with torch.no_grad():
+            operands = (
+                gather(
+                    [entities[i] for i in source.interaction.head_indices], None if target == "head" else h
+                ),
+                gather(source.relation_representations, r),
+                gather(
+                    [entities[i] for i in source.interaction.tail_indices], None if target == "tail" else t
+                ),
+            )
+        return lambda: side.interaction(*operands, target=target)
+
+    return prepare
+
+
+def _with_backward(score: Callable[[], Tensor], triples: Tensor, width: int) -> Run:
+    # A real loss gives each score its own gradient; that of a sum would be one broadcast number.
+    grad = torch.randn(len(triples), width, generator=torch.Generator().manual_seed(0)).to(triples.device)
+
+    def run() -> Tensor:
+        scores = score()
+        scores.backward(grad.to(scores.dtype))
+        return scores
+
+    return run
+
+
+def _triples(side: Side, triples: Tensor) -> Run:
+    return _with_backward(lambda: side.score_hrt(triples), triples, 1)
+
+
+def _candidates(side: Side, triples: Tensor) -> Run:
+    generator = torch.Generator().manual_seed(0)
+    tails = torch.randint(side.source.num_entities, (len(triples), CANDIDATES), generator=generator)
+    hr, tails = triples[:, :2].contiguous(), tails.to(triples.device)
+    return _with_backward(lambda: side.score_t(hr, tails), triples, CANDIDATES)
+
+
+def _topk(side: Side, triples: Tensor) -> Run:
+    hr = triples[:, :2].contiguous()
+    return lambda: side.topk(hr, min(TOP_K, side.source.num_entities))
+
+
+def _loss(side: Side, triples: Tensor) -> Run:
+    return lambda: side.cross_entropy(triples)
+
+
+_BOTH = ("head", "tail")
+_SCORING = {"expert": 1.5, "pykeen": 2}
+_NEVER_SLOWER = {"pykeen": 1.0}
+
+JOBS = {
+    job.name: job
+    for job in [
+        Job("rank", "Filtered ranking, both sides", _rank, None, {"expert": 2, "pykeen": 30}, _BOTH),
+        Job("score_t", "score_t through the model", _score_t, 256, _SCORING),
+        Job("score_h", "score_h through the model", _score_h, 256, _SCORING, ("head",)),
+        Job("module_t", "All tails through the module", _module("tail"), 256, _SCORING),
+        Job("module_h", "All heads through the module", _module("head"), 256, _SCORING, ("head",)),
+        Job(
+            "triples",
+            "Triples, forward and backward",
+            _triples,
+            8192,
+            {"expert": 2, "pykeen": 3},
+            (),
+            1,
+            True,
+        ),
+        Job(
+            "candidates",
+            f"{CANDIDATES} sampled candidates, forward and backward",
+            _candidates,
+            512,
+            {"expert": 4, "pykeen": 10},
+            (),
+            CANDIDATES,
+            True,
+        ),
+        Job("topk", f"Top-{TOP_K} tails", _topk, 1024, {"expert": 2, "faiss": 2}),
+        Job(
+            "loss",
+            "1-vs-all cross-entropy, forward and backward",
+            _loss,
+            512,
+            {"expert": 2, "pykeen": 4},
+            trains=True,
+        ),
+        Job("one_query", "One query", _score_t, 1, _NEVER_SLOWER),
+        Job(
+            "small_rank", "Ranking a Nations-sized graph", _rank, None, _NEVER_SLOWER, _BOTH, small_graph=True
+        ),
+        Job(
+            "small_triples",
+            "Triples of a Nations-sized graph, forward and backward",
+            _triples,
+            256,
+            _NEVER_SLOWER,
+            (),
+            1,
+            True,
+            small_graph=True,
+        ),
+    ]
+}
+
+
+def bind(job: Job, side: Side, triples: Tensor) -> Run:
+    """The job's call, from no gradients to fresh ones, and finished on the device when it returns."""
+    call = job.prepare(side, triples)
+
+    def run() -> Any:
+        if job.trains:
+            clear_gradients(side)
+        with side.context(), torch.set_grad_enabled(job.trains):
+            result = call()
+        if not triples.is_cpu:
+            torch.accelerator.synchronize()
+        return result
+
+    return run
+
+
+def clear_gradients(side: Side) -> None:
+    for parameter in side.parameters:
+        parameter.grad = None

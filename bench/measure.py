@@ -1,0 +1,55 @@
+"""Clocks and peak memory."""
+
+import contextlib
+import ctypes
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+def seconds(run: Callable[[], Any], enough: float = 0.0) -> float:
+    """The best time among the calls that fill ``enough`` seconds; one call at least."""
+    times: list[float] = []
+    while not times or sum(times) < enough:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+class PeakMemory:
+    """Bytes in use at the peak of a block, above those at its start; None where the system cannot tell.
+
+    On the CPU this is resident memory, so it counts what kernels allocate outside PyTorch too.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.start: int | None = None
+        self.bytes: int | None = None
+
+    def __enter__(self) -> "PeakMemory":
+        if self.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self.device)
+            self.start = torch.cuda.memory_allocated(self.device)
+        elif self.device.type == "cpu":
+            with contextlib.suppress(OSError, AttributeError):
+                # Freed pages that stay resident would hide new allocations.
+                ctypes.CDLL(None).malloc_trim(0)
+                Path("/proc/self/clear_refs").write_text("5")
+                self.start = _resident_peak()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self.start is not None:
+            on_gpu = self.device.type == "cuda"
+            peak = torch.cuda.max_memory_allocated(self.device) if on_gpu else _resident_peak()
+            self.bytes = max(0, peak - self.start)
+
+
+def _resident_peak() -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])

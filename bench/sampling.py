@@ -1,0 +1,128 @@
+"""How a side is timed within the budget: on the whole job, or on a sample that is scaled up."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bench.jobs import Job, bind
+from bench.measure import PeakMemory, seconds
+from bench.sides import Expert, PyKEEN, Side
+
+PYKEEN_MEMORY = {"cpu": 2**31, "cuda": 2**34}
+PYKEEN_SLICE = 256
+# Above this, a compiled kernel's call overhead no longer matters, and it beats eager code.
+EAGER_MAY_WIN = 0.005
+
+
+@dataclass
+class Plan:
+    triples: Tensor
+    seconds: float
+    """A first estimate for ``triples``."""
+    fixed: float = 0.0
+    """The part of that time that does not grow with the batch, and so is not scaled."""
+    variant: str = ""
+
+    def scale(self, measured: float, total: int) -> float:
+        fixed = min(self.fixed, measured)
+        return fixed + (measured - fixed) * total / len(self.triples)
+
+
+def _warm_time(job: Job, side: Side, triples: Tensor, budget: float) -> float:
+    run = bind(job, side, triples)
+    run()
+    return seconds(run, enough=budget / 25)
+
+
+def whole_relations(triples: Tensor, size: int) -> Tensor:
+    """About ``size`` triples, with their share of the relations and of the distinct queries.
+
+    A random sample would hold few triples per relation, and so penalise grouping by relation.
+    """
+    if size >= len(triples):
+        return triples
+    rows = triples.cpu()
+    columns = [
+        rows[:, 1],
+        rows[:, :2].unique(dim=0)[:, 1],
+        rows[:, 1:].unique(dim=0)[:, 0],
+        rows[:, 1].unique(),
+    ]
+    used = columns[-1]
+    shares = np.stack([(column.bincount()[used] / len(column)).numpy() for column in columns], 1)
+    orders = np.random.default_rng(0).permuted(np.tile(np.arange(len(used)), (500, 1)), axis=1)
+    logs = np.log(shares[orders].cumsum(1) * len(rows) / size)
+    misfit = np.ptp(logs, axis=-1) + np.abs(logs[..., 0]) / 2
+    order, last = np.unravel_index(misfit.argmin(), misfit.shape)
+    return triples[torch.isin(triples[:, 1], used[orders[order, : last + 1]].to(triples.device))]
+
+
+def fit(job: Job, side: Side, triples: Tensor, budget: float, patience: float) -> Plan:
+    """The whole job if it takes under ``patience`` seconds, else a sample that takes about ``budget``."""
+    total = len(triples)
+    if not job.sweeps or job.small_graph or total <= 16:
+        return Plan(triples, _warm_time(job, side, triples, budget))
+    first = plan = Plan(triples[:1], _warm_time(job, side, triples[:1], budget))
+    size = 16
+    while True:
+        sample = whole_relations(triples, size)
+        plan = Plan(sample, _warm_time(job, side, sample, budget))
+        slope = max(plan.seconds - first.seconds, plan.seconds / 10) / max(1, len(sample) - 1)
+        plan.fixed = max(0.0, min(first.seconds, plan.seconds) - slope)
+        whole = plan.scale(plan.seconds, total)
+        if whole <= patience or len(sample) == total:
+            return Plan(triples, whole)
+        if plan.seconds - plan.fixed > budget:
+            return plan
+        size = max(2 * size, min(16 * size, int(1.5 * budget / slope)))
+
+
+def plan_expert(job: Job, side: Expert, triples: Tensor, allowed: tuple[str, ...], budget: float) -> Plan:
+    side.tricks = set(allowed)
+    plan = fit(job, side, triples, budget, patience=4 * budget)
+    if "compile" in allowed and plan.seconds < EAGER_MAY_WIN:
+        compiled = _warm_time(job, side, plan.triples, budget)
+        side.tricks.remove("compile")
+        eager = _warm_time(job, side, plan.triples, budget)
+        plan.seconds = min(compiled, eager)
+        if compiled < eager:
+            side.tricks.add("compile")
+    plan.variant = "compiled" if "compile" in side.tricks else "eager"
+    return plan
+
+
+def _batches(job: Job, side: Side, triples: Tensor, budget: float) -> Iterator[Plan]:
+    """Growing batches, until the next would take too much time or memory, or larger ones get slower."""
+    size, best = len(triples) if job.small_graph else 1 if job.sweeps else -(-len(triples) // 64), np.inf
+    while True:
+        run = bind(job, side, triples[:size])
+        with PeakMemory(triples.device) as memory:
+            taken = seconds(run)
+        if taken < budget:
+            taken = seconds(run, enough=budget / 25)
+        yield Plan(triples[:size], taken)
+        best = min(best, taken / size)
+        too_large = 4 * (memory.bytes or 0) > PYKEEN_MEMORY.get(triples.device.type, 2**31)
+        if size == len(triples) or too_large or taken > budget / 2 or taken / size > 1.5 * best:
+            return
+        size = min(len(triples), 4 * size)
+
+
+def plan_pykeen(job: Job, side: PyKEEN, triples: Tensor, budget: float) -> Plan:
+    """One batch, of the size at which PyKEEN is fastest. Where even one query is huge, slices may help."""
+
+    def fastest(slice_size: int | None) -> Plan:
+        side.slice_size = slice_size
+        return min(_batches(job, side, triples, budget), key=lambda plan: plan.seconds / len(plan.triples))
+
+    plan = fastest(None)
+    if job.sweeps and plan.seconds / len(plan.triples) > 0.1:
+        sliced = fastest(PYKEEN_SLICE)
+        if sliced.seconds / len(sliced.triples) < plan.seconds / len(plan.triples):
+            sliced.variant = f"slices of {PYKEEN_SLICE}"
+            return sliced
+        side.slice_size = None
+    return plan

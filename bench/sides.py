@@ -1,0 +1,214 @@
+"""Who does a job: kge_kernels and its peers, behind one set of methods."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any
+
+import torch
+from pykeen.evaluation.evaluator import create_sparse_positive_filter_, filter_scores_
+from pykeen.evaluation.ranks import Ranks
+from torch import Tensor
+from torch.nn import functional
+
+from bench.expert import jobs as expert_jobs
+from bench.expert import tricks
+from bench.expert.base import Folded
+from bench.expert.model import ExpertModel
+
+
+class Unsupported(Exception):
+    """This side has no way to do the job."""
+
+
+class Side:
+    """``source`` is the PyKEEN model that holds the weights; ``known`` are the triples to filter."""
+
+    def __init__(self, source: Any, known: Tensor) -> None:
+        self.source, self.known = source, known
+        self.model: Any = source
+        self.parameters: list[Tensor] = list(source.parameters())
+
+    def context(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def score_t(self, hr: Tensor, tails: Tensor | None = None) -> Tensor:
+        return self.model.score_t(hr, tails=tails)
+
+    def score_h(self, rt: Tensor) -> Tensor:
+        return self.model.score_h(rt)
+
+    def score_hrt(self, hrt: Tensor) -> Tensor:
+        return self.model.score_hrt(hrt)
+
+    def interaction(self, h: Any, r: Any, t: Any, *, target: str) -> Tensor:
+        return self.model.interaction(h, r, t)
+
+    def loss(self, triples: Tensor) -> Tensor:
+        return functional.cross_entropy(self.score_t(triples[:, :2]), triples[:, 2])
+
+    def rank(self, triples: Tensor) -> tuple[float, float]:
+        """The filtered mean ranks of heads and of tails."""
+        raise NotImplementedError
+
+    def topk(self, hr: Tensor, k: int) -> Tensor:
+        """The k best scores. The ids are found too."""
+        raise NotImplementedError
+
+    def cross_entropy(self, triples: Tensor) -> Tensor:
+        """The mean 1-vs-all loss, after its backward pass."""
+        loss = self.loss(triples)
+        loss.backward()
+        return loss
+
+
+class PyKEEN(Side):
+    slice_size: int | None = None
+
+    def score_t(self, hr: Tensor, tails: Tensor | None = None) -> Tensor:
+        return self.model.score_t(hr, tails=tails, slice_size=self.slice_size if tails is None else None)
+
+    def score_h(self, rt: Tensor) -> Tensor:
+        return self.model.score_h(rt, slice_size=self.slice_size)
+
+    def interaction(self, h: Any, r: Any, t: Any, *, target: str) -> Tensor:
+        return self.model.interaction.score(h, r, t, slice_size=self.slice_size, slice_dim=1)
+
+    def rank(self, triples: Tensor) -> tuple[float, float]:
+        """The evaluator's steps for one batch. Its fixed costs stay out, as a sample would multiply them."""
+        means, same_relation = [], None
+        for target, column in (("head", 0), ("tail", 2)):
+            scores = self.model.predict(triples, target=target, slice_size=self.slice_size)
+            answers = torch.arange(len(triples), device=triples.device), triples[:, column]
+            true = scores[answers]
+            known, same_relation = create_sparse_positive_filter_(triples, self.known, same_relation, column)
+            filter_scores_(scores, known)[answers] = true
+            means.append(float(Ranks.from_scores(true[:, None], scores).realistic.double().mean()))
+        return means[0], means[1]
+
+    def topk(self, hr: Tensor, k: int) -> Tensor:
+        return self.score_t(hr).topk(k).values
+
+
+class Ours(Side):
+    def __init__(self, source: Any, known: Tensor) -> None:
+        import kge_kernels
+
+        super().__init__(source, known)
+        self.kk: Any = kge_kernels
+        self.model = self.kk.pykeen.convert(source)
+        self.parameters = list(self.model.parameters())
+
+    @cached_property
+    def index(self) -> Any:
+        return self.kk.KnownTriples(self.known)
+
+    def rank(self, triples: Tensor) -> tuple[float, float]:
+        metrics = self.kk.evaluate(self.model, triples, known=self.index, progress=False)
+        return float(metrics.head.mean_rank), float(metrics.tail.mean_rank)
+
+    def topk(self, hr: Tensor, k: int) -> Tensor:
+        return self.kk.topk(self.model, hr, k, progress=False)[0]
+
+    def loss(self, triples: Tensor) -> Tensor:
+        return self.kk.losses.cross_entropy(self.model, triples)
+
+
+class Compiled(Ours):
+    """Ours under ``torch.compile``. Ranking and top-k are eager drivers, so they have no such side."""
+
+    def __init__(self, source: Any, known: Tensor) -> None:
+        super().__init__(source, known)
+        torch.compiler.reset()
+        for name in ("score_t", "score_h", "score_hrt", "interaction", "loss"):
+            setattr(self, name, torch.compile(getattr(self, name), fullgraph=True))
+
+    def rank(self, triples: Tensor) -> tuple[float, float]:
+        raise Unsupported("evaluate is an eager driver")
+
+    def topk(self, hr: Tensor, k: int) -> Tensor:
+        raise Unsupported("topk is an eager driver")
+
+
+class Accelerated(PyKEEN):
+    """The PyKEEN model after ``kk.pykeen.accelerate``."""
+
+    def __init__(self, source: Any, known: Tensor) -> None:
+        import kge_kernels
+
+        bridge: Any = kge_kernels.pykeen
+        super().__init__(bridge.accelerate(copy.deepcopy(source)), known)
+
+
+class Expert(Side):
+    def __init__(self, source: Any, known: Tensor, allowed: Iterable[str] = ()) -> None:
+        super().__init__(source, known)
+        self.model = ExpertModel(source)
+        self.tricks = set(allowed)
+
+    def context(self) -> contextlib.AbstractContextManager[None]:
+        return tricks.using(self.tricks)
+
+    def interaction(self, h: Any, r: Any, t: Any, *, target: str) -> Tensor:
+        return self.model.interaction(h, r, t, target=target)
+
+    @cached_property
+    def answers(self) -> tuple[expert_jobs.Answers, expert_jobs.Answers]:
+        h, r, t = self.known.T
+        size = self.source.num_entities
+        return expert_jobs.Answers(t, r, h, size), expert_jobs.Answers(h, r, t, size)
+
+    def rank(self, triples: Tensor) -> tuple[float, float]:
+        h, r, t = triples.T
+        heads = expert_jobs.ranks(self.model.heads, t, r, h, self.answers[0])
+        tails = expert_jobs.ranks(self.model.tails, h, r, t, self.answers[1])
+        return float(heads.mean()), float(tails.mean())
+
+    def topk(self, hr: Tensor, k: int) -> Tensor:
+        return expert_jobs.topk(self.model.tails(*hr.T.contiguous()), k)[0]
+
+    def cross_entropy(self, triples: Tensor) -> Tensor:
+        h, r, t = triples.T.contiguous()
+        return expert_jobs.cross_entropy(self.model.tails(h, r), t)
+
+
+class Faiss(Expert):
+    """``IndexFlat`` on the expert's folded queries. Building the index is not timed."""
+
+    @cached_property
+    def index(self) -> Any:
+        formulas = self.model.formulas
+        table = formulas.entities[0].detach()
+        plain = (
+            isinstance(formulas, Folded)
+            and type(formulas).tails is Folded.tails
+            and len(formulas.entities) == 1
+        )
+        if not (plain and table.is_cpu and table.dtype == torch.float32):
+            raise Unsupported("IndexFlat needs a float32 dot, L2 or L1 search on the CPU")
+        try:
+            import faiss
+        except ImportError as error:
+            raise Unsupported("FAISS is not installed") from error
+        faiss.omp_set_num_threads(torch.get_num_threads())
+        metrics = {"dot": faiss.METRIC_INNER_PRODUCT, "l2": faiss.METRIC_L2, "l1": faiss.METRIC_L1}
+        index = faiss.IndexFlat(table.shape[1], metrics[formulas.metric])
+        index.add(table.numpy())
+        return index
+
+    def topk(self, hr: Tensor, k: int) -> Tensor:
+        index, formulas = self.index, self.model.formulas
+        h, r, _ = self.model.operands(*hr.T.contiguous())
+        found = torch.from_numpy(index.search(formulas.tail_query(h, r).numpy(), k)[0])
+        return {"dot": found, "l2": -found.sqrt(), "l1": -found}[formulas.metric]
+
+
+SIDES: dict[str, Callable[[Any, Tensor], Side]] = {
+    "ours": Ours,
+    "expert": Expert,
+    "pykeen": PyKEEN,
+    "faiss": Faiss,
+    "accelerated": Accelerated,
+    "compiled": Compiled,
+}

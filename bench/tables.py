@@ -1,0 +1,159 @@
+"""Results as Markdown tables, each row judged against its targets."""
+
+import itertools
+import statistics
+from collections.abc import Iterator
+
+from bench.cases import CASES
+from bench.jobs import JOBS, Job
+from bench.results import Cell, Results
+from bench.sides import SIDES
+
+Row = dict[str, Cell]
+"""The cells of one model and job, by side."""
+
+NAMES = {"pykeen": "PyKEEN", "faiss": "FAISS"}
+PEERS = ("expert", "pykeen", "faiss")
+NEAR_LIMIT = 0.8
+NEAR_BANDWIDTH = 0.6
+MEAN_TARGETS = {
+    "rank": {"expert": 3, "pykeen": 100},
+    **{job: {"pykeen": 20} for job in ("score_t", "score_h", "module_t", "module_h")},
+}
+LEGEND = (
+    "Each side shows time, peak memory and relative error against float64. "
+    "`*` marks a time scaled up from a sample; its memory is the sample's."
+)
+
+
+def rows(results: Results, job: str) -> dict[str, Row]:
+    cells = [cell for cell in results["cells"] if cell["job"] == job]
+    found = {model: {cell["side"]: cell for cell in cells if cell["model"] == model} for model in CASES}
+    return {model: row for model, row in found.items() if row}
+
+
+def speedup(row: Row, peer: str) -> float | None:
+    return row[peer]["seconds"] / row["ours"]["seconds"] if {"ours", peer} <= row.keys() else None
+
+
+def targets(job: Job, model: str, on_cpu: bool) -> dict[str, float]:
+    if not on_cpu:
+        return {"expert": 1, **({"pykeen": 10} if job.name == "rank" else {})}
+    if job.name == "triples" and CASES[model].has_matrices:
+        return {**job.targets, "pykeen": 50}
+    return job.targets
+
+
+def share_of_limit(cell: Cell) -> float:
+    return max(cell["compute_limit"], cell["memory_limit"]) / cell["seconds"]
+
+
+def verdict(job: Job, model: str, row: Row, on_cpu: bool) -> str:
+    """On the CPU a target is its ratios or 80% of the limit, whichever is easier."""
+    ours, form = row["ours"], CASES[model].form
+    share = share_of_limit(ours)
+    if on_cpu and job.name == "rank" and form == "dot" and share < NEAR_LIMIT:
+        return "short (limit)"
+    if (
+        job.name == "one_query"
+        and form in ("dot", "distance")
+        and ours["memory_limit"]
+        and share < NEAR_BANDWIDTH
+    ):
+        return "short (bandwidth)"
+    goals = {peer: goal for peer, goal in targets(job, model, on_cpu).items() if peer in row}
+    missed = [NAMES.get(peer, peer) for peer, goal in goals.items() if (speedup(row, peer) or 0) < goal]
+    if goals and not missed:
+        return "met"
+    if on_cpu and share >= NEAR_LIMIT:
+        return "met (limit)"
+    return f"short ({', '.join(missed)})" if missed else ""
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:.3g}"
+
+
+def _ratio(value: float | None) -> str:
+    return "" if value is None else f"{_figure(value)}x"
+
+
+def _measurement(cell: Cell | None) -> str:
+    if cell is None:
+        return ""
+    unit, size = next(
+        (u, s) for u, s in (("s", 1), ("ms", 1e-3), ("us", 1e-6)) if cell["seconds"] >= s or u == "us"
+    )
+    time = f"{_figure(cell['seconds'] / size)} {unit}{'*' * (cell['sample'] < cell['size'])}"
+    memory = "" if cell["bytes"] is None else f" {cell['bytes'] / 1e6:,.0f} MB,"
+    return f"{time},{memory} {cell['error']:.0e}".replace("e-0", "e-").replace("0e+00", "0")
+
+
+def _goals(goals: dict[str, float], peers: list[str]) -> str:
+    return " / ".join(f"{goals[peer]:g}x" if peer in goals else "-" for peer in peers)
+
+
+def job_table(results: Results, job: Job) -> str:
+    found, on_cpu = rows(results, job.name), results["setup"]["device"] == "cpu"
+    sides = [side for side in SIDES if any(side in row for row in found.values())]
+    peers = [side for side in sides if side in PEERS and "ours" in sides]
+    lines = []
+    for model, row in found.items():
+        line = [
+            model,
+            *(_measurement(row.get(side)) for side in sides),
+            *(_ratio(speedup(row, p)) for p in peers),
+        ]
+        if "ours" in row:
+            goals = _goals(targets(job, model, on_cpu), peers)
+            line += [f"{share_of_limit(row['ours']):.0%}", goals, verdict(job, model, row, on_cpu)]
+        lines.append(line)
+    if peers and len(found) > 1:
+        means = {peer: mean_speedup(results, job.name, peer) for peer in peers}
+        wanted = MEAN_TARGETS.get(job.name, {}) if on_cpu else {"expert": 2}
+        met = [(means[peer] or 0) >= goal for peer, goal in wanted.items() if peer in means]
+        judged = ["", _goals(dict(wanted), peers), "met" if all(met) else "short"] if met else [""] * 3
+        lines.append(["geometric mean", *[""] * len(sides), *map(_ratio, means.values()), *judged])
+    header = ["model", *(NAMES.get(side, side) for side in sides), *(f"vs {NAMES.get(p, p)}" for p in peers)]
+    header += ["of limit", "target", "result"] if "ours" in sides else []
+    return _pipe_table([header, *lines])
+
+
+def _pipe_table(lines: list[list[str]]) -> str:
+    columns = list(itertools.zip_longest(*lines, fillvalue=""))
+    widths = [max(map(len, column)) for column in columns]
+    header, *body = zip(*columns, strict=True)
+    return "\n".join(
+        "| " + " | ".join(map(str.ljust, line, widths)) + " |"
+        for line in (header, ["-" * width for width in widths], *body)
+    )
+
+
+def mean_speedup(results: Results, job: str, peer: str) -> float | None:
+    ratios = [ratio for row in rows(results, job).values() if (ratio := speedup(row, peer))]
+    return statistics.geometric_mean(ratios) if ratios else None
+
+
+def measured_jobs(results: Results) -> list[Job]:
+    return [job for job in JOBS.values() if rows(results, job.name)]
+
+
+def _sections(results: Results) -> Iterator[str]:
+    setup, limits = results["setup"], results["limits"]
+    yield (
+        f"{setup['hardware']}: {limits['flops'] / 1e9:,.0f} GFLOP/s peak, "
+        f"{limits['bandwidth'] / 1e9:,.0f} GB/s copy. Graph: {setup['graph']}, "
+        f"{setup['entities']:,} entities, {setup['relations']:,} relations; {setup['dtype']}"
+        + (f"; dimension {setup['dim']}" if setup["dim"] else "")
+        + f". The expert may use: {', '.join(setup['expert']) or 'eager code only'}. "
+        f"Versions: {', '.join(f'{name} {version}' for name, version in results['versions'].items())}."
+    )
+    yield LEGEND
+    for job in measured_jobs(results):
+        size = next(cell["size"] for cell in results["cells"] if cell["job"] == job.name)
+        yield f"### {job.title}" + (f" (B = {size:,})" if size > 1 else "")
+        yield job_table(results, job)
+
+
+def markdown(results: Results) -> str:
+    return "\n\n".join(_sections(results))

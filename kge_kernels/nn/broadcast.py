@@ -32,6 +32,7 @@ def fold_broadcast(
         return interaction.triple_scores(*rows).view(shapes[0])
     shape = broadcast_shapes(shapes)
     h, r, t = [[Batch(b.rows, _pad(b.shape, len(shape))) for b in side] for side in (h, r, t)]
+    h, t = _aligned(h), _aligned(t)
 
     # Dimensions along which only the candidates vary share one folded query.
     head_dims, tail_dims = _own_dims(shape, (*r, *t)), _own_dims(shape, (*h, *r))
@@ -70,6 +71,14 @@ def _pad(shape: Shape, ndim: int) -> Shape:
     return (1,) * (ndim - len(shape)) + shape
 
 
+def _aligned(entity: Sequence[Batch]) -> Sequence[Batch]:
+    """The parts of an entity in one shape, since a candidate has one id for all of them."""
+    if all([batch.shape == entity[0].shape for batch in entity]):
+        return entity
+    common = broadcast_shapes([batch.shape for batch in entity])
+    return [Batch(Rows(select(batch, common).gather()), common) for batch in entity]
+
+
 def _own_dims(shape: Shape, others: Sequence[Batch]) -> list[int]:
     return [i for i, size in enumerate(shape) if size != 1 and all([b.shape[i] == 1 for b in others])]
 
@@ -91,11 +100,6 @@ def select(batch: Batch, shape: Shape) -> Rows:
 
 def _per_query(candidates: Sequence[Batch], shape: Shape, order: list[int], queries: int) -> list[Rows]:
     first = candidates[0]
-    if any([batch.shape != first.shape for batch in candidates]):
-        # The parts of a candidate must share their ids.
-        common = broadcast_shapes([batch.shape for batch in candidates])
-        candidates = [Batch(Rows(select(batch, common).gather()), common) for batch in candidates]
-        first = candidates[0]
     if first.rows.ids is None and first.shape == shape and order == sorted(order):
         return [batch.rows for batch in candidates]
     ids = _ids(first, shape).permute(order).reshape(queries, -1)

@@ -11,7 +11,7 @@ from .broadcast import Batch, Shape, select
 from .distinct import distinct, has_values
 from .grouped import Grouped, Projection, projection
 from .image_shape import ConvEShapeInformation, resolve_image
-from .layers import fold_norm, run_layers, scale_and_shift
+from .layers import check_widths, fold_norm, run_layers, scale_and_shift
 from .network import NetworkInteraction
 from .query import Query
 from .rows import Expression, Rows, concat, linear, split_rows, widen
@@ -97,8 +97,7 @@ class ConvEInteraction(NetworkInteraction):
 
 
 def _images(rows: Rows, info: ConvEShapeInformation) -> Tensor:
-    if rows.width != info.embedding_dim:
-        raise ValueError(f"rows must have the embedding_dim {info.embedding_dim}, got {rows.width}")
+    check_widths(info.embedding_dim, rows)
     return widen(rows.gather()).unflatten(1, (info.input_channels, info.image_height, info.image_width))
 
 
@@ -122,7 +121,8 @@ class _Halves:
         layers: list[Any] = list(conve.layers())
         convolution, dense = [x for x in layers if isinstance(x, nn.Conv2d | nn.Linear)]
         assert convolution.bias is not None and dense.bias is not None
-        norms = [x for x in layers if isinstance(x, nn.BatchNorm1d | nn.BatchNorm2d)] or [None] * 3
+        norms: list[Any] = [x for x in layers if isinstance(x, nn.BatchNorm1d | nn.BatchNorm2d)]
+        norms = norms or [None] * 3
         scale, shift = [
             x.view(-1, 1, 1) for x in scale_and_shift(norms[0], dense.weight, info.input_channels)
         ]
@@ -178,7 +178,7 @@ class _Halves:
 
 
 def _from_shapes(shapes: Sequence[Shape], embedding_height: int | None) -> ConvEInteraction:
-    output_channels, channels, *kernel = max(shapes, key=len)
+    output_channels, channels, *kernel = next(shape for shape in shapes if len(shape) == 4)
     return ConvEInteraction(
         channels,
         output_channels,

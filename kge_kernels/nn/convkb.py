@@ -3,7 +3,7 @@ from torch import Tensor, nn
 
 from ..ops import Form
 from .interaction import Interaction
-from .layers import check_sizes, is_dynamic
+from .layers import check_sizes, check_widths, is_dynamic
 from .query import Fused, Query, Unfused
 from .rows import Rows, concat, vector, widen
 from .score_ops import define_score_op
@@ -41,10 +41,7 @@ class ConvKBInteraction(Interaction):
     def _query(self, x: Rows, y: Rows, taps: Tensor) -> Query:
         """``taps`` are each filter's factors on x, y and the candidate."""
         assert self.conv.bias is not None
-        if x.width != self.embedding_dim or y.width != self.embedding_dim:
-            raise ValueError(
-                f"rows must have the embedding_dim {self.embedding_dim}, got {x.width} and {y.width}"
-            )
+        check_widths(self.embedding_dim, x, y)
         output, bias = self.linear.weight.view(self.num_filters, -1), self.conv.bias.unsqueeze(1)
         if type(self.activation) is nn.ReLU and not is_dynamic(self.hidden_dropout):
             rows = concat(x, y, vector(self.linear.bias))

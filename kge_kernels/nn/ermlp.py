@@ -32,7 +32,8 @@ class ERMLPInteraction(Interaction):
         self.hidden_to_score = nn.Linear(hidden_dim, 1)
 
     def reset_parameters(self) -> None:
-        super().reset_parameters()
+        if isinstance(self.activation, nn.PReLU):
+            self.activation.reset_parameters()
         for layer, gain in ((self.hidden, 1.0), (self.hidden_to_score, _gain(self.activation))):
             nn.init.xavier_uniform_(layer.weight, gain)
             nn.init.zeros_(layer.bias)

@@ -7,7 +7,7 @@ from ..ops import Form
 from .broadcast import Batch, Shape, select
 from .distinct import distinct, has_values
 from .grouped import Grouped, Projection, projection
-from .layers import check_sizes, fold_norm, run_layers
+from .layers import check_sizes, check_widths, fold_norm, run_layers
 from .network import NetworkInteraction
 from .query import Query
 from .rows import Expression, Rows, concat, linear, vector
@@ -50,6 +50,7 @@ class ERMLPEInteraction(NetworkInteraction):
 
     def network(self, h: Batch, r: Batch, shape: Shape) -> Tensor:
         first: Any = self.mlp[1]
+        check_widths(first.in_features // 2, h.rows, r.rows)
         return run_layers(self.mlp, concat(select(h, shape), select(r, shape)).evaluate(), first.weight.dtype)
 
     def _layer(self, index: int) -> tuple[Tensor, Tensor]:

@@ -98,10 +98,15 @@ class Interaction(nn.Module, ABC):
         self, name: str, x: Representation, shapes: Sequence[str], sizes: dict[str, int]
     ) -> list[Batch]:
         tensors = (x,) if isinstance(x, Tensor) else x
+        if not isinstance(tensors, tuple | list):
+            raise TypeError(f"{name} must be a tensor or a tuple of tensors, got {type(x).__name__}")
         if len(tensors) != len(shapes):
             raise ValueError(f"{name} must be {len(shapes)} tensors of shapes {shapes}, got {len(tensors)}")
         batches = []
         for tensor, letters in zip(tensors, shapes, strict=True):
+            if not (tensor.is_complex() if self.is_complex else tensor.is_floating_point()):
+                kind = "complex" if self.is_complex else "real floats"
+                raise TypeError(f"{name} must be {kind} for {type(self).__name__}, got {tensor.dtype}")
             shape, split = tuple(tensor.shape), tensor.ndim - len(letters)
             if split < 0 or any(
                 [sizes.setdefault(c, shape[split + i]) != shape[split + i] for i, c in enumerate(letters)]
@@ -109,9 +114,6 @@ class Interaction(nn.Module, ABC):
                 raise ValueError(
                     f"{name} must have shape (..., {', '.join(letters)}) with {sizes}, got {shape}"
                 )
-            if tensor.is_complex() != self.is_complex:
-                kind = "complex" if self.is_complex else "real"
-                raise TypeError(f"{name} must be {kind} for {type(self).__name__}, got {tensor.dtype}")
             width = math.prod(shape[split:])
             if self.is_complex:
                 tensor, width = torch.view_as_real(tensor.resolve_conj()), 2 * width

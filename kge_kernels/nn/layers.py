@@ -16,6 +16,12 @@ def check_sizes(**sizes: int | None) -> None:
             raise ValueError(f"{name} must be positive, got {size}")
 
 
+def check_widths(embedding_dim: int, *batches: Rows) -> None:
+    for rows in batches:
+        if rows.width != embedding_dim:
+            raise ValueError(f"vectors must have the embedding_dim {embedding_dim}, got {rows.width}")
+
+
 def is_dynamic(layer: nn.Module | None) -> bool:
     """Whether the layer now draws random numbers or takes statistics of its batch."""
     if isinstance(layer, _BatchNorm):

@@ -12,7 +12,7 @@ from .initializers import Initializer, make_initializer, xavier_uniform_
 from .interaction import Interaction
 from .layers import check_sizes
 from .query import Fused, Mapped, Query
-from .rows import Rows, concat, vector
+from .rows import Rows, concat, literal, vector
 from .score_ops import define_score_op
 
 _BIASED_DOT = Form("dot", query_bias=True)
@@ -79,7 +79,7 @@ class ProjEInteraction(Interaction):
         shift, bias, form = self._shift(r), vector(self.b_p), activated_form("hidden", self.inner_activation)
         query = hidden_query(self.inner_activation, shift, t, bias)
         if form is not None and shift.size >= _QUERIES_TO_GROUP * shift.table.shape[0]:
-            hidden = Projection("proje_hidden", t.width, f"{form.variant} {form.parameter}")
+            hidden = Projection("proje_hidden", t.width, f"{form.variant} {literal(form.parameter)}")
             query = Grouped(_BIASED_DOT, concat(t, bias), hidden, shift, pairwise=query)
         return self._outer(query)
 

@@ -120,3 +120,12 @@ def split_rows(rows: Rows, pieces: list[slice], rows_each: int = 1) -> list[Rows
     if rows.ids is None:
         return [Rows(part) for part in chunks.split(rows.table, pieces, rows_each)]
     return [Rows(rows.table, rows.ids[piece].flatten()) for piece in pieces]
+
+
+def literal(value: float) -> str:
+    """A setting as text for a program. The compiler is told to keep it fixed, not to make it an input."""
+    if torch.compiler.is_compiling():
+        from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+        value = guard_scalar(value)
+    return str(value)

@@ -46,7 +46,7 @@ def define_score_op(
         with _disable_current_modes(), torch.device("meta"):
             try:
                 return make(*settings).eval()
-            except IndexError:
+            except (IndexError, StopIteration):
                 raise ValueError(f"weights do not fit {name}, got the shapes {settings[0]}") from None
 
     def score(*given: Any) -> Tensor:

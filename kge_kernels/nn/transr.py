@@ -6,7 +6,7 @@ from torch import Tensor
 from .grouped import Grouped, Projection, projection
 from .interaction import NormBasedInteraction
 from .query import Query
-from .rows import Expression, Rows, relation_matmul, stack
+from .rows import Expression, Rows, literal, relation_matmul, stack
 from .score_ops import define_score_op
 
 
@@ -31,7 +31,7 @@ class TransRInteraction(NormBasedInteraction):
 
     @property
     def _clamp(self) -> str:
-        return f"clamp_norm:{self.p}:{self.max_projection_norm}"
+        return f"clamp_norm:{literal(self.p)}:{literal(self.max_projection_norm)}"
 
     def tail_query(self, h: Rows, r: tuple[Rows, Rows]) -> Query:
         return self._query(relation_matmul(h, r[1]).then(self._clamp) + r[0], r)

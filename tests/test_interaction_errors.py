@@ -1,0 +1,92 @@
+"""Bad arguments and inputs of the interactions."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from kge_kernels import nn as kk_nn
+from tests.cases import LAYOUTS, MAIN, SIZES, TRIPLES, each, representations
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "message"),
+    [
+        ("TransE", {"p": 0}, "p must be positive, got 0"),
+        ("UM", {"p": math.inf}, "power_norm needs a finite p"),
+        ("TransR", {"p": 1, "max_projection_norm": 0}, "max_projection_norm must be positive, got 0"),
+        ("KG2E", {"similarity": "cosine"}, "similarity must be one of .* got 'cosine'"),
+        ("KG2E", {"similarity": nn.CosineSimilarity()}, "got 'CosineSimilarity'"),
+        ("Clamped", {"base": "DistMult", "clamp_score": (1, -1)}, r"clamp_score .* got \(1, -1\)"),
+        ("Clamped", {"base": "DistMult", "clamp_score": -1}, "clamp_score .* got -1"),
+        ("ProjE", {"bias_initializer": "sixes"}, "bias_initializer .* got 'sixes'"),
+        ("ERMLP", {"embedding_dim": 0}, "embedding_dim must be positive, got 0"),
+        ("ERMLPE", {"hidden_dim": -1}, "hidden_dim must be positive, got -1"),
+        ("ConvKB", {"num_filters": 0}, "num_filters must be positive, got 0"),
+        ("TuckER", {"relation_dim": -2}, "relation_dim must be positive, got -2"),
+        ("ConvE", {"embedding_height": 7}, "embedding_height=7 .* embedding_dim=200"),
+        ("ConvE", {"embedding_dim": None}, "without embedding_dim"),
+        ("ConvE", {"embedding_dim": 7}, "kernel of 3 x 3 does not fit .* 2 x 7"),
+    ],
+)
+def test_bad_arguments(name, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        getattr(kk_nn, f"{name}Interaction")(**arguments)
+
+
+def test_unknown_names():
+    with pytest.raises(KeyError, match="wobble"):
+        kk_nn.NTNInteraction("wobble")
+    with pytest.raises(KeyError, match="wobble"):
+        kk_nn.ClampedInteraction("wobble")
+    with pytest.raises(TypeError, match=r"base must be an interaction .*ReLU"):
+        kk_nn.ClampedInteraction(nn.ReLU())
+
+
+def test_arguments_on_which_pykeen_fails():
+    assert kk_nn.ClampedInteraction(kk_nn.SimplEInteraction, clamp_score=2).clamp_score == (-2, 2)
+    for activation in (nn.GELU, nn.LeakyReLU):
+        interaction = kk_nn.ERMLPInteraction(8, activation=activation)
+        interaction.reset_parameters()
+        assert interaction.hidden_to_score.weight.std() > 0
+
+
+@each(MAIN)
+def test_bad_representations(case):
+    interaction = case.make()
+
+    def inputs(shapes=TRIPLES, **options):
+        return representations(interaction, case.draw(interaction, shapes, **options))
+
+    h, r, t = inputs()
+    with pytest.raises(ValueError, match=r"must broadcast, got .*\(9,\).*\(4,\)"):
+        interaction(h, r, inputs([(4,)] * 3)[2])
+    with pytest.raises(ValueError, match=r"t must have shape \(\.\.\., d\) .* got \(9, 7\)"):
+        interaction(h, r, inputs(sizes=SIZES | {"d": 7})[2])
+    with pytest.raises(ValueError, match=r"r must be \d tensors .* got 6"):
+        interaction(h, [torch.zeros(9, 3)] * 6, t)
+    with pytest.raises(TypeError, match="float32"):
+        interaction(h, r, inputs(dtype=torch.float32)[2])
+    with pytest.raises(TypeError, match=r"t must be a tensor .* got NoneType"):
+        interaction(h, r, None)
+
+
+@each(["proje", "ermlp", "ermlpe", "convkb", "conve", "tucker"])
+@pytest.mark.parametrize("d", [10, 40])
+def test_vectors_that_do_not_fit_the_weights(case, d):
+    for training in (False, True):
+        interaction = case.make().train(training)
+        for shapes in LAYOUTS.values():
+            with pytest.raises(ValueError, match=str(d)):
+                interaction(*representations(interaction, case.draw(interaction, shapes, sizes={"d": d})))
+
+
+def test_numbers_of_the_wrong_kind():
+    real = torch.randn(3, 2, 4)
+    with pytest.raises(TypeError, match=r"h must be complex for ComplExInteraction, got torch.float32"):
+        kk_nn.ComplExInteraction()(*real)
+    with pytest.raises(TypeError, match=r"h must be real .* got torch.complex64"):
+        kk_nn.DistMultInteraction()(*real.cfloat())
+    with pytest.raises(TypeError, match=r"h must be real .* got torch.int64"):
+        kk_nn.HolEInteraction()(*real.long())

@@ -1,0 +1,179 @@
+"""The named op of each interaction. It takes tables and ids, as models do."""
+
+import pytest
+import torch
+
+from kge_kernels import nn as kk_nn
+from kge_kernels.nn import chunks
+from kge_kernels.nn.grouped import grouped_sweep, grouped_sweep_backward
+from kge_kernels.ops import Form
+from tests.cases import BY_NAME, CASES, LAYOUTS, MAIN, each, tables
+
+WITH_OP = [case for case in CASES if case.scalars is not None]
+ENTITIES, RELATIONS = 11, 3
+
+
+def draw(case, interaction, shapes, dtype=torch.float64, device="cpu"):
+    """Tables, of which heads and tails share theirs, and ids."""
+    _, r, t = case.draw(interaction, [(), (RELATIONS,), (ENTITIES,)], dtype, device)
+    counts = (ENTITIES, RELATIONS, ENTITIES)
+    ids = [torch.randint(n, shape, device=device) for n, shape in zip(counts, shapes, strict=True)]
+    return [[t[i] for i in interaction.head_indices], r, t], ids
+
+
+def call(case, interaction, sides, ids):
+    arguments = tables(interaction, sides)
+    # Models pass one tensor for heads and tails, which then get one gradient.
+    first_tail = len(sides[0]) + len(sides[1])
+    arguments[: len(sides[0])] = arguments[first_tail : first_tail + len(sides[0])]
+    return case.op(*arguments, *ids, **case.scalars)
+
+
+def check(case, shapes, dtype=torch.float64, device="cpu"):
+    interaction = case.make(dtype, device)
+    sides, ids = draw(case, interaction, shapes, dtype, device)
+    scores = call(case, interaction, sides, ids)
+    assert scores.dtype == torch.promote_types(dtype, torch.float32)
+
+    def gathered(_, r, t, *state):
+        def pick(x, ids):
+            return x[ids.cpu()] if torch.is_tensor(x) else [part[ids.cpu()] for part in x]
+
+        h = t[0] if len(interaction.head_shape) < len(interaction.tail_shape) else t
+        return case.reference(*map(pick, (h, r, t), ids), *state).expand(scores.shape)
+
+    type(case)(case.name, case.cls, gathered).check(interaction, [[], *sides[1:]], scores)
+
+
+@each(WITH_OP)
+def test_values_and_gradients(case, fast_device):
+    for shapes in LAYOUTS.values():
+        check(case, shapes, device=fast_device)
+
+
+@each(MAIN)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_16_bit_tables_give_float32(case, dtype, fast_device):
+    for layout in ("triples", "tails", "heads"):
+        check(case, LAYOUTS[layout], dtype, fast_device)
+
+
+@each(
+    ["ermlpe", "conve", "conve-channels", "conve-plain", "hole", "proje", "proje-sigmoid", "tucker", "ermlp"]
+)
+@pytest.mark.parametrize("chunk", [chunks.CHUNK_ELEMENTS, 5000])
+def test_ids_that_repeat_often(case, chunk, monkeypatch):
+    """The work on each entity and relation is then done once."""
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", chunk)
+    check(case, [(1100,)] * 3)
+    check(case, [(1, 7), (40, 1), (40, 1)])
+    check(case, [(40, 3), (40, 1), (40, 1)])
+
+
+@each(MAIN)
+def test_gradcheck(case):
+    interaction = case.make()
+    for layout in ("triples", "tails", "heads"):
+        sides, ids = draw(case, interaction, LAYOUTS[layout])
+        # gradcheck perturbs its inputs in place, so the call need not take them as arguments.
+        inputs = (*sides[1], *sides[2], *interaction.parameters())
+        assert torch.autograd.gradcheck(
+            lambda *_, given=(sides, ids): call(case, interaction, *given), inputs, fast_mode=True
+        )
+
+
+@each(MAIN)
+def test_opcheck(case):
+    interaction = case.make(torch.float32)
+    sides, ids = draw(case, interaction, LAYOUTS["heads"], torch.float32)
+    leaves = [x.detach().requires_grad_() if torch.is_tensor(x) else x for x in tables(interaction, sides)]
+    # The tests of torch.compile trace each interaction's gradient.
+    utilities = ("test_schema", "test_autograd_registration", "test_faketensor")
+    torch.library.opcheck(case.op, (*leaves, *ids), case.scalars, test_utils=utilities)
+
+
+@each(["transr", "conve"])
+def test_opcheck_traces_with_dynamic_shapes(case):
+    interaction = case.make(torch.float32)
+    sides, ids = draw(case, interaction, LAYOUTS["heads"], torch.float32)
+    leaves = [x.detach().requires_grad_() if torch.is_tensor(x) else x for x in tables(interaction, sides)]
+    torch.library.opcheck(case.op, (*leaves, *ids), case.scalars, test_utils="test_aot_dispatch_dynamic")
+
+
+def grouped_arguments(requires_grad=True):
+    queries, table, matrices = (
+        torch.randn(*shape, requires_grad=requires_grad) for shape in [(5, 4), (7, 4), (3, 16)]
+    )
+    ids = torch.tensor([2, 0, 2, 2, 0])
+    return [queries, [table], matrices, [], ids, "se_space", 4, "", *Form("distance", "norm", 2.0)]
+
+
+def test_opcheck_of_the_grouped_sweep():
+    torch.library.opcheck(grouped_sweep, tuple(grouped_arguments()))
+    torch.library.opcheck(grouped_sweep_backward, (torch.randn(5, 7), *grouped_arguments(False), [0, -1, 1]))
+
+
+@pytest.mark.parametrize(
+    ("position", "value", "error", "message"),
+    [
+        (1, [], ValueError, "candidates must be tables"),
+        (4, torch.tensor([0, 1]), ValueError, "each of 5 queries, got 2"),
+        (4, torch.tensor([0, 1, 3, 0, 0]), IndexError, "3"),
+        (5, "sideways", ValueError, "projection must be one of .* got 'sideways'"),
+    ],
+)
+def test_bad_arguments_of_the_grouped_sweep(position, value, error, message):
+    arguments = grouped_arguments()
+    arguments[position] = value
+    with pytest.raises(error, match=message):
+        grouped_sweep(*arguments)
+
+
+@each(["se", "transr", "conve"])
+def test_each_table_can_be_frozen(case):
+    interaction = case.make()
+    sides, ids = draw(case, interaction, LAYOUTS["heads"])
+    leaves = [*sides[1], *sides[2], *interaction.parameters()]
+    expected = torch.autograd.grad(call(case, interaction, sides, ids).sum(), leaves)
+    for leaf, gradient in zip(leaves, expected, strict=True):
+        for other in leaves:
+            other.requires_grad_(other is leaf)
+        torch.testing.assert_close(
+            torch.autograd.grad(call(case, interaction, sides, ids).sum(), leaf)[0], gradient
+        )
+
+
+@each(MAIN)
+@pytest.mark.parametrize("bad", [-1, ENTITIES])
+def test_ids_out_of_range(case, bad):
+    interaction = case.make()
+    for layout in ("triples", "tails", "heads", "own heads"):
+        for side in (0, 1, 2) if interaction.relation_shape else (0, 2):
+            sides, ids = draw(case, interaction, LAYOUTS[layout])
+            ids[side].view(-1)[-1] = bad
+            with pytest.raises(IndexError, match=str(bad)):
+                call(case, interaction, sides, ids)
+
+
+def test_without_ids_rows_pair_up_in_order():
+    h, r, t = torch.randn(3, 5, 4)
+    torch.testing.assert_close(torch.ops.kge_kernels.distmult(h, r, t), (h * r * t).sum(1))
+
+
+@each(["proje", "ermlp", "ermlpe", "convkb", "conve", "tucker"])
+def test_weights_that_do_not_fit(case):
+    interaction = case.make()
+    sides, ids = draw(case, interaction, LAYOUTS["triples"])
+    *arguments, weights = tables(interaction, sides)
+    for wrong in ([], weights[:-1], [*weights[:-1], torch.zeros(2, 2)]):
+        with pytest.raises(ValueError, match=r"weights .* shapes"):
+            case.op(*arguments, wrong, *ids)
+
+
+def test_an_op_takes_no_random_numbers():
+    case = BY_NAME["ermlp"]
+    interaction = kk_nn.ERMLPInteraction(case.arguments["embedding_dim"], hidden_dim=2).double()
+    sides, ids = draw(case, interaction, LAYOUTS["triples"])
+    state = torch.get_rng_state()
+    call(case, interaction, sides, ids)
+    assert torch.equal(torch.get_rng_state(), state)

@@ -1,0 +1,78 @@
+"""Reductions of queries, which ranks and losses are made of."""
+
+import pytest
+import torch
+
+from kge_kernels import ops
+from kge_kernels.nn import Rows, chunks, grouped
+from tests.cases import CASES, MAIN, each, representations
+
+
+def flat(sides):
+    return [[x.unsqueeze(-1).flatten(1) for x in side] for side in sides]
+
+
+def query_and_candidates(interaction, sides, heads, entity_ids, relation_ids):
+    h, r, t = flat(sides)
+    known, candidates = (t, h) if heads else (h, t)
+    query = interaction.query(heads, [Rows(x, entity_ids) for x in known], [Rows(x, relation_ids) for x in r])
+    return query, interaction.shared_candidates(heads, [Rows(x) for x in candidates])
+
+
+@each(CASES)
+@pytest.mark.parametrize("heads", [True, False], ids=["heads", "tails"])
+def test_a_reduction_sees_each_query_s_own_scores(case, heads, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 100)
+    interaction, size = case.make(), 26
+    sides = case.draw(interaction, [(11,), (3,), (11,)])
+    leaves = [x for side in sides for x in side] + list(interaction.parameters())
+    ids, factors = (torch.randint(11, (size,)), torch.randint(3, (size,))), torch.randn(size, 11).double()
+
+    query, candidates = query_and_candidates(interaction, sides, heads, *ids)
+    expected = (query.sweep(candidates) * factors).sum(1)
+    query, candidates = query_and_candidates(interaction, sides, heads, *ids)
+    actual, numbers = query.reduce(
+        candidates,
+        lambda arguments, at: ((ops.sweep(*arguments) * factors[at]).sum(1), torch.arange(size)[at]),
+    )
+    assert numbers.tolist() == list(range(size))
+    torch.testing.assert_close(*[(x, torch.autograd.grad(x.sin().sum(), leaves)) for x in (actual, expected)])
+
+
+@each(CASES)
+def test_no_queries(case):
+    interaction, none = case.make(), torch.zeros(0, dtype=torch.int64)
+    for heads in (True, False):
+        query, candidates = query_and_candidates(
+            interaction, case.draw(interaction, [(4,)] * 3), heads, none, none
+        )
+        assert query.sweep(candidates).shape == (0, 4)
+        assert query.reduce(candidates, lambda arguments, _: (ops.sweep(*arguments),))[0].shape == (0, 4)
+
+
+@each([case for case in MAIN if case.name != "conve"])
+def test_equal_candidates_tie(case, fast_device):
+    """ConvE's heads pass a convolution of torch's, which promises that only up to rounding."""
+    interaction = case.make(torch.float32, fast_device)
+    h, r, t = case.draw(interaction, [(1,), (2,), (1,)], torch.float32, fast_device)
+    h, t = [[torch.cat([x] * 77) for x in side] for side in (h, t)]
+    ids = torch.arange(5, device=fast_device) % 2
+    for heads in (True, False):
+        query, candidates = query_and_candidates(interaction, [h, r, t], heads, ids, ids)
+        scores = query.sweep(candidates)
+        assert torch.equal(scores, scores[:, :1].expand_as(scores))
+
+
+@each(["transr", "se", "ermlpe", "conve"])
+def test_the_table_is_projected_once_for_each_distinct_relation(case, monkeypatch):
+    calls, project = [], grouped._project
+    monkeypatch.setattr(grouped, "_project", lambda *args: calls.append(1) or project(*args))
+    interaction, ids = case.make(), torch.tensor([4, 1, 4, 4, 1, 0, 4])
+    sides = case.draw(interaction, [(7,), (6,), (7,)])
+    query, candidates = query_and_candidates(interaction, sides, True, None, ids)
+    expected = query.sweep(candidates)
+    assert len(calls) == 3
+
+    gathered = representations(interaction, [sides[0], [x[ids] for x in sides[1]], sides[2]])
+    torch.testing.assert_close(interaction.score_h(*gathered), expected)
+    assert len(calls) == 6

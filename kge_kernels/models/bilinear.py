@@ -59,7 +59,7 @@ class HolE(EntityRelationEmbeddingModel):
 
 
 class SimplE(EntityRelationEmbeddingModel):
-    """The mean of two DistMult scores, one for each direction of a triple (Kazemi and Poole, 2018)."""
+    """PyKEEN's reading of Kazemi and Poole (2018): the mean of DistMult on two sets of tables."""
 
     default_penalty = DefaultPenalty("powersum", 20, {"normalize": True})
 

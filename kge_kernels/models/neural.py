@@ -8,7 +8,7 @@ from .. import nn
 from ..init import embedding_normal_
 from ..nn.activations import Activation
 from .embedding import DefaultPenalty, EntityEmbeddingModel, EntityRelationEmbeddingModel, Options
-from .tables import Table, check_optional_sizes, check_sizes
+from .tables import Table, check_sizes
 
 _zeros = partial(embedding_normal_, std=0.0)
 
@@ -81,7 +81,6 @@ class ERMLP(EntityRelationEmbeddingModel):
         **options: Unpack[Options],
     ) -> None:
         check_sizes(embedding_dim=embedding_dim)
-        check_optional_sizes(hidden_dim=hidden_dim)
         interaction = nn.ERMLPInteraction(embedding_dim, hidden_dim, activation, activation_kwargs)
         super().__init__(num_entities, num_relations, interaction, embedding_dim, embedding_dim, **options)
 
@@ -101,7 +100,6 @@ class ERMLPE(EntityRelationEmbeddingModel):
         **options: Unpack[Options],
     ) -> None:
         check_sizes(embedding_dim=embedding_dim)
-        check_optional_sizes(hidden_dim=hidden_dim)
         interaction = nn.ERMLPEInteraction(embedding_dim, input_dropout, hidden_dim, hidden_dropout)
         super().__init__(num_entities, num_relations, interaction, embedding_dim, embedding_dim, **options)
 
@@ -135,7 +133,7 @@ class ConvE(EntityRelationEmbeddingModel):
         self,
         num_entities: int,
         num_relations: int,
-        embedding_dim: int = 200,
+        embedding_dim: int | None = 200,
         *,
         input_channels: int | None = None,
         output_channels: int = 32,
@@ -149,15 +147,6 @@ class ConvE(EntityRelationEmbeddingModel):
         apply_batch_normalization: bool = True,
         **options: Unpack[Options],
     ) -> None:
-        check_sizes(
-            embedding_dim=embedding_dim,
-            output_channels=output_channels,
-            kernel_height=kernel_height,
-            kernel_width=kernel_width,
-        )
-        check_optional_sizes(
-            input_channels=input_channels, embedding_height=embedding_height, embedding_width=embedding_width
-        )
         interaction = nn.ConvEInteraction(
             input_channels=input_channels,
             output_channels=output_channels,
@@ -171,8 +160,9 @@ class ConvE(EntityRelationEmbeddingModel):
             embedding_dim=embedding_dim,
             apply_batch_normalization=apply_batch_normalization,
         )
+        d = interaction.shape_info.embedding_dim
         entities = {
-            "entity_embeddings": Table(embedding_dim),
+            "entity_embeddings": Table(d),
             "entity_biases": Table(1, _zeros, dropout=False),
         }
-        super().__init__(num_entities, num_relations, interaction, entities, embedding_dim, **options)
+        super().__init__(num_entities, num_relations, interaction, entities, d, **options)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..init import embedding_xavier_uniform_
+from ..nn import layers
 from .constraints import Constraint
 
 
@@ -31,12 +32,7 @@ def check_sizes(**sizes: int) -> None:
     for name, size in sizes.items():
         if isinstance(size, bool) or not hasattr(size, "__index__"):
             raise TypeError(f"{name} must be an integer, got {size!r}")
-        if size < 1:
-            raise ValueError(f"{name} must be positive, got {size}")
-
-
-def check_optional_sizes(**sizes: int | None) -> None:
-    check_sizes(**{name: size for name, size in sizes.items() if size is not None})
+    layers.check_sizes(**sizes)
 
 
 def compact(tables: Sequence[Tensor], ids: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:

@@ -6,9 +6,11 @@ from functools import partial
 from typing import Any, Unpack
 
 from torch import Tensor
+from torch.nn import Module
 
 from .. import nn
 from ..init import embedding_phases_, embedding_uniform_
+from ..nn.pairre import NormalizedPairREInteraction
 from ..nn.rotate import UnitRotatEInteraction
 from .constraints import clamp_, clamp_norm_, constrain_all, unit_modulus_, unit_norm_
 from .embedding import DefaultPenalty, EntityEmbeddingModel, EntityRelationEmbeddingModel, Options
@@ -115,8 +117,6 @@ class TransR(EntityRelationEmbeddingModel):
         **options: Unpack[Options],
     ) -> None:
         check_sizes(embedding_dim=embedding_dim, relation_dim=relation_dim)
-        if not 0 < max_projection_norm < math.inf:
-            raise ValueError(f"max_projection_norm must be positive and finite, got {max_projection_norm}")
         interaction = nn.TransRInteraction(scoring_fct_norm, power_norm, max_projection_norm)
         in_ball = partial(clamp_norm_, p=scoring_fct_norm, limit=max_projection_norm)
         entities = Table(embedding_dim, constraint=in_ball)
@@ -187,7 +187,7 @@ class PairRE(EntityEmbeddingModel):
         **options: Unpack[Options],
     ) -> None:
         check_sizes(embedding_dim=embedding_dim)
-        interaction = nn.pairre.NormalizedPairREInteraction(p, power_norm)
+        interaction = NormalizedPairREInteraction(p, power_norm)
         entities = Table(
             embedding_dim, partial(embedding_uniform_, low=-14 / embedding_dim, high=14 / embedding_dim)
         )
@@ -212,7 +212,7 @@ class KG2E(EntityRelationEmbeddingModel):
         num_relations: int,
         embedding_dim: int = 50,
         *,
-        dist_similarity: Any = None,
+        dist_similarity: str | type[Module] | Module | None = None,
         dist_similarity_kwargs: Mapping[str, Any] | None = None,
         c_min: float = 0.05,
         c_max: float = 5.0,

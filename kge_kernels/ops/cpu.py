@@ -33,7 +33,7 @@ def instruction_set() -> str:
 
 def instruction_sets() -> list[str]:
     """All that the processor runs, best first."""
-    return _kernels.instruction_sets().split()
+    return _kernels.instruction_set_names().split()
 
 
 def use_instruction_set(name: str) -> None:

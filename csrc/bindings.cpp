@@ -1,0 +1,292 @@
+// From tensors to raw pointers, through LibTorch's stable ABI. These ops are private: kge_kernels/ops has
+// checked shapes and dtypes, and allocated the results. What takes reading data is checked here, before any
+// thread starts, since the message of an error inside torch's parallel loop is lost.
+#include <Python.h>
+#include <sys/mman.h>
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <memory>
+#include <optional>
+
+#include "instruction_sets.h"
+#include "kernels.h"
+
+namespace kge {
+
+int thread_count() { return static_cast<int>(torch::stable::get_num_threads()); }
+
+void run_workers(int workers, void (*work)(int, const void*), const void* context) {
+  torch::stable::parallel_for(0, workers, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t worker = begin; worker < end; ++worker) work(static_cast<int>(worker), context);
+  });
+}
+
+namespace {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using Optional = std::optional<Tensor>;
+using Tensors = std::vector<Tensor>;
+using Optionals = std::vector<Optional>;
+using Slots = std::vector<int64_t>;
+
+const Kernels& kernels_for(const Tensor& tensor) {
+  const InstructionSet& set = *chosen_instruction_set();
+  return *(tensor.scalar_type() == ScalarType::Double ? set.for_double : set.for_float);
+}
+
+Table table(const Tensor& tensor) {
+  const ScalarType type = tensor.scalar_type();
+  const Dtype dtype = type == ScalarType::Double     ? Dtype::kFloat64
+                      : type == ScalarType::BFloat16 ? Dtype::kBFloat16
+                      : type == ScalarType::Half     ? Dtype::kFloat16
+                                                     : Dtype::kFloat32;
+  return {tensor.data_ptr(), tensor.size(0), tensor.size(1), tensor.stride(0), dtype};
+}
+
+// A fresh result. Faulting in its pages one by one can take longer than computing it, so large ones ask for
+// huge pages, as NumPy's arrays do.
+Table result(const Tensor& tensor) {
+  const Table rows = table(tensor);
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(rows.data),
+                  bytes = tensor.numel() * tensor.element_size();
+  const uintptr_t first = (start + kHugePage - 1) & -kHugePage, last = (start + bytes) & -kHugePage;
+  if (bytes >= 2 * kHugePage) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+  return rows;
+}
+
+// Converts one call's arguments, and owns the checked copies of its ids.
+class Call {
+ public:
+  Call() = default;
+  // Tables take their gradients in the order in which they are converted.
+  Call(const Tensors& grads, const Slots& slots) : slots_(slots) {
+    for (const Tensor& grad : grads) grads_.push_back(result(grad));
+  }
+
+  Ids ids(const char* name, const Optional& tensor, int64_t limit) {
+    if (!tensor) return {};
+    int64_t* copy = copies_.emplace_back(new int64_t[tensor->numel()]).get();
+    tensor->scalar_type() == ScalarType::Int ? read<int32_t>(name, *tensor, limit, copy)
+                                             : read<int64_t>(name, *tensor, limit, copy);
+    return {copy};
+  }
+
+  Operand operand(const Tensor& tensor, Ids ids = {}) {
+    const int64_t slot = next_ < slots_.size() ? slots_[next_++] : -1;
+    return {table(tensor), ids, slot < 0 ? Table{} : grads_.at(slot)};
+  }
+
+  Operand operand(const Tensor& tensor, const char* name, const Optional& selection) {
+    return operand(tensor, ids(name, selection, tensor.size(0)));
+  }
+
+  std::vector<Operand> operands(const Tensors& tensors, Ids ids = {}) {
+    std::vector<Operand> all;
+    for (const Tensor& tensor : tensors) all.push_back(operand(tensor, ids));
+    return all;
+  }
+
+  FoldArgs fold(const Tensors& tensors, const char* name, const Optionals& selections,
+                const std::string& program) {
+    FoldArgs args{{}, program};
+    for (size_t i = 0; i < tensors.size(); ++i)
+      args.operands.push_back(operand(tensors[i], name, selections.at(i)));
+    return args;
+  }
+
+  Operand weights(const Optional& tensor) { return tensor ? operand(*tensor) : Operand{}; }
+
+ private:
+  template <class Id>
+  static void read(const char* name, const Tensor& tensor, int64_t limit, int64_t* to) {
+    const bool matrix = tensor.dim() == 2;
+    const int64_t rows = matrix ? tensor.size(0) : 1, columns = tensor.size(matrix);
+    const int64_t row_stride = tensor.stride(0), stride = tensor.stride(matrix);
+    const Id* from = static_cast<const Id*>(tensor.data_ptr());
+    for (int64_t i = 0; i < rows; ++i) {
+      for (int64_t j = 0; j < columns; ++j) {
+        const int64_t id = *to++ = from[i * row_stride + j * stride];
+        if (static_cast<uint64_t>(id) >= static_cast<uint64_t>(limit)) out_of_range(name, id, limit);
+      }
+    }
+  }
+
+  [[noreturn]] static void out_of_range(const char* name, int64_t id, int64_t limit) {
+    throw std::out_of_range(std::string(name) + " holds " + std::to_string(id) +
+                            ", which is out of range for a table of " + std::to_string(limit) + " rows");
+  }
+
+  std::vector<Table> grads_;
+  Slots slots_;
+  size_t next_ = 0;
+  std::vector<std::unique_ptr<int64_t[]>> copies_;
+};
+
+Sets sets(const Optional& spans, const Optional& members) {
+  if (!spans || !members) return {};
+  const Sets all{static_cast<const int64_t*>(spans->data_ptr()),
+                 static_cast<const int64_t*>(members->data_ptr())};
+  for (int64_t i = 0, end = spans->numel(), size = members->numel(); i < end; i += 2) {
+    if (all.spans[i] < 0 || all.spans[i] > all.spans[i + 1] || all.spans[i + 1] > size) {
+      throw std::out_of_range("spans holds " + std::to_string(all.spans[i]) + " to " +
+                              std::to_string(all.spans[i + 1]) + ", which is out of range for " +
+                              std::to_string(size) + " members");
+    }
+  }
+  return all;
+}
+
+// The argument lists that several ops share: their parameters, their conversion, and their schema.
+#define FORM_PARAMETERS \
+  std::string form, std::string variant, double parameter, bool query_bias, bool candidate_bias
+#define FORM_SPEC {form, variant, parameter, query_bias, candidate_bias, call.weights(weights)}
+#define FORM_SCHEMA "str form, str variant, float parameter, bool query_bias, bool candidate_bias"
+
+#define PAIRED_PARAMETERS                                                                                \
+  Tensors operands, Tensors candidates, Optional weights, Optionals operand_ids, Optional candidate_ids, \
+      std::string fold, FORM_PARAMETERS
+#define PAIRED_ARGS                                       \
+  {call.fold(operands, "operand_ids", operand_ids, fold), \
+   call.operands(candidates, call.ids("candidate_ids", candidate_ids, candidates.at(0).size(0))), FORM_SPEC}
+#define PAIRED_SCHEMA                                                                                       \
+  "Tensor[] operands, Tensor[] candidates, Tensor? weights, Tensor?[] operand_ids, Tensor? candidate_ids, " \
+  "str fold, " FORM_SCHEMA
+
+#define SWEEP_PARAMETERS Tensor queries, Tensors candidates, Optional weights, FORM_PARAMETERS
+#define SWEEP_ARGS                                   \
+  {call.operand(queries), call.operands(candidates), \
+   candidates.empty() ? queries.size(1) : candidates[0].size(0), FORM_SPEC}
+#define SWEEP_SCHEMA "Tensor queries, Tensor[] candidates, Tensor? weights, " FORM_SCHEMA
+
+#define LOSS_PARAMETERS \
+  SWEEP_PARAMETERS, Tensor spans, Tensor members, std::string link, double on, double off
+#define LOSS_ARGS \
+  SWEEP_ARGS, { sets(spans, members), link == "softmax", on, off }
+#define LOSS_SCHEMA SWEEP_SCHEMA ", Tensor spans, Tensor members, str link, float on, float off"
+
+void fold(Tensor out, Tensors operands, Optionals ids, std::string program) {
+  Call call;
+  kernels_for(out).fold(call.fold(operands, "ids", ids, program), result(out));
+}
+
+void fold_backward(Tensors grads, Slots slots, Tensor grad, Tensors operands, Optionals ids,
+                   std::string program) {
+  Call call(grads, slots);
+  kernels_for(grad).fold_backward(call.fold(operands, "ids", ids, program), table(grad));
+}
+
+void paired(Tensor out, PAIRED_PARAMETERS) {
+  Call call;
+  kernels_for(out).paired(PAIRED_ARGS, result(out));
+}
+
+void paired_backward(Tensors grads, Slots slots, Tensor grad, PAIRED_PARAMETERS) {
+  Call call(grads, slots);
+  kernels_for(grad).paired_backward(PAIRED_ARGS, table(grad));
+}
+
+void relation_matmul(Tensor out, Tensor x, Tensor matrices, Optional x_ids, Optional relation_ids,
+                     int64_t slices, bool transpose) {
+  Call call;
+  kernels_for(out).relation_matmul(call.operand(x, "x_ids", x_ids),
+                                   call.operand(matrices, "relation_ids", relation_ids), slices, transpose,
+                                   result(out));
+}
+
+void relation_outer(Tensor out, Tensor x, Tensor y, Optional x_ids, Optional y_ids, Optional relation_ids,
+                    int64_t slices) {
+  Call call;
+  kernels_for(out).relation_outer(call.operand(x, "x_ids", x_ids), call.operand(y, "y_ids", y_ids),
+                                  call.ids("relation_ids", relation_ids, out.size(0)),
+                                  x_ids.value_or(x).size(0), slices, result(out));
+}
+
+void sweep(Tensor out, SWEEP_PARAMETERS) {
+  Call call;
+  kernels_for(out).sweep(SWEEP_ARGS, result(out));
+}
+
+void sweep_backward(Tensors grads, Slots slots, Tensor grad, SWEEP_PARAMETERS) {
+  Call call(grads, slots);
+  kernels_for(grad).sweep_backward(SWEEP_ARGS, table(grad));
+}
+
+void sweep_rank(Tensor counts, Tensor any_nan, SWEEP_PARAMETERS, Tensor targets, Optional spans,
+                Optional members, int64_t competitors) {
+  Call call;
+  const SweepArgs args = SWEEP_ARGS;
+  *static_cast<bool*>(any_nan.data_ptr()) =
+      kernels_for(queries).sweep_rank(args, call.ids("targets", targets, args.count), sets(spans, members),
+                                      competitors, static_cast<int64_t*>(counts.data_ptr()));
+}
+
+void sweep_topk(Tensor values, Tensor ids, Tensor any_nan, SWEEP_PARAMETERS, Optional spans, Optional members,
+                Optional floor) {
+  Call call;
+  *static_cast<bool*>(any_nan.data_ptr()) =
+      kernels_for(values).sweep_topk(SWEEP_ARGS, sets(spans, members), floor ? floor->data_ptr() : nullptr,
+                                     table(values), static_cast<int64_t*>(ids.data_ptr()));
+}
+
+void sweep_loss(Tensor losses, Tensor normalizers, LOSS_PARAMETERS) {
+  Call call;
+  kernels_for(losses).sweep_loss(LOSS_ARGS, losses.data_ptr(), normalizers.data_ptr());
+}
+
+void sweep_loss_backward(Tensors grads, Slots slots, Tensor grad, Tensor normalizers, LOSS_PARAMETERS) {
+  Call call(grads, slots);
+  kernels_for(grad).sweep_loss_backward(LOSS_ARGS, grad.data_ptr(), normalizers.data_ptr());
+}
+
+std::string instruction_set() { return chosen_instruction_set().load()->name; }
+void use_instruction_set(std::string name) { chosen_instruction_set() = find_instruction_set(name); }
+double fma_peak() { return chosen_instruction_set().load()->for_float->fma_peak(); }
+
+}  // namespace
+
+#define BACKWARD_SCHEMA "Tensor(a!)[] grads, int[] slots, Tensor grad, "
+#define FOR_EACH_OP(OP)                                                                                      \
+  OP(fold, "(Tensor(a!) out, Tensor[] operands, Tensor?[] ids, str fold) -> ()")                             \
+  OP(fold_backward, "(" BACKWARD_SCHEMA "Tensor[] operands, Tensor?[] ids, str fold) -> ()")                 \
+  OP(paired, "(Tensor(a!) out, " PAIRED_SCHEMA ") -> ()")                                                    \
+  OP(paired_backward, "(" BACKWARD_SCHEMA PAIRED_SCHEMA ") -> ()")                                           \
+  OP(relation_matmul,                                                                                        \
+     "(Tensor(a!) out, Tensor x, Tensor matrices, Tensor? x_ids, Tensor? relation_ids, int slices, bool "    \
+     "transpose) -> ()")                                                                                     \
+  OP(relation_outer,                                                                                         \
+     "(Tensor(a!) out, Tensor x, Tensor y, Tensor? x_ids, Tensor? y_ids, Tensor? relation_ids, int slices) " \
+     "-> ()")                                                                                                \
+  OP(sweep, "(Tensor(a!) out, " SWEEP_SCHEMA ") -> ()")                                                      \
+  OP(sweep_backward, "(" BACKWARD_SCHEMA SWEEP_SCHEMA ") -> ()")                                             \
+  OP(sweep_rank, "(Tensor(a!) counts, Tensor(b!) any_nan, " SWEEP_SCHEMA                                     \
+                 ", Tensor targets, Tensor? spans, Tensor? members, int competitors) -> ()")                 \
+  OP(sweep_topk, "(Tensor(a!) values, Tensor(b!) ids, Tensor(c!) any_nan, " SWEEP_SCHEMA                     \
+                 ", Tensor? spans, Tensor? members, Tensor? floor) -> ()")                                   \
+  OP(sweep_loss, "(Tensor(a!) losses, Tensor(b!) normalizers, " LOSS_SCHEMA ") -> ()")                       \
+  OP(sweep_loss_backward, "(" BACKWARD_SCHEMA "Tensor normalizers, " LOSS_SCHEMA ") -> ()")                  \
+  OP(instruction_set, "() -> str")                                                                           \
+  OP(instruction_set_names, "() -> str")                                                                     \
+  OP(use_instruction_set, "(str name) -> ()")                                                                \
+  OP(fma_peak, "() -> float")
+
+#define DEFINE(name, schema) m.def(#name schema);
+#define IMPLEMENT(name, schema) m.impl(#name, TORCH_BOX(&name));
+STABLE_TORCH_LIBRARY(_kge_kernels_cpu, m){
+    FOR_EACH_OP(DEFINE)} STABLE_TORCH_LIBRARY_IMPL(_kge_kernels_cpu, CompositeExplicitAutograd, m) {
+  FOR_EACH_OP(IMPLEMENT)
+}
+
+}  // namespace kge
+
+// An empty module: importing it loads the library, which registers the ops.
+PyMODINIT_FUNC PyInit__C() {
+  static PyModuleDef module = {
+      PyModuleDef_HEAD_INIT, "_C", nullptr, -1, nullptr, nullptr, nullptr, nullptr, nullptr};
+  return PyModule_Create(&module);
+}

@@ -1,0 +1,240 @@
+// Folds: gather one row of each operand and run a program of steps on them, all within the first-level cache.
+#pragma once
+
+#include <charconv>
+#include <stdexcept>
+#include <string_view>
+
+#include "steps.h"
+#include "workers.h"
+
+namespace kge::KGE_TARGET {
+
+// A parsed program and its scratch rows. Each thread has its own.
+class Fold {
+ public:
+  explicit Fold(const FoldArgs& args) : operands_(args.operands) {
+    std::vector<int> stack;
+    int operand = 0;
+    for (std::string_view rest = args.program; !rest.empty();) {
+      const std::string_view token = rest.substr(0, rest.find(' '));
+      rest.remove_prefix(std::min(rest.size(), token.size() + 1));
+      nodes_.push_back(token == "row" ? row_node(operand++) : step_node(token, stack));
+      stack.push_back(static_cast<int>(nodes_.size()) - 1);
+    }
+    for (const int root : stack) {
+      nodes_[root].column = width;
+      width += nodes_[root].rows.width;
+    }
+    int64_t size = 0;
+    for (const Node& node : nodes_) size += 2 * round_up(node.rows.width, kLanes);
+    T* free = buffer_.reserve(size);
+    for (Node& node : nodes_) {
+      node.scratch = free;
+      node.grad_scratch = free + round_up(node.rows.width, kLanes);
+      free += 2 * round_up(node.rows.width, kLanes);
+    }
+  }
+
+  // Query b: in `out`, or in its table if the program only gathers.
+  const T* forward(int64_t b, T* out) {
+    for (Node& node : nodes_) {
+      T* to = node.column < 0 ? node.scratch : out + node.column;
+      if (node.step) {
+        for (int i = 0; i < node.step->arity; ++i) node.rows.in[i] = nodes_[node.arguments[i]].value;
+        node.step->forward(node.rows, to);
+        node.value = to;
+      } else if (const Operand& x = operands_[node.operand]; node.column < 0 || nodes_.size() == 1) {
+        node.value = view_row(x.table, x.ids[b], to);
+      } else {
+        read_row(to, x.table, x.ids[b]);
+      }
+    }
+    return nodes_.size() == 1 ? nodes_[0].value : out;
+  }
+
+  // After forward: writes each operand's gradient to to[operand], unless that is null.
+  void backward(const T* grad, T* const* to) {
+    const auto destination = [&](const Node& node) {
+      return !node.step && to[node.operand] ? to[node.operand] : node.grad_scratch;
+    };
+    for (auto node = nodes_.rbegin(); node != nodes_.rend(); ++node) {
+      const T* own = node->column < 0 ? node->grad_scratch : grad + node->column;
+      if (node->step) {
+        T* arguments[3];
+        for (int i = 0; i < node->step->arity; ++i) arguments[i] = destination(nodes_[node->arguments[i]]);
+        node->step->backward(node->rows, own, arguments);
+      } else if (node->column >= 0 && to[node->operand]) {
+        copy_row(to[node->operand], own, node->rows.width);
+      }
+    }
+  }
+
+  bool has_steps() const { return nodes_.size() > operands_.size(); }
+
+  KGE_INLINE void prefetch(int64_t b) const {
+    for (const Operand& x : operands_) {
+      if (x.ids.data) KGE_TARGET::prefetch(x.table, x.ids[b]);
+    }
+  }
+
+  int64_t width = 0;
+
+ private:
+  struct Node {
+    const Step* step = nullptr;
+    int operand = -1, arguments[3] = {};
+    StepRows rows = {};
+    // Where it stands in the query, or -1 for a step's argument.
+    int64_t column = -1;
+    const T* value = nullptr;
+    T *scratch = nullptr, *grad_scratch = nullptr;
+  };
+
+  Node row_node(int operand) const {
+    Node node;
+    node.operand = operand;
+    node.rows.width = operands_.at(operand).table.width;
+    return node;
+  }
+
+  Node step_node(std::string_view token, std::vector<int>& stack) const {
+    Node node;
+    const std::string_view name = token.substr(0, token.find(':'));
+    for (const Step& step : kSteps) node.step = name == step.name ? &step : node.step;
+    if (!node.step || static_cast<int>(stack.size()) < node.step->arity)
+      throw std::invalid_argument("bad fold");
+    for (int i = node.step->arity; i-- > 0; stack.pop_back()) node.arguments[i] = stack.back();
+    node.rows.first_width = nodes_[node.arguments[0]].rows.width;
+    node.rows.width = nodes_[node.arguments[node.step->arity - 1]].rows.width;
+    token.remove_prefix(name.size());
+    for (double& scalar : node.rows.scalars) {
+      if (token.empty()) break;
+      token.remove_prefix(std::from_chars(token.data() + 1, token.data() + token.size(), scalar).ptr -
+                          token.data());
+    }
+    return node;
+  }
+
+  const std::vector<Operand>& operands_;
+  std::vector<Node> nodes_;
+  Buffer buffer_;
+};
+
+// How many gathered rows ahead to ask for.
+constexpr int64_t kLookAhead = 4;
+
+// The gradients of a fold's operands, without atomics and in a fixed order. Workers first stage the rows of a
+// chunk of queries; then each adds the staged rows that it owns to their tables' gradients.
+class OperandGradients {
+ public:
+  // With `once`, only one worker stages each query. `others` are the gradients that the caller adds to.
+  OperandGradients(const std::vector<Operand>& operands, std::vector<Table> others, int64_t queries,
+                   bool once, int workers)
+      : operands_(operands), stages_(workers) {
+    for (const Operand& x : operands) {
+      const auto shares = [&](const Table& grad) { return grad.data == x.grad.data; };
+      const bool alone =
+          std::none_of(others.begin(), others.end(), shares) &&
+          std::count_if(operands.begin(), operands.end(), [&](auto& y) { return shares(y.grad); }) == 1;
+      // A row that one query alone writes needs neither zeroing nor staging.
+      const bool staged = x.grad.data && !(once && alone && !x.ids.data);
+      columns_.push_back(staged ? width_ : -1);
+      width_ += staged ? round_up(x.grad.width, kLanes) : 0;
+      if (staged) others.push_back(x.grad);
+    }
+    zero_gradients(others);
+    constexpr int64_t kStagedBytes = 128 << 10;
+    chunk =
+        width_ ? std::max<int64_t>(16, kStagedBytes / (width_ * sizeof(T))) * (once ? workers : 1) : queries;
+    chunk = std::min(chunk, queries);
+  }
+
+  // Where the gradients of query b's operands go, for Fold::backward.
+  T* const* stage(int worker, int64_t b) {
+    Stage& stage = stages_[worker];
+    stage.to.resize(operands_.size());
+    stage.rows = stage.buffer.reserve(chunk, width_);
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      const Table& grad = operands_[i].grad;
+      stage.to[i] = columns_[i] >= 0 ? stage.rows[stage.queries.size()] + columns_[i]
+                    : grad.data      ? matrix(grad)[b]
+                                     : nullptr;
+    }
+    if (width_) stage.queries.push_back(b);
+    return stage.to.data();
+  }
+
+  void add_staged() {
+    if (!width_) return;
+    const int workers = static_cast<int>(stages_.size());
+    in_parallel(workers, [&](int worker) {
+      std::vector<int64_t> own;
+      for (size_t i = 0; i < operands_.size(); ++i) {
+        if (columns_[i] < 0) continue;
+        const Operand& x = operands_[i];
+        for (const Stage& stage : stages_) {
+          const auto row = [&](int64_t at) { return x.ids[stage.queries[at]]; };
+          const int64_t count = select_owned(own, stage.queries.size(), worker, workers, row);
+          for (int64_t n = 0; n < count; ++n) {
+            if (n + kLookAhead < count) prefetch(x.grad, row(own[n + kLookAhead]));
+            add_row(matrix(x.grad)[row(own[n])], stage.rows[own[n]] + columns_[i], x.grad.width);
+          }
+        }
+      }
+    });
+    for (Stage& stage : stages_) stage.queries.clear();
+  }
+
+  // How many queries may be staged between two calls of add_staged.
+  int64_t chunk;
+
+ private:
+  struct alignas(kCacheLine) Stage {
+    Buffer buffer;
+    Matrix rows;
+    std::vector<int64_t> queries;
+    std::vector<T*> to;
+  };
+
+  const std::vector<Operand>& operands_;
+  std::vector<Stage> stages_;
+  std::vector<int64_t> columns_;
+  int64_t width_ = 0;
+};
+
+inline void fold(const FoldArgs& args, const Table& out) {
+  const int workers = workers_for(out.rows, kTrafficCost * out.rows * out.width);
+  in_parallel(workers, [&](int worker) {
+    Fold program(args);
+    const Range rows = share(out.rows, worker, workers);
+    for (int64_t b = rows.begin; b < rows.end; ++b) {
+      if (b + kLookAhead < rows.end) program.prefetch(b + kLookAhead);
+      T* to = matrix(out)[b];
+      if (const T* query = program.forward(b, to); query != to) copy_row(to, query, out.width);
+    }
+  });
+}
+
+inline void fold_backward(const FoldArgs& args, const Table& grad) {
+  const int workers = workers_for(grad.rows, kTrafficCost * grad.rows * grad.width);
+  OperandGradients grads(args.operands, {}, grad.rows, true, workers);
+  PerWorker<Fold> programs(workers);
+  std::vector<Buffer> queries(workers);
+  for (int64_t first = 0; first < grad.rows; first += grads.chunk) {
+    in_parallel(workers, [&](int worker) {
+      Fold& program = programs.get(worker, args);
+      const Range rows = share(std::min(grads.chunk, grad.rows - first), worker, workers);
+      for (int64_t b = first + rows.begin; b < first + rows.end; ++b) {
+        if (program.has_steps()) {
+          if (b + kLookAhead < grad.rows) program.prefetch(b + kLookAhead);
+          program.forward(b, queries[worker].reserve(grad.width));
+        }
+        program.backward(matrix(grad)[b], grads.stage(worker, b));
+      }
+    });
+    grads.add_staged();
+  }
+}
+
+}  // namespace kge::KGE_TARGET

@@ -1,0 +1,105 @@
+// <q, e>; biases around any form; and scores that are given.
+#pragma once
+
+#include "form.h"
+
+namespace kge::KGE_TARGET {
+
+class Dot final : public Form {
+ public:
+  explicit Dot(int64_t d) : d_(d) {}
+
+  T score(const T* q, const T* e) override { return dot(q, e, d_)[0]; }
+
+  void backward(const T* q, const T* e, T g, T* dq, T* de) override {
+    along(d_, [&](auto at) KGE_LAMBDA {
+      at.store(dq, fma(splat(g), at.load(e), at.load(dq)));
+      at.store(de, fma(splat(g), at.load(q), at.load(de)));
+    });
+  }
+
+  void score_tile(const Tile& tile) override {
+    dot_tile(tile.queries, tile.count, d_, tile.block, tile.scores);
+  }
+
+  void backward_tile(const Tile& tile, const TileGradients& grads) override {
+    dot_tile_backward(tile, grads, 0, d_, grads.scores);
+  }
+
+ private:
+  const int64_t d_;
+};
+
+// Adds the query's element at one column and the candidate's at another; -1 is none.
+class Biased final : public Form {
+ public:
+  Biased(std::unique_ptr<Form> inner, int64_t query_column, int64_t candidate_column)
+      : inner_(std::move(inner)), q_(query_column), e_(candidate_column) {}
+
+  T score(const T* q, const T* e) override {
+    return inner_->score(q, e) + (e_ < 0 ? 0 : e[e_]) + (q_ < 0 ? 0 : q[q_]);
+  }
+
+  void backward(const T* q, const T* e, T g, T* dq, T* de) override {
+    inner_->backward(q, e, g, dq, de);
+    if (q_ >= 0) dq[q_] += g;
+    if (e_ >= 0) de[e_] += g;
+  }
+
+  void prepare(const Block& block) override { inner_->prepare(block); }
+
+  void score_tile(const Tile& tile) override {
+    // The inner form's backward needs its own scores.
+    plain_ = needs_scores() ? buffer_.reserve(tile.count, tile.block.padded()) : tile.scores;
+    inner_->score_tile({tile.queries, tile.count, tile.block, plain_});
+    for (int64_t i = 0; i < tile.count; ++i) {
+      const T of_query = q_ < 0 ? 0 : tile.queries[i][q_];
+      for (int64_t c = 0; c < tile.block.count; c += kLanes) {
+        const Vec of_candidates = e_ < 0 ? Vec{} : load(tile.block.line(c, e_));
+        store(tile.scores[i] + c, load(plain_[i] + c) + of_candidates + of_query);
+      }
+    }
+  }
+
+  bool needs_scores() const override { return inner_->needs_scores(); }
+
+  void backward_tile(const Tile& tile, const TileGradients& grads) override {
+    const int64_t count = tile.block.count;
+    T* sums = sums_.zeros(1, count).data;
+    for (int64_t i = 0; i < tile.count; ++i) {
+      if (q_ >= 0) grads.queries[i][q_] += total(grads.scores[i], count);
+      if (e_ >= 0) add_row(sums, grads.scores[i], count);
+    }
+    for (int64_t c = 0; e_ >= 0 && c < count; ++c) grads.candidates[c][e_] += sums[c];
+    inner_->backward_tile({tile.queries, tile.count, tile.block, plain_}, grads);
+  }
+
+  void set_weight_gradient(Matrix grad) override { inner_->set_weight_gradient(grad); }
+
+ private:
+  const std::unique_ptr<Form> inner_;
+  const int64_t q_, e_;
+  Buffer buffer_, sums_;
+  Matrix plain_;
+};
+
+// A query holds its scores of all candidates, which have no rows. Only sweeps take this form.
+class Given final : public Form {
+ public:
+  T score(const T*, const T*) override { throw std::logic_error("given scores have no pairs"); }
+  void backward(const T* q, const T* e, T, T*, T*) override { score(q, e); }
+
+  void score_tile(const Tile& tile) override {
+    for (int64_t i = 0; i < tile.count; ++i) {
+      copy_row(tile.scores[i], tile.queries[i] + tile.block.first, tile.block.count);
+    }
+  }
+
+  void backward_tile(const Tile& tile, const TileGradients& grads) override {
+    for (int64_t i = 0; i < tile.count; ++i) {
+      add_row(grads.queries[i] + tile.block.first, grads.scores[i], tile.block.count);
+    }
+  }
+};
+
+}  // namespace kge::KGE_TARGET

@@ -1,0 +1,161 @@
+// The tiles of forms that sum one term for each of d positions. A Term gives the mathematics:
+//
+//   X                               Vec or Complex
+//   kQueryParts, kCandidateParts    how many vectors of d elements a row holds, one after another
+//   kRows, kVectors                 a tile that fits in registers
+//   Sum, add(sum, q, e)             takes in one position's parts; a Sum{} is empty
+//   total(sum), finish(total)       the score
+//   weight(g, score)                what backward needs of a pair
+//   backward(q, e, weight, score, dq, de)   adds one position's gradients
+#pragma once
+
+#include <array>
+
+#include "form.h"
+
+namespace kge::KGE_TARGET {
+
+template <class Term>
+class Elementwise : public Form {
+ protected:
+  using X = typename Term::X;
+  using Sum = typename Term::Sum;
+  using Query = std::array<X, Term::kQueryParts>;
+  using Candidate = std::array<X, Term::kCandidateParts>;
+
+ public:
+  // Each part has `reals` reals.
+  Elementwise(Term term, int64_t reals) : term_(term), reals_(reals) {}
+
+  T score(const T* q, const T* e) override {
+    Sum sum{};
+    along<X>(reals_, [&](auto at) KGE_LAMBDA {
+      sum = at.keep(term_.add(sum, parts<Query>(at, q), parts<Candidate>(at, e)), sum);
+    });
+    const auto merge = [](Vec a, Vec b) KGE_LAMBDA { return Term::merge(a, b); };
+    return term_.finish(across_lanes(term_.total(sum), merge))[0];
+  }
+
+  void backward(const T* q, const T* e, T g, T* dq, T* de) override {
+    const Vec own = splat(Term::kNeedsScores ? Elementwise::score(q, e) : 0);
+    const Vec weight = term_.weight(splat(g), own);
+    along<X>(reals_, [&](auto at) KGE_LAMBDA {
+      Query query_grad = parts<Query>(at, dq);
+      Candidate candidate_grad = parts<Candidate>(at, de);
+      term_.backward(parts<Query>(at, q), parts<Candidate>(at, e), weight, own, query_grad, candidate_grad);
+      put(at, dq, query_grad);
+      put(at, de, candidate_grad);
+    });
+  }
+
+  void score_tile(const Tile& tile) override {
+    for (int64_t c = 0; c < tile.block.count; c += Term::kVectors * kLanes) {
+      for (int64_t i = 0; i < tile.count; i += Term::kRows) {
+        with_constant<Term::kRows>(std::min<int64_t>(Term::kRows, tile.count - i),
+                                   [&](auto M) KGE_LAMBDA { score_registers<M>(tile, i, c); });
+      }
+    }
+  }
+
+  bool needs_scores() const override { return Term::kNeedsScores; }
+
+  void backward_tile(const Tile& tile, const TileGradients& grads) override {
+    const Block& block = tile.block;
+    for (int64_t i = 0; i < tile.count; ++i) {
+      along(block.count, [&](auto at) KGE_LAMBDA {
+        const Vec own = Term::kNeedsScores ? at.load(tile.scores[i]) : Vec{};
+        at.store(grads.scores[i], term_.weight(at.load(grads.scores[i]), own));
+      });
+    }
+    constexpr int kAtOnce =
+        std::max<int>(1, kRegisters / 4 * sizeof(Vec) / sizeof(Candidate) / Term::kQueryParts);
+    int64_t c = 0;
+    for (; c + kAtOnce <= block.count; c += kAtOnce) backward_registers<kAtOnce>(tile, grads, c);
+    for (; c < block.count; ++c) backward_registers<1>(tile, grads, c);
+  }
+
+ protected:
+  template <class Parts, class At>
+  KGE_INLINE Parts parts(At at, const T* row) const {
+    Parts result;
+    unroll<std::tuple_size_v<Parts>>([&](auto p) KGE_LAMBDA { result[p] = at.load(row + p * reals_); });
+    return result;
+  }
+
+  template <class Parts, class At>
+  KGE_INLINE void put(At at, T* row, const Parts& values) const {
+    unroll<std::tuple_size_v<Parts>>([&](auto p) KGE_LAMBDA { at.store(row + p * reals_, values[p]); });
+  }
+
+  const Term term_;
+  const int64_t reals_;
+
+ private:
+  // The parts at position j, where real(i) gives a row's i-th real as a vector.
+  template <class Parts, class F>
+  KGE_INLINE Parts position(int64_t j, const F& real) const {
+    Parts result;
+    unroll<std::tuple_size_v<Parts>>([&](auto p) KGE_LAMBDA {
+      if constexpr (kReals<X> == 1) {
+        result[p] = real(p * reals_ + j);
+      } else {
+        result[p] = {real(p * reals_ + j), real(p * reals_ + j + 1)};
+      }
+    });
+    return result;
+  }
+
+  template <int M>
+  __attribute__((noinline)) void score_registers(const Tile& tile, int64_t i, int64_t c) const {
+    constexpr int N = Term::kVectors;
+    const Term term = term_;
+    const T *lines = tile.block.line(c, 0), *rows[M];
+    unroll<M>([&](auto m) KGE_LAMBDA { rows[m] = tile.queries[i + m]; });
+    Sum sums[M][N] = {};
+    for (int64_t j = 0; j < reals_; j += kReals<X>) {
+      Candidate e[N];
+      unroll<N>([&](auto n) KGE_LAMBDA {
+        e[n] = position<Candidate>(
+            j, [&](int64_t k) KGE_LAMBDA { return load(lines + k * kPanel + n * kLanes); });
+      });
+      unroll<M>([&](auto m) KGE_LAMBDA {
+        const Query q = position<Query>(j, [&](int64_t k) KGE_LAMBDA { return splat(rows[m][k]); });
+        unroll<N>([&](auto n) KGE_LAMBDA { sums[m][n] = term.add(sums[m][n], q, e[n]); });
+      });
+    }
+    unroll<M>([&](auto m) KGE_LAMBDA {
+      T* out = tile.scores[i + m] + c;
+      unroll<N>([&](auto n) KGE_LAMBDA { store(out + n * kLanes, term.finish(term.total(sums[m][n]))); });
+    });
+  }
+
+  // Gradients are rows, so here the lanes run along d: N candidates stay in registers while the queries pass.
+  template <int N>
+  __attribute__((noinline)) void backward_registers(const Tile& tile, const TileGradients& grads,
+                                                    int64_t c) const {
+    const Term term = term_;
+    const int64_t count = tile.count, stride = tile.queries.stride, grad_stride = grads.queries.stride;
+    const int64_t weight_stride = grads.scores.stride, score_stride = tile.scores.stride;
+    along<X>(reals_, [&](auto at) KGE_LAMBDA {
+      Candidate e[N], de[N] = {};
+      unroll<N>([&](auto n) KGE_LAMBDA { e[n] = parts<Candidate>(at, tile.block.rows[c + n]); });
+      const T *row = tile.queries.data, *weights = grads.scores.data + c, *scores = tile.scores.data;
+      T* grad_row = grads.queries.data;
+      for (int64_t i = 0; i < count; ++i, row += stride, grad_row += grad_stride, weights += weight_stride) {
+        const Query q = parts<Query>(at, row);
+        Query dq = parts<Query>(at, grad_row);
+        unroll<N>([&](auto n) KGE_LAMBDA {
+          const Vec own = Term::kNeedsScores ? splat(scores[i * score_stride + c + n]) : Vec{};
+          term.backward(q, e[n], splat(weights[n]), own, dq, de[n]);
+        });
+        put(at, grad_row, dq);
+      }
+      unroll<N>([&](auto n) KGE_LAMBDA {
+        unroll<Term::kCandidateParts>(
+            [&](auto p) KGE_LAMBDA { at.add(grads.candidates[c + n] + p * reals_, de[n][p]); });
+      });
+    });
+  }
+};
+
+}  // namespace kge::KGE_TARGET

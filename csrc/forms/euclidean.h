@@ -1,0 +1,138 @@
+// L2 distances as matrix products: |q - e|^2 = |q|^2 + |e|^2 - 2 <q, e>.
+//
+// The expansion cancels where q is close to e, so those pairs are computed directly. Which pairs they are
+// depends on the two rows alone, and so equal rows still tie.
+#pragma once
+
+#include "distance.h"
+
+namespace kge::KGE_TARGET {
+
+// A squared distance, and the size of the terms that it was summed from.
+struct Expansion {
+  Vec square, size;
+
+  // Elsewhere the cancellation costs at most three bits. NaN counts as close, and so does overflow.
+  KGE_INLINE uint32_t close_lanes() const { return lanes_not_below(T{0.125} * size, square); }
+};
+
+// Writes query i's scores from expand(c), the Expansion of a vector of candidates.
+template <class F>
+KGE_INLINE void score_expanded(Form& direct, L2 norm, const Tile& tile, int64_t i, const F& expand) {
+  T* scores = tile.scores[i];
+  for (int64_t c = 0, count = tile.block.count; c < count; c += kLanes) {
+    const Expansion expansion = expand(c);
+    store(scores + c, norm.finish(expansion.square));
+    for_candidates(expansion.close_lanes(), c, count,
+                   [&](int64_t k) { scores[k] = direct.score(tile.queries[i], tile.block.rows[k]); });
+  }
+}
+
+// For a vector of candidates: does the close pairs' backward directly, and returns the others' weights w,
+// such that the gradient of a pair's difference x is w x.
+KGE_INLINE Vec far_weights(Form& direct, L2 norm, const Tile& tile, const TileGradients& grads, int64_t i,
+                           int64_t c, Vec size) {
+  const Vec scores = load(tile.scores[i] + c);
+  Vec weights = norm.weight(load(grads.scores[i] + c), scores);
+  const Expansion expansion{norm.power ? -scores : scores * scores, size};
+  for_candidates(expansion.close_lanes(), c, tile.block.count, [&](int64_t k) {
+    direct.backward(tile.queries[i], tile.block.rows[k], grads.scores[i][k], grads.queries[i],
+                    grads.candidates[k]);
+    weights = first_lanes(k - c + 1) & ~first_lanes(k - c) ? Vec{} : weights;
+  });
+  return first_lanes(tile.block.count - c) ? weights : Vec{};
+}
+
+class Euclidean final : public Distance<Vec, false, L2> {
+ public:
+  Euclidean(L2 norm, int64_t d) : Elementwise({norm}, d) {}
+
+  void prepare(const Block& block) override { squares_ = candidate_dots(block, reals_, 0, square_buffer_); }
+
+  void score_tile(const Tile& tile) override {
+    dot_tile(tile.queries, tile.count, reals_, tile.block, tile.scores);
+    for (int64_t i = 0; i < tile.count; ++i) {
+      const Vec own = dot(tile.queries[i], tile.queries[i], reals_);
+      const T *dots = tile.scores[i], *squares = squares_;
+      score_expanded(*this, term_, tile, i, [&](int64_t c) KGE_LAMBDA {
+        const Vec size = own + load(squares + c);
+        return Expansion{fma(splat(-2), load(dots + c), size), size};
+      });
+    }
+  }
+
+  // dq = sum of w (q - e) and de = sum of w (e - q): two products, and each row times its total weight.
+  void backward_tile(const Tile& tile, const TileGradients& grads) override {
+    const Block& block = tile.block;
+    T* of_candidates = totals_.zeros(1, block.padded()).data;
+    for (int64_t i = 0; i < tile.count; ++i) {
+      const Vec own = dot(tile.queries[i], tile.queries[i], reals_);
+      Vec of_query{};
+      for (int64_t c = 0; c < block.count; c += kLanes) {
+        const Vec weights = far_weights(*this, term_, tile, grads, i, c, own + load(squares_ + c));
+        of_query += weights;
+        store(of_candidates + c, load(of_candidates + c) + weights);
+        store(grads.scores[i] + c, -weights);
+      }
+      add_scaled(grads.queries[i], lane_sum(of_query), tile.queries[i], reals_);
+    }
+    dot_tile_backward(tile, grads, 0, reals_, grads.scores);
+    for (int64_t c = 0; grads.want_candidates && c < block.count; ++c) {
+      add_scaled(grads.candidates[c], splat(of_candidates[c]), block.rows[c], reals_);
+    }
+  }
+
+ private:
+  Buffer square_buffer_, totals_;
+  const T* squares_ = nullptr;
+};
+
+// |q - s e|^2 = |q|^2 + <|s|^2, |e|^2> - 2 <q conj(s), e>: half the multiply-adds of the complex product.
+class ScaledComplexEuclidean final : public Distance<Complex, true, L2> {
+ public:
+  ScaledComplexEuclidean(L2 norm, int64_t reals) : Elementwise({norm}, reals) {}
+
+  void prepare(const Block& block) override {
+    moduli_ = {block.first, block.count, reals_ / 2, {}, moduli_buffer_.reserve(block.padded() * reals_ / 2)};
+    for (int64_t c = 0; c < block.padded(); c += kLanes) {
+      for (int64_t j = 0; j < reals_ / 2; ++j) {
+        store(moduli_.line(c, j),
+              add_square(Vec{}, Complex{load(block.line(c, 2 * j)), load(block.line(c, 2 * j + 1))}));
+      }
+    }
+  }
+
+  void score_tile(const Tile& tile) override {
+    const Matrix turned = turned_.reserve(tile.count, reals_);
+    const Matrix scales = scales_.reserve(tile.count, round_up(reals_ / 2, kLanes));
+    for (int64_t i = 0; i < tile.count; ++i) {
+      const T *q = tile.queries[i], *s = q + reals_;
+      along<Complex>(reals_, [&](auto at) KGE_LAMBDA {
+        at.store(turned[i], at.load(q) * conj(at.load(s)));
+        const Vec squares = add_square(Vec{}, at.load(s));
+        store(scales[i] + at.at / 2, shuffle<InRowOrder>(squares, squares));
+      });
+    }
+    const Matrix sizes = sizes_.reserve(tile.count, tile.block.padded());
+    dot_tile(turned, tile.count, reals_, tile.block, tile.scores);
+    dot_tile(scales, tile.count, reals_ / 2, moduli_, sizes);
+    for (int64_t i = 0; i < tile.count; ++i) {
+      const Vec own = dot(tile.queries[i], tile.queries[i], reals_);
+      score_expanded(*this, term_, tile, i, [&](int64_t c) KGE_LAMBDA {
+        const Vec size = own + load(sizes[i] + c);
+        return Expansion{fma(splat(-2), load(tile.scores[i] + c), size), size};
+      });
+    }
+  }
+
+ private:
+  // Undoes the order in which Lanes loads complex numbers.
+  struct InRowOrder {
+    static constexpr int from(int j) { return j < kLanes / 2 ? 2 * j : 2 * j - kLanes + 1; }
+  };
+
+  Block moduli_;
+  Buffer moduli_buffer_, turned_, scales_, sizes_;
+};
+
+}  // namespace kge::KGE_TARGET

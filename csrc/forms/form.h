@@ -1,0 +1,109 @@
+// A form scores query rows against candidate rows: one pair at a time for the paired kernel, a tile at a
+// time for the sweep. The calls are virtual, so code grows as forms plus skeletons, not as their product.
+#pragma once
+
+#include "../gemm.h"
+
+namespace kge::KGE_TARGET {
+
+// Candidates that fit in the second-level cache, both as rows and as panels (see `pack`). With candidates
+// along the lanes, any number of queries fills the vectors, and no sum over d crosses lanes.
+struct Block {
+  int64_t first = 0, count = 0, width = 0;
+  Matrix rows;
+  T* panels = nullptr;
+
+  // Tiles have this many columns; those past `count` hold copies of the last candidate.
+  int64_t padded() const { return round_up(count, kPanel); }
+  // Element j of the candidates from c on, for c a multiple of kLanes.
+  KGE_INLINE T* line(int64_t c, int64_t j) const {
+    return panels + (c / kPanel * width + j) * kPanel + c % kPanel;
+  }
+};
+
+struct Tile {
+  Matrix queries;
+  int64_t count;  // of queries
+  const Block& block;
+  Matrix scores;
+};
+
+struct TileGradients {
+  // Zero in the padding. A form may overwrite it.
+  Matrix scores;
+  // Added to. Both exist even where they are not wanted.
+  Matrix queries, candidates;
+  bool want_queries, want_candidates;
+};
+
+// Each thread has its own.
+class Form {
+ public:
+  virtual ~Form() = default;
+
+  virtual T score(const T* q, const T* e) = 0;
+  // Adds g times the score's gradients to dq and de.
+  virtual void backward(const T* q, const T* e, T g, T* dq, T* de) = 0;
+
+  // Called once for a block, before its tiles.
+  virtual void prepare(const Block&) {}
+  virtual void score_tile(const Tile&) = 0;
+  // Whether backward_tile must come right after score_tile of the same tile.
+  virtual bool needs_scores() const { return false; }
+  virtual void backward_tile(const Tile& tile, const TileGradients& grads) {
+    for (int64_t i = 0; i < tile.count; ++i) {
+      for (int64_t c = 0; c < tile.block.count; ++c) {
+        backward(tile.queries[i], tile.block.rows[c], grads.scores[i][c], grads.queries[i],
+                 grads.candidates[c]);
+      }
+    }
+  }
+
+  virtual void set_weight_gradient(Matrix) {}
+};
+
+// Calls f(candidate) for the lanes in `bits`, of the vector that starts at candidate c.
+template <class F>
+KGE_INLINE void for_candidates(uint32_t bits, int64_t c, int64_t count, const F& f) {
+  for (; bits; bits &= bits - 1) {
+    if (const int64_t candidate = c + __builtin_ctz(bits); candidate < count) f(candidate);
+  }
+}
+
+// out[i][c] = <queries[i], elements [0, depth) of candidate c>
+inline void dot_tile(Matrix queries, int64_t count, int64_t depth, const Block& block, Matrix out) {
+  for (int64_t c = 0; c < block.count; c += kPanel) {
+    gemm(count, kPanel, depth, {queries}, {block.line(c, 0), kPanel}, out.from_column(c), Write::kAssign);
+  }
+}
+
+// Its gradients, for the query elements from `column` on and the gradient g of the dots.
+inline void dot_tile_backward(const Tile& tile, const TileGradients& grads, int64_t column, int64_t depth,
+                              Matrix g) {
+  const Block& block = tile.block;
+  if (grads.want_queries) {
+    gemm(tile.count, depth, block.count, {g}, block.rows, grads.queries.from_column(column), Write::kAdd);
+  }
+  if (grads.want_candidates) {
+    gemm(block.count, depth, tile.count, transposed(g), tile.queries.from_column(column), grads.candidates,
+         Write::kAdd);
+  }
+}
+
+// out[c] = sum over j < depth of e[j] e[offset + j], for each candidate e.
+inline T* candidate_dots(const Block& block, int64_t depth, int64_t offset, Buffer& buffer) {
+  T* out = buffer.reserve(block.padded());
+  for (int64_t c = 0; c < block.count; c += kPanel) {
+    Vec sums[kTileVectors] = {};
+    const T* line = block.line(c, 0);
+    for (int64_t j = 0; j < depth; ++j, line += kPanel) {
+      unroll<kTileVectors>([&](auto n) KGE_LAMBDA {
+        sums[n] = fma(load(line + n * kLanes), load(line + offset * kPanel + n * kLanes), sums[n]);
+      });
+    }
+    unroll<kTileVectors>([&](auto n) KGE_LAMBDA { store(out + c + n * kLanes, sums[n]); });
+  }
+  return out;
+}
+
+}  // namespace kge::KGE_TARGET

@@ -1,0 +1,75 @@
+// From a form's name and the widths of its rows to the class that computes it.
+#pragma once
+
+#include "dot.h"
+#include "euclidean.h"
+#include "filters.h"
+#include "gaussian.h"
+#include "hidden.h"
+#include "projected.h"
+#include "slices.h"
+
+namespace kge::KGE_TARGET {
+
+template <class X, bool kScaled, class Norm>
+Form* new_distance(Norm norm, int64_t reals) {
+  if constexpr (std::is_same_v<Norm, L2> && !kScaled) {
+    return new Euclidean(norm, reals);
+  } else if constexpr (std::is_same_v<Norm, L2> && kReals<X> == 2) {
+    return new ScaledComplexEuclidean(norm, reals);
+  } else if constexpr (Norm::kSharesTies) {
+    return new LargestDistance<X, kScaled>(reals);
+  } else {
+    return new Distance<X, kScaled, Norm>({norm}, reals);
+  }
+}
+
+template <bool kDynamic, class Norm>
+Form* new_projected(Norm norm, int64_t k, int64_t d) {
+  if constexpr (std::is_same_v<Norm, L2>) {
+    return new ProjectedEuclidean<kDynamic>(norm, k, d);
+  } else {
+    return new Projected<kDynamic, Norm>(norm, k, d);
+  }
+}
+
+inline Form* new_unbiased(const FormSpec& spec, int64_t q, int64_t e) {
+  const std::string& name = spec.name;
+  const T parameter = spec.parameter;
+  if (name == "dot") return new Dot(e);
+  if (name == "given") return new Given();
+  if (name == "filters") return new Filters(spec.weights.table, e);
+  if (name == "gaussian" && spec.variant == "kl")
+    return new Elementwise(GaussianTerm<true>{parameter}, e / 2);
+  if (name == "gaussian") return new Elementwise(GaussianTerm<false>{parameter}, e / 2);
+  if (name == "slices") {
+    return with_activation(spec, [&](auto act) -> Form* { return new Slices(act, q / (e + 2), e); });
+  }
+  if (name == "hidden") {
+    return with_activation(
+        spec, [&](auto act) -> Form* { return new Elementwise(HiddenTerm<decltype(act)>{act}, e); });
+  }
+  return with_norm(spec.parameter, spec.variant == "power", [&](auto norm) -> Form* {
+    if (name == "distance") return new_distance<Vec, false>(norm, e);
+    if (name == "scaled_distance") return new_distance<Vec, true>(norm, e);
+    if (name == "complex_distance") return new_distance<Complex, false>(norm, e);
+    if (name == "scaled_complex_distance") return new_distance<Complex, true>(norm, e);
+    if (name == "hyperplane_distance") return new_projected<false>(norm, e, e);
+    if (name == "dynamic_distance") return new_projected<true>(norm, q / 2, e / 2);
+    throw std::invalid_argument("unknown form " + name);
+  });
+}
+
+inline std::unique_ptr<Form> make_form(const FormSpec& spec, int64_t query_width, int64_t candidate_width) {
+  const int64_t q = query_width - spec.query_bias, e = candidate_width - spec.candidate_bias;
+  std::unique_ptr<Form> form(new_unbiased(spec, q, e));
+  if (!spec.query_bias && !spec.candidate_bias) return form;
+  return std::make_unique<Biased>(std::move(form), spec.query_bias ? q : -1, spec.candidate_bias ? e : -1);
+}
+
+// Roughly how many multiply-adds a pair takes.
+inline double pair_cost(const FormSpec& spec, int64_t query_width) {
+  return spec.name == "given" ? kLanes : static_cast<double>(query_width) * (1 + spec.weights.table.rows);
+}
+
+}  // namespace kge::KGE_TARGET

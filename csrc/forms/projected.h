@@ -1,0 +1,203 @@
+// Distances to a candidate that the query's relation projects: -norm(q - c (e + a v)), for a query (q, v).
+//   TransH: a = -<v, e> and c = 1.
+//   TransD: a candidate is (e, e_p), a = <e, e_p>, and c clamps the projection to unit length.
+// The projection changes e by a multiple of v only, so no projected table is ever made.
+#pragma once
+
+#include "../steps.h"
+#include "euclidean.h"
+
+namespace kge::KGE_TARGET {
+
+template <bool kDynamic, class Norm>
+class Projected : public Form {
+ public:
+  // q and v have k elements, e has d.
+  Projected(Norm norm, int64_t k, int64_t d)
+      : norm_(norm), k_(k), d_(d), shared_(std::min(k, d)), rows_(row_buffer_.reserve(7, std::max(k, d))) {}
+
+  T score(const T* q, const T* e) override {
+    const T* image = project(q, e);
+    return norm_score<Vec>(norm_, k_, [&](auto at) KGE_LAMBDA { return at.load(q) - at.load(image); })[0];
+  }
+
+  void backward(const T* q, const T* e, T g, T* dq, T* de) override {
+    const T* image = project(q, e);
+    T *image_grad = rows_[2], *unclamped_grad = rows_[3], *parts[] = {rows_[4], rows_[5], rows_[6]};
+    norm_backward<Vec>(
+        norm_, k_, splat(g), [&](auto at) KGE_LAMBDA { return at.load(q) - at.load(image); },
+        [&](auto at, Vec dx) KGE_LAMBDA {
+          at.add(dq, dx);
+          at.store(image_grad, -dx);
+        });
+    if constexpr (kDynamic) {
+      Rescale<true>::backward(unclamped(), image_grad, &unclamped_grad);
+      Dynamic::backward(arguments(q, e), unclamped_grad, parts);
+      add_row(de + d_, parts[1], d_);
+    } else {
+      Hyperplane::backward(arguments(q, e), image_grad, parts);
+    }
+    add_row(de, parts[0], d_);
+    add_row(dq + k_, parts[kDynamic ? 2 : 1], k_);
+  }
+
+  void prepare(const Block& block) override {
+    if constexpr (kDynamic) amounts_ = candidate_dots(block, d_, d_, amount_buffer_);
+  }
+
+  void score_tile(const Tile& tile) override {
+    if constexpr (!kDynamic) dot_with_directions(tile);
+    for (int64_t i = 0; i < tile.count; ++i) {
+      const T *q = tile.queries[i], *v = q + k_;
+      for (int64_t c = 0; c < tile.block.count; c += kPanel) {
+        Vec a[kTileVectors], scale[kTileVectors] = {}, sums[kTileVectors] = {};
+        unroll<kTileVectors>([&](auto n) KGE_LAMBDA { a[n] = amount(i, c + n * kLanes); });
+        const auto for_elements = [&](const auto& use) KGE_LAMBDA {
+          const T* line = tile.block.line(c, 0);
+          for (int64_t j = 0; j < k_; ++j) {
+            unroll<kTileVectors>([&](auto n) KGE_LAMBDA {
+              use(j, n, fma(a[n], splat(v[j]), j < shared_ ? load(line + j * kPanel + n * kLanes) : Vec{}));
+            });
+          }
+        };
+        if constexpr (kDynamic) {
+          for_elements([&](int64_t, auto n, Vec x) KGE_LAMBDA { scale[n] = add_square(scale[n], x); });
+          unroll<kTileVectors>([&](auto n) KGE_LAMBDA { scale[n] = clamp_factor(scale[n]); });
+        }
+        for_elements([&](int64_t j, auto n, Vec x) KGE_LAMBDA {
+          sums[n] = norm_.add(sums[n], kDynamic ? fma(-scale[n], x, splat(q[j])) : q[j] - x);
+        });
+        unroll<kTileVectors>(
+            [&](auto n) KGE_LAMBDA { store(tile.scores[i] + c + n * kLanes, norm_.finish(sums[n])); });
+      }
+    }
+  }
+
+ protected:
+  static KGE_INLINE Vec clamp_factor(Vec square) { return 1 / sqrt(max(splat(1), square)); }
+
+  void dot_with_directions(const Tile& tile) {
+    v_dots_ = v_buffer_.reserve(tile.count, tile.block.padded() + kLanes);
+    dot_tile(tile.queries.from_column(k_), tile.count, shared_, tile.block, v_dots_);
+  }
+
+  KGE_INLINE Vec amount(int64_t i, int64_t c) const {
+    return kDynamic ? load(amounts_ + c) : -load(v_dots_[i] + c);
+  }
+
+  const Norm norm_;
+  const int64_t k_, d_, shared_;
+  Matrix v_dots_;
+
+ private:
+  StepRows arguments(const T* q, const T* e) const {
+    return kDynamic ? StepRows{{e, e + d_, q + k_}, k_, d_, {}} : StepRows{{e, q + k_}, k_, d_, {}};
+  }
+  StepRows unclamped() const { return {{rows_[0]}, k_, k_, {2, 1}}; }
+
+  KGE_INLINE const T* project(const T* q, const T* e) const {
+    if constexpr (!kDynamic) return Hyperplane::forward(arguments(q, e), rows_[0]), rows_[0];
+    Dynamic::forward(arguments(q, e), rows_[0]);
+    Rescale<true>::forward(unclamped(), rows_[1]);
+    return rows_[1];
+  }
+
+  Buffer row_buffer_, amount_buffer_, v_buffer_;
+  const Matrix rows_;
+  const T* amounts_ = nullptr;
+};
+
+// In L2, everything follows from <q, e> and <v, e>: two products forward and four backward.
+template <bool kDynamic>
+class ProjectedEuclidean final : public Projected<kDynamic, L2> {
+  using Base = Projected<kDynamic, L2>;
+  using Base::d_, Base::k_, Base::norm_, Base::shared_, Base::v_dots_;
+
+ public:
+  using Base::Base;
+
+  void prepare(const Block& block) override {
+    Base::prepare(block);
+    squares_ = candidate_dots(block, shared_, 0, square_buffer_);
+  }
+
+  void score_tile(const Tile& tile) override {
+    q_dots_ = q_buffer_.reserve(tile.count, tile.block.padded() + kLanes);
+    dot_tile(tile.queries, tile.count, shared_, tile.block, q_dots_);
+    this->dot_with_directions(tile);
+    for (int64_t i = 0; i < tile.count; ++i) {
+      const Products own = products(tile.queries[i]);
+      score_expanded(*this, norm_, tile, i, [&](int64_t c) KGE_LAMBDA { return pairs(own, i, c).expansion; });
+    }
+  }
+
+  bool needs_scores() const override { return true; }
+
+  // With p = e + a v and w the pair's weight, dq = w (q - c p) and dp = m (q - l p), where m = -w c, and l is
+  // 1 or, where the clamp acts, c^2 <q, p>. Collecting the factors of q, v and e gives the lines below.
+  void backward_tile(const Tile& tile, const TileGradients& grads) override {
+    const Block& block = tile.block;
+    const Matrix totals = totals_.zeros(2, block.padded());
+    T *e_on_e = totals[0], *of_amounts = totals[1];
+    for (int64_t i = 0; i < tile.count; ++i) {
+      const T *q = tile.queries[i], *v = q + k_;
+      const Products own = products(q);
+      Vec q_on_q{}, q_on_v{}, v_on_v{};
+      for (int64_t c = 0; c < block.count; c += kLanes) {
+        const Pairs p = pairs(own, i, c);
+        const Vec w = far_weights(*this, norm_, tile, grads, i, c, p.expansion.size);
+        const Vec m = -w * p.scale, ml = p.scale < 1 ? m * p.scale * p.scale * p.with_q : m;
+        const Vec da = fma(m, own.qv, -ml * p.with_v);
+        q_on_q += w;
+        q_on_v = fma(m, p.amount, q_on_v);
+        v_on_v = fma(-ml * p.amount, p.amount, v_on_v);
+        store(e_on_e + c, load(e_on_e + c) - ml);
+        store(of_amounts + c, load(of_amounts + c) + da);
+        store(q_dots_[i] + c, m);
+        store(v_dots_[i] + c, fma(-ml, p.amount, kDynamic ? Vec{} : -da));
+      }
+      add_scaled(grads.queries[i], lane_sum(q_on_q), q, k_);
+      add_scaled(grads.queries[i], lane_sum(q_on_v), v, k_);
+      add_scaled(grads.queries[i] + k_, lane_sum(q_on_v), q, k_);
+      add_scaled(grads.queries[i] + k_, lane_sum(v_on_v), v, k_);
+    }
+    dot_tile_backward(tile, grads, 0, shared_, q_dots_);
+    dot_tile_backward(tile, grads, k_, shared_, v_dots_);
+    for (int64_t c = 0; grads.want_candidates && c < block.count; ++c) {
+      add_scaled(grads.candidates[c], splat(e_on_e[c]), block.rows[c], shared_);
+      if constexpr (kDynamic) {
+        add_scaled(grads.candidates[c], splat(of_amounts[c]), block.rows[c] + d_, d_);
+        add_scaled(grads.candidates[c] + d_, splat(of_amounts[c]), block.rows[c], d_);
+      }
+    }
+  }
+
+ private:
+  struct Products {
+    Vec qq, qv, vv;
+  };
+  Products products(const T* q) const { return {dot(q, q, k_), dot(q, q + k_, k_), dot(q + k_, q + k_, k_)}; }
+
+  // a, c, <p, q> and <p, v> for a vector of candidates.
+  struct Pairs {
+    Vec amount, scale, with_q, with_v;
+    Expansion expansion;
+  };
+  KGE_INLINE Pairs pairs(const Products& own, int64_t i, int64_t c) const {
+    const Vec a = this->amount(i, c), ve = load(v_dots_[i] + c),
+              with_q = fma(a, own.qv, load(q_dots_[i] + c));
+    const Vec size = fma(a * a, own.vv, load(squares_ + c)), square = fma(a + a, ve, size);
+    const Vec scale = kDynamic ? Base::clamp_factor(square) : splat(1), twice = scale * scale;
+    return {a,
+            scale,
+            with_q,
+            fma(a, own.vv, ve),
+            {fma(-2 * scale, with_q, fma(twice, square, own.qq)), fma(twice, size, own.qq)}};
+  }
+
+  Buffer square_buffer_, q_buffer_, totals_;
+  const T* squares_ = nullptr;
+  Matrix q_dots_;
+};
+
+}  // namespace kge::KGE_TARGET

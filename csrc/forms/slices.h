@@ -1,0 +1,124 @@
+// NTN's form: sum over k slices of u_k act(<q_k, e> + b_k). A query is (q_1 ... q_k, b, u).
+#pragma once
+
+#include "../activations.h"
+#include "form.h"
+
+namespace kge::KGE_TARGET {
+
+template <class Activation>
+class Slices final : public Form {
+ public:
+  Slices(Activation activation, int64_t k, int64_t d)
+      : act_(activation), k_(k), d_(d), b_(k * d), u_(b_ + k) {}
+
+  T score(const T* q, const T* e) override {
+    Vec sum{};
+    along(k_, [&](auto at) KGE_LAMBDA { sum = fma(at.load(q + u_), act_(inputs(at, q, e)), sum); });
+    return lane_sum(sum)[0];
+  }
+
+  void backward(const T* q, const T* e, T g, T* dq, T* de) override {
+    along(k_, [&](auto at) KGE_LAMBDA {
+      const Vec x = inputs(at, q, e), y = act_(x), dx = g * at.load(q + u_) * act_.slope(x, y);
+      at.add(dq + u_, g * y);
+      at.add(dq + b_, dx);
+      in_groups(at.count, [&](int first, auto N) KGE_LAMBDA {
+        const int64_t offset = (at.at + first) * d_, d = d_;
+        Vec factors[N];
+        unroll<N>([&](auto s) KGE_LAMBDA { factors[s] = splat(dx[first + s]); });
+        along(d, [&](auto j) KGE_LAMBDA {
+          const Vec element = j.load(e);
+          Vec sum = j.load(de);
+          unroll<N>([&](auto s) KGE_LAMBDA {
+            sum = fma(factors[s], j.load(q + offset + s * d), sum);
+            j.store(dq + offset + s * d, fma(factors[s], element, j.load(dq + offset + s * d)));
+          });
+          j.store(de, sum);
+        });
+      });
+    });
+  }
+
+  void score_tile(const Tile& tile) override {
+    const Block& block = tile.block;
+    // Row i k + s holds slice s of query i. The product's rows are whichever there are more of.
+    dots_ = buffer_.reserve(tile.count * k_, block.padded() + kLanes);
+    if (tile.count < k_) {
+      for (int64_t i = 0; i < tile.count; ++i)
+        dot_tile({tile.queries[i], d_}, k_, d_, block, dots_.from_row(i * k_));
+    } else {
+      for (int64_t s = 0; s < k_; ++s)
+        dot_tile(tile.queries.from_column(s * d_), tile.count, d_, block, slice(s));
+    }
+    for (int64_t i = 0; i < tile.count; ++i) {
+      const T* q = tile.queries[i];
+      for (int64_t c = 0; c < block.count; c += kPanel) {
+        Vec sums[kTileVectors] = {};
+        for (int64_t s = 0; s < k_; ++s) {
+          const T* dots = dots_[i * k_ + s] + c;
+          unroll<kTileVectors>([&](auto n) KGE_LAMBDA {
+            sums[n] = fma(splat(q[u_ + s]), act_(load(dots + n * kLanes) + q[b_ + s]), sums[n]);
+          });
+        }
+        unroll<kTileVectors>([&](auto n) KGE_LAMBDA { store(tile.scores[i] + c + n * kLanes, sums[n]); });
+      }
+    }
+  }
+
+  bool needs_scores() const override { return true; }
+
+  void backward_tile(const Tile& tile, const TileGradients& grads) override {
+    for (int64_t i = 0; i < tile.count; ++i) {
+      const T* g = grads.scores[i];
+      for (int64_t s = 0; s < k_; ++s) {
+        const T b = tile.queries[i][b_ + s], u = tile.queries[i][u_ + s];
+        T* dots = dots_[i * k_ + s];
+        Vec db{}, du{};
+        for (int64_t c = 0; c < tile.block.count; c += kLanes) {
+          const Vec x = load(dots + c) + b, y = act_(x), dx = load(g + c) * u * act_.slope(x, y);
+          du = fma(load(g + c), y, du);
+          db += dx;
+          store(dots + c, dx);
+        }
+        grads.queries[i][b_ + s] += lane_sum(db)[0];
+        grads.queries[i][u_ + s] += lane_sum(du)[0];
+      }
+    }
+    for (int64_t s = 0; s < k_; ++s) dot_tile_backward(tile, grads, s * d_, d_, slice(s));
+  }
+
+ private:
+  Matrix slice(int64_t s) const { return {dots_[s], dots_.stride * k_}; }
+
+  // A few slices share each load of e.
+  template <class F>
+  static KGE_INLINE void in_groups(int count, const F& f) {
+    int first = 0;
+    constexpr int kGroup = std::min(4, kLanes);
+    for (; first + kGroup <= count; first += kGroup) f(first, std::integral_constant<int, kGroup>());
+    for (; first < count; ++first) f(first, std::integral_constant<int, 1>());
+  }
+
+  // <q_s, e> + b_s, with one slice in each lane.
+  template <class At>
+  KGE_INLINE Vec inputs(At at, const T* q, const T* e) const {
+    Vec dots{};
+    in_groups(at.count, [&](int first, auto N) KGE_LAMBDA {
+      const T* rows = q + (at.at + first) * d_;
+      Vec sums[N] = {};
+      along(d_, [&](auto j) KGE_LAMBDA {
+        unroll<N>([&](auto s) KGE_LAMBDA { sums[s] = fma(j.load(rows + s * d_), j.load(e), sums[s]); });
+      });
+      unroll<N>([&](auto s) KGE_LAMBDA { dots = first_lanes(first + s) ? dots : lane_sum(sums[s]); });
+    });
+    return dots + at.load(q + b_);
+  }
+
+  const Activation act_;
+  const int64_t k_, d_, b_, u_;
+  Buffer buffer_;
+  Matrix dots_;
+};
+
+}  // namespace kge::KGE_TARGET

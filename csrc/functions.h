@@ -1,0 +1,100 @@
+// Elementary functions of vectors. float32 has polynomials, good to a few units in the last place, that
+// inline into the kernels' loops; float64 is there to check gradients, and calls the C library.
+#pragma once
+
+#include "simd.h"
+
+namespace kge::KGE_TARGET {
+
+constexpr int kMantissaBits = std::numeric_limits<T>::digits - 1;
+constexpr Int kExponentBias = std::numeric_limits<T>::max_exponent - 1;
+constexpr Int kMantissaMask = (Int{1} << kMantissaBits) - 1;
+constexpr T kLn2 = 0.6931471805599453;
+
+#if KGE_DOUBLE
+
+KGE_INLINE Vec exp(Vec x) {
+  return each_lane(x, [](T v) { return std::exp(v); });
+}
+KGE_INLINE Vec log(Vec x) {
+  return each_lane(x, [](T v) { return std::log(v); });
+}
+KGE_INLINE Vec tanh(Vec x) {
+  return each_lane(x, [](T v) { return std::tanh(v); });
+}
+KGE_INLINE Vec normal_cdf(Vec x) {
+  return each_lane(x, [](T v) { return 0.5 * std::erfc(-v * std::sqrt(0.5)); });
+}
+
+#else
+
+template <class... Rest>
+KGE_INLINE Vec polynomial(Vec x, T first, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) {
+    return splat(first);
+  } else {
+    return fma(polynomial(x, rest...), x, splat(first));
+  }
+}
+
+// exp(x) = scale (1 + excess), with scale a power of two. Needs -88 <= x <= 88.3.
+struct Exponential {
+  Vec scale, excess;
+
+  KGE_INLINE explicit Exponential(Vec x) {
+    // Adding this rounds to an integer n, and leaves n + 127 in the low bits.
+    const Vec magic = splat(12582912.f + 127.f);
+    const Vec shifted = fma(x, splat(1.44269504f), magic), n = shifted - magic;
+    const Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
+    typedef uint32_t Bits __attribute__((vector_size(kVectorBytes)));
+    scale = (Vec)((Bits)shifted << kMantissaBits);
+    excess = fma(r * r,
+                 polynomial(r, 0.499999982f, 0.166665435f, 0.0416672004f, 0.0083665384f, 0.00138825183f), r);
+  }
+};
+
+// Results below the smallest normal number are zero, which spares the slow subnormal arithmetic.
+KGE_INLINE Vec exp(Vec x) {
+  const Exponential e(min(splat(88.3f), max(splat(-88.f), x)));
+  return x > 88.3f ? splat(kInfinity) : fma(e.scale, e.excess, e.scale);
+}
+
+// From exp(2x) - 1, which does not cancel near zero.
+KGE_INLINE Vec tanh(Vec x) {
+  const Exponential e(min(splat(20.f), max(splat(-20.f), x + x)));
+  const Vec above_one = fma(e.scale, e.excess, e.scale - 1);
+  return above_one / (above_one + 2);
+}
+
+// For x >= 0. With x = 2^n m and m near 1, log m = 2 artanh((m - 1) / (m + 1)).
+KGE_INLINE Vec log(Vec x) {
+  const Mask root_half = (Mask)splat(0.70710678f), offset = ((Mask)x & INT32_MAX) - root_half;
+  const Vec n = __builtin_convertvector(offset >> kMantissaBits, Vec);
+  const Vec m = (Vec)((offset & kMantissaMask) + root_half), s = (m - 1) / (m + 1);
+  const Vec result = fma(n, splat(kLn2), s * polynomial(s * s, 2.f, 2.f / 3, 2.f / 5, 2.f / 7, 2.f / 9));
+  return x == 0 ? splat(-kInfinity) : x < kInfinity ? result : x;
+}
+
+// The tail beyond |x| is exp(-x^2 / 2) times a polynomial, fitted in t = 1 / (1 + 0.3 |x|).
+KGE_INLINE Vec normal_cdf(Vec x) {
+  const Vec t = 1 / fma(abs(x), splat(0.3f), splat(1));
+  const Vec tail = exp(-0.5f * x * x) * t *
+                   polynomial(t, 0.123719809f, 0.0803481838f, 0.268923956f, -0.259559151f, 0.474904745f,
+                              -0.220692707f, 0.0323551529f);
+  return x < 0 ? tail : 1 - tail;
+}
+
+#endif
+
+KGE_INLINE Vec sigmoid(Vec x) { return 1 / (1 + exp(-x)); }
+
+// For x >= 0 and p > 0.
+KGE_INLINE Vec pow(Vec x, T p) { return exp(p * log(x)); }
+
+// log(1 + x), corrected for the rounding of the sum.
+KGE_INLINE Vec log1p(Vec x) {
+  const Vec sum = 1 + x;
+  return log(sum) + (x - (sum - 1)) / sum;
+}
+
+}  // namespace kge::KGE_TARGET

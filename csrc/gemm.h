@@ -1,0 +1,99 @@
+// The one matrix product, and the transposed panels that it streams.
+//
+// A tile of the result stays in registers: each step loads a few vectors of b and broadcasts a few values of
+// a. Every element is summed over k in order, whatever tile it falls in.
+#pragma once
+
+#include "tables.h"
+
+namespace kge::KGE_TARGET {
+
+constexpr int kTileRows = 6, kTileVectors = kRegisters / 8;
+constexpr int kPanel = kTileVectors * kLanes;
+
+// The left factor, whose element (i, k) is rows[i][k step].
+struct Left {
+  Matrix rows;
+  int64_t step = 1;
+};
+inline Left transposed(Matrix m) { return {{m.data, 1}, m.stride}; }
+
+enum class Write { kAssign, kAdd };
+
+template <int M, int N, bool kPartial>
+void gemm_tile(int64_t depth, const Left& a, Matrix b, Matrix c, int last_lanes, Write write) {
+  const auto get = [&](const T* row, auto n) KGE_LAMBDA {
+    return kPartial && n == N - 1 ? load(row + n * kLanes, last_lanes) : load(row + n * kLanes);
+  };
+  const T* left[M];
+  unroll<M>([&](auto m) KGE_LAMBDA { left[m] = a.rows[m]; });
+  Vec sums[M][N] = {};
+  const T* right = b.data;
+  for (int64_t at = 0, step = a.step, k = depth; k > 0; --k, at += step, right += b.stride) {
+    Vec columns[N];
+    unroll<N>([&](auto n) KGE_LAMBDA { columns[n] = get(right, n); });
+    unroll<M>([&](auto m) KGE_LAMBDA {
+      const Vec value = splat(left[m][at]);
+      unroll<N>([&](auto n) KGE_LAMBDA { sums[m][n] = fma(value, columns[n], sums[m][n]); });
+    });
+  }
+  unroll<M>([&](auto m) KGE_LAMBDA {
+    T* row = c[m];
+    unroll<N>([&](auto n) KGE_LAMBDA {
+      const Vec value = write == Write::kAdd ? sums[m][n] + get(row, n) : sums[m][n];
+      kPartial&& n == N - 1 ? store(row + n * kLanes, value, last_lanes) : store(row + n * kLanes, value);
+    });
+  });
+}
+
+// c (rows x columns) = or += a (rows x depth) b (depth x columns). The rows of b are evenly spaced.
+inline void gemm(int64_t rows, int64_t columns, int64_t depth, const Left& a, Matrix b, Matrix c,
+                 Write write) {
+  // Tiles of nearly equal size, since a narrow last one would run far below the peak.
+  int64_t vectors = ceil_div(columns, kLanes);
+  for (int64_t j = 0, strips = ceil_div(vectors, kTileVectors); strips > 0; --strips) {
+    const int64_t n = ceil_div(vectors, strips);
+    const int last_lanes = static_cast<int>(std::min<int64_t>(kLanes, columns - j - (n - 1) * kLanes));
+    for (int64_t i = 0; i < rows;) {
+      const int64_t left = rows - i, m = left >= 2 * kTileRows ? kTileRows
+                                         : left > kTileRows    ? left / 2
+                                                               : left;
+      with_constant<kTileRows>(m, [&](auto M) KGE_LAMBDA {
+        with_constant<kTileVectors>(n, [&](auto N) KGE_LAMBDA {
+          const auto tile = last_lanes == kLanes ? gemm_tile<M, N, false> : gemm_tile<M, N, true>;
+          tile(depth, {a.rows.from_row(i), a.step}, b.from_column(j), c.from_row(i).from_column(j),
+               last_lanes, write);
+        });
+      });
+      i += m;
+    }
+    j += n * kLanes;
+    vectors -= n;
+  }
+}
+
+// Transposes `count` rows into panels of kPanel: element j of row i goes to lane i % kPanel of the panel's
+// line j. A panel has `depth` lines, of which this fills `width`. Lanes past the last row repeat it.
+inline void pack(Matrix rows, int64_t count, int64_t width, T* panels, int64_t depth) {
+  for (int64_t first = 0; first < round_up(count, kPanel); first += kLanes) {
+    T* to = panels + first / kPanel * depth * kPanel + first % kPanel;
+    const T* from[kLanes];
+    for (int i = 0; i < kLanes; ++i) from[i] = rows[std::min(first + i, count - 1)];
+    // Reading many rows at once hides their order from the hardware's prefetcher.
+    uintptr_t ahead = reinterpret_cast<uintptr_t>(from[0]) + kPanel * rows.stride * sizeof(T);
+    along(width, [&](auto at) KGE_LAMBDA {
+      Vec square[kLanes];
+      unroll<kLanes>([&](auto i) KGE_LAMBDA { square[i] = at.load(from[i]); });
+      unroll<ceil_div(kLanes * kVectorBytes, kCacheLine)>([&](auto line) KGE_LAMBDA {
+        __builtin_prefetch(reinterpret_cast<const void*>(ahead + line * kCacheLine), 0, 2);
+      });
+      ahead += at.count * kLanes * sizeof(T);
+      transpose(square);
+      unroll<kLanes>([&](auto j) KGE_LAMBDA {
+        if (j < at.count) store(to + (at.at + j) * kPanel, square[j]);
+      });
+    });
+  }
+}
+
+}  // namespace kge::KGE_TARGET

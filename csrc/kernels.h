@@ -1,0 +1,92 @@
+// What the binding layer and the kernels share: raw pointers, shapes and a table of entry points.
+// The ops' docstrings in kge_kernels/ops say what each kernel computes.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace kge {
+
+enum class Dtype { kFloat32, kFloat64, kBFloat16, kFloat16 };
+
+// A matrix with dense rows. Results and gradients have the compute dtype; a null one is not wanted.
+struct Table {
+  void* data = nullptr;
+  int64_t rows = 0, width = 0, stride = 0;
+  Dtype dtype = Dtype::kFloat32;
+};
+
+// Row numbers, checked against their table. Null selects every row in order.
+struct Ids {
+  const int64_t* data = nullptr;
+  int64_t operator[](int64_t i) const { return data ? data[i] : i; }
+};
+
+struct Operand {
+  Table table;
+  Ids ids;
+  Table grad;
+};
+
+struct FormSpec {
+  std::string name, variant;
+  double parameter;
+  bool query_bias, candidate_bias;
+  Operand weights;
+};
+
+struct FoldArgs {
+  std::vector<Operand> operands;
+  std::string program;
+};
+
+struct PairedArgs {
+  FoldArgs fold;
+  std::vector<Operand> candidates;  // They share their ids.
+  FormSpec form;
+};
+
+struct SweepArgs {
+  Operand queries;
+  std::vector<Operand> candidates;
+  int64_t count;  // of candidates
+  FormSpec form;
+};
+
+// Query b owns members[spans[2 b] : spans[2 b + 1]]. Null spans are empty.
+struct Sets {
+  const int64_t* spans = nullptr;
+  const int64_t* members = nullptr;
+};
+
+struct LossSpec {
+  Sets positives;
+  bool softmax;
+  double on, off;
+};
+
+struct Kernels {
+  void (*fold)(const FoldArgs&, const Table& out);
+  void (*fold_backward)(const FoldArgs&, const Table& grad);
+  void (*paired)(const PairedArgs&, const Table& out);
+  void (*paired_backward)(const PairedArgs&, const Table& grad);
+  void (*relation_matmul)(const Operand& x, const Operand& matrices, int64_t slices, bool transpose,
+                          const Table& out);
+  void (*relation_outer)(const Operand& x, const Operand& y, Ids relations, int64_t rows, int64_t slices,
+                         const Table& out);
+  void (*sweep)(const SweepArgs&, const Table& out);
+  void (*sweep_backward)(const SweepArgs&, const Table& grad);
+  // These two return whether a score was NaN.
+  bool (*sweep_rank)(const SweepArgs&, Ids targets, Sets excluded, int64_t competitors, int64_t* counts);
+  bool (*sweep_topk)(const SweepArgs&, Sets excluded, const void* floor, const Table& values, int64_t* ids);
+  void (*sweep_loss)(const SweepArgs&, const LossSpec&, void* losses, void* normalizers);
+  void (*sweep_loss_backward)(const SweepArgs&, const LossSpec&, const void* grad, const void* normalizers);
+  double (*fma_peak)();
+};
+
+// Torch's thread pool, which the binding layer lends to the kernels.
+int thread_count();
+void run_workers(int workers, void (*work)(int worker, const void* context), const void* context);
+
+}  // namespace kge

@@ -1,0 +1,109 @@
+// The sweep's reductions that train: softmax and sigmoid cross-entropy against sparse positives.
+#pragma once
+
+#include "functions.h"
+#include "sets.h"
+#include "sweep.h"
+
+namespace kge::KGE_TARGET {
+
+// One query's loss over some of the candidates: shift + log(exponentials) + rest for softmax, else rest.
+// Blocks are summed in double precision, where large scores cancel without harm.
+struct PartialLoss {
+  double shift = -std::numeric_limits<double>::infinity(), exponentials = 0, rest = 0;
+
+  void raise_shift(double to) {
+    if (to <= shift) return;
+    exponentials *= std::exp(shift - to);
+    shift = to;
+  }
+
+  void merge(PartialLoss other) {
+    raise_shift(other.shift);
+    other.raise_shift(shift);
+    exponentials += other.exponentials;
+    rest += other.rest;
+  }
+
+  KGE_INLINE void add_softmax(const T* scores, int64_t count, double off) {
+    Vec largest = splat(std::numeric_limits<T>::lowest());
+    along(count, [&](auto at) KGE_LAMBDA { largest = at.keep(max(at.load(scores), largest), largest); });
+    raise_shift(across_lanes(largest, [](Vec a, Vec b) KGE_LAMBDA { return max(a, b); })[0]);
+    const T top = shift;
+    Vec sum{}, below{};
+    along(count, [&](auto at) KGE_LAMBDA {
+      const Vec x = at.load(scores) - top;
+      sum = at.keep(sum + exp(x), sum);
+      below = at.keep(below + x, below);
+    });
+    exponentials += lane_sum(sum)[0];
+    if (off != 0) rest -= off * (lane_sum(below)[0] + count * shift);
+  }
+
+  // softplus(s) = max(s, 0) + log(1 + exp(-|s|)). The logarithms of a lane become one, of a product, which is
+  // kept less one so that tiny terms survive.
+  KGE_INLINE void add_sigmoid(const T* scores, int64_t count, double off) {
+    Vec linear{}, excess{};
+    along(count, [&](auto at) KGE_LAMBDA {
+      const Vec s = at.load(scores), small = exp(-abs(s));
+      linear += fma(splat(-off), s, max(Vec{}, s));
+      excess = at.keep(excess + fma(excess, small, small), excess);
+    });
+    rest += lane_sum(linear + log1p(excess))[0];
+  }
+};
+
+inline void sweep_loss(const SweepArgs& args, const LossSpec& loss, void* losses, void* normalizers) {
+  const int64_t queries = args.queries.table.rows;
+  const int workers = sweep_workers(args, args.count);
+  std::vector<PartialLoss> partials(workers * queries);
+  in_parallel(workers, [&](int worker) {
+    const Range range = share(args.count, worker, workers, kPanel);
+    SetCursors cursors(loss.positives, queries, range.begin);
+    sweep_range(args, range, [&](int64_t b, const Block& block, T* scores) {
+      PartialLoss& partial = partials[worker * queries + b];
+      if (loss.softmax) {
+        partial.add_softmax(scores, block.count, loss.off);
+        cursors.in_block(b, block, [&](int64_t c) { partial.rest -= (loss.on - loss.off) * scores[c]; });
+        return;
+      }
+      // A positive's large linear terms cancel here, and it goes on as the negative -|s|.
+      cursors.in_block(b, block, [&](int64_t c) {
+        const double s = scores[c];
+        partial.rest += std::max(s, 0.0) - loss.on * s - loss.off * std::abs(s);
+        scores[c] = -std::abs(scores[c]);
+      });
+      partial.add_sigmoid(scores, block.count, loss.off);
+    });
+  });
+  for (int64_t b = 0; b < queries; ++b) {
+    PartialLoss all = partials[b];
+    for (int worker = 1; worker < workers; ++worker) all.merge(partials[worker * queries + b]);
+    static_cast<T*>(losses)[b] = loss.softmax ? all.shift + all.rest + std::log(all.exponentials) : all.rest;
+    static_cast<T*>(normalizers)[2 * b] = loss.softmax ? all.shift : 0;
+    static_cast<T*>(normalizers)[2 * b + 1] = all.exponentials;
+  }
+}
+
+// The gradient of a score is its probability less its label.
+inline void sweep_loss_backward(const SweepArgs& args, const LossSpec& loss, const void* grad,
+                                const void* normalizers) {
+  sweep_gradients(args, true, [&](Range range) {
+    return [&, cursors = SetCursors(loss.positives, args.queries.table.rows, range.begin)](
+               int64_t b, const Block& block, const T* scores, T* out) mutable {
+      const T g = static_cast<const T*>(grad)[b], *normalizer = static_cast<const T*>(normalizers) + 2 * b;
+      const Vec label = splat(-g * loss.off);
+      if (loss.softmax) {
+        const Vec shift = splat(normalizer[0]), scale = splat(g / normalizer[1]);
+        along(block.count,
+              [&](auto at) KGE_LAMBDA { at.store(out, fma(scale, exp(at.load(scores) - shift), label)); });
+      } else {
+        along(block.count,
+              [&](auto at) KGE_LAMBDA { at.store(out, fma(splat(g), sigmoid(at.load(scores)), label)); });
+      }
+      cursors.in_block(b, block, [&](int64_t c) { out[c] -= g * static_cast<T>(loss.on - loss.off); });
+    };
+  });
+}
+
+}  // namespace kge::KGE_TARGET

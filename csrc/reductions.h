@@ -1,0 +1,166 @@
+// The sweep's reductions that select: filtered ranks and top-k.
+#pragma once
+
+#include "sets.h"
+#include "sweep.h"
+
+namespace kge::KGE_TARGET {
+
+// Each query's score of its target, from the same tiles as all other scores, so that equal rows tie exactly.
+inline std::vector<T> target_scores(const SweepArgs& args, Ids targets) {
+  const Table& queries = args.queries.table;
+  std::vector<T> scores(queries.rows);
+  if (args.candidates.empty()) {
+    for (int64_t b = 0; b < queries.rows; ++b) scores[b] = matrix(queries)[b][targets[b]];
+    return scores;
+  }
+  const int workers = workers_for(ceil_div(queries.rows, kPanel),
+                                  queries.rows * kPanel * pair_cost(args.form, queries.width));
+  in_parallel(workers, [&](int worker) {
+    Sweeper sweeper(args);
+    const Range own = share(queries.rows, worker, workers, kPanel);
+    for (int64_t b = own.begin; b < own.end; b += kPanel) {
+      const int64_t count = std::min<int64_t>(kPanel, own.end - b);
+      sweeper.load(targets, b, count);
+      const Tile tile = sweeper.tile(b, count);
+      sweeper.form->score_tile(tile);
+      for (int64_t i = 0; i < count; ++i) scores[b + i] = tile.scores[i][i];
+    }
+  });
+  return scores;
+}
+
+inline bool sweep_rank(const SweepArgs& args, Ids targets, Sets excluded, int64_t competitors,
+                       int64_t* counts) {
+  const int64_t queries = args.queries.table.rows;
+  const std::vector<T> thresholds = target_scores(args, targets);
+  const int workers = sweep_workers(args, competitors);
+  struct Tally {
+    int64_t above = 0, tied = 0;
+  };
+  std::vector<Tally> tallies(workers * queries);
+  std::atomic<bool> any_nan = std::any_of(thresholds.begin(), thresholds.end(), [](T x) { return x != x; });
+
+  in_parallel(workers, [&](int worker) {
+    const Range range = share(competitors, worker, workers, kPanel);
+    SetCursors cursors(excluded, queries, range.begin);
+    Mask nans{};
+    sweep_range(args, range, [&](int64_t b, const Block& block, const T* scores) KGE_LAMBDA {
+      // Count all, then take back the few that are filtered. Ties are counted in the upper half of a lane.
+      const T threshold = thresholds[b];
+      Mask lanes{};
+      along(block.count, [&](auto at) KGE_LAMBDA {
+        const Vec s = at.load(scores), valid = at.keep(s, splat(std::numeric_limits<T>::quiet_NaN()));
+        lanes = valid > threshold ? lanes + 1 : lanes;
+        lanes = valid == threshold ? lanes + (1 << 16) : lanes;
+        nans = s != s ? Mask{} + 1 : nans;
+      });
+      const Int both = lane_sum(lanes)[0];
+      Tally& tally = tallies[worker * queries + b];
+      tally.above += both & 0xffff;
+      tally.tied += both >> 16;
+      const auto take_back = [&](int64_t c) {
+        tally.above -= scores[c] > threshold;
+        tally.tied -= scores[c] == threshold;
+      };
+      const int64_t target = targets[b] - block.first;
+      if (target >= 0 && target < block.count) take_back(target);
+      cursors.in_block(b, block, [&](int64_t c) {
+        if (c != target) take_back(c);
+      });
+    });
+    if (lane_sum(nans)[0]) any_nan = true;
+  });
+
+  std::fill_n(counts, 2 * queries, 0);
+  for (int worker = 0; worker < workers; ++worker) {
+    for (int64_t b = 0; b < queries; ++b) {
+      counts[2 * b] += tallies[worker * queries + b].above;
+      counts[2 * b + 1] += tallies[worker * queries + b].tied;
+    }
+  }
+  return any_nan;
+}
+
+// The k best candidates offered so far, in a heap with the worst on top.
+class Best {
+ public:
+  struct Entry {
+    T score;
+    int64_t id;
+    bool operator<(const Entry& other) const {
+      return score > other.score || (score == other.score && id < other.id);
+    }
+  };
+
+  Best(Entry* storage, int64_t k, T floor) : entries(storage), bar(k ? floor : kInfinity), k_(k) {}
+
+  // Ids must ascend, so that a later tie loses.
+  KGE_INLINE bool admits(T score) const { return size < k_ || (k_ > 0 && score > entries[0].score); }
+
+  void add(Entry entry) {
+    if (size == k_) std::pop_heap(entries, entries + size--);
+    entries[size++] = entry;
+    std::push_heap(entries, entries + size);
+    if (size == k_) bar = entries[0].score;
+  }
+
+  Entry* entries;
+  int64_t size = 0;
+  // No lower score is admitted.
+  T bar;
+
+ private:
+  int64_t k_;
+};
+
+inline bool sweep_topk(const SweepArgs& args, Sets excluded, const void* floor, const Table& values,
+                       int64_t* ids) {
+  const int64_t queries = values.rows, k = values.width;
+  const int workers = sweep_workers(args, args.count);
+  std::vector<std::vector<Best>> best(workers);
+  std::vector<std::unique_ptr<Best::Entry[]>> storage(workers);
+  std::atomic<bool> any_nan = false;
+
+  in_parallel(workers, [&](int worker) {
+    const Range range = share(args.count, worker, workers, kPanel);
+    const int64_t kept = std::min(k, range.size());
+    storage[worker].reset(new Best::Entry[queries * kept]);
+    for (int64_t b = 0; b < queries; ++b) {
+      best[worker].emplace_back(storage[worker].get() + b * kept, kept,
+                                floor ? *static_cast<const T*>(floor) : -kInfinity);
+    }
+    sweep_range(args, range, [&](int64_t b, const Block& block, const T* scores) KGE_LAMBDA {
+      Best& own = best[worker][b];
+      for (int64_t c = 0; c < block.count; c += kLanes) {
+        for_candidates(lanes_not_below(load(scores + c), splat(own.bar)), c, block.count, [&](int64_t at) {
+          if (scores[at] != scores[at]) {
+            any_nan = true;
+          } else if (own.admits(scores[at]) && !contains(excluded, b, block.first + at)) {
+            own.add({scores[at], block.first + at});
+          }
+        });
+      }
+    });
+  });
+
+  const int mergers = workers_for(queries, 200.0 * queries * k * workers);
+  in_parallel(mergers, [&](int merger) {
+    std::vector<Best::Entry> all;
+    const Range own = share(queries, merger, mergers);
+    for (int64_t b = own.begin; b < own.end; ++b) {
+      all.clear();
+      for (const std::vector<Best>& part : best)
+        all.insert(all.end(), part[b].entries, part[b].entries + part[b].size);
+      std::sort(all.begin(), all.end());
+      all.resize(k, {-kInfinity, -1});
+      for (int64_t i = 0; i < k; ++i) {
+        matrix(values)[b][i] = all[i].score;
+        ids[b * k + i] = all[i].id;
+      }
+    }
+  });
+  return any_nan;
+}
+
+}  // namespace kge::KGE_TARGET

@@ -1,0 +1,187 @@
+// The steps of a fold, each on whole rows: see kge_kernels/reference/forms.py for their formulas.
+#pragma once
+
+#include "norms.h"
+
+namespace kge::KGE_TARGET {
+
+struct StepRows {
+  const T* in[3];
+  // The widths of the result and of the first argument.
+  int64_t width, first_width;
+  double scalars[2];
+};
+
+struct Step {
+  const char* name;
+  int arity;
+  void (*forward)(const StepRows&, T* out);
+  // Writes, not adds, the arguments' gradients.
+  void (*backward)(const StepRows&, const T* grad, T* const* to);
+};
+
+// A step that treats each element on its own. Op::backward returns the arguments' gradients.
+template <class X, class Op>
+struct Unary {
+  static void forward(const StepRows& rows, T* out) {
+    const T* a = rows.in[0];
+    along<X>(rows.width, [&](auto at) KGE_LAMBDA { at.store(out, Op::forward(at.load(a))); });
+  }
+  static void backward(const StepRows& rows, const T* grad, T* const* to) {
+    const T* a = rows.in[0];
+    T* da = to[0];
+    along<X>(rows.width, [&](auto at) KGE_LAMBDA { at.store(da, Op::backward(at.load(a), at.load(grad))); });
+  }
+};
+
+template <class X, class Op>
+struct Binary {
+  static void forward(const StepRows& rows, T* out) {
+    const T *a = rows.in[0], *b = rows.in[1];
+    along<X>(rows.width, [&](auto at) KGE_LAMBDA { at.store(out, Op::forward(at.load(a), at.load(b))); });
+  }
+  static void backward(const StepRows& rows, const T* grad, T* const* to) {
+    const T *a = rows.in[0], *b = rows.in[1];
+    T *da = to[0], *db = to[1];
+    along<X>(rows.width, [&](auto at) KGE_LAMBDA {
+      const auto grads = Op::backward(at.load(a), at.load(b), at.load(grad));
+      at.store(da, grads.first);
+      at.store(db, grads.second);
+    });
+  }
+};
+
+template <class X>
+struct Two {
+  X first, second;
+};
+
+struct Add {
+  static KGE_INLINE Vec forward(Vec a, Vec b) { return a + b; }
+  static KGE_INLINE Two<Vec> backward(Vec, Vec, Vec g) { return {g, g}; }
+};
+
+struct Subtract {
+  static KGE_INLINE Vec forward(Vec a, Vec b) { return a - b; }
+  static KGE_INLINE Two<Vec> backward(Vec, Vec, Vec g) { return {g, -g}; }
+};
+
+template <class X>
+struct Multiply {
+  static KGE_INLINE X forward(X a, X b) { return a * b; }
+  static KGE_INLINE Two<X> backward(X a, X b, X g) { return {g * conj(b), g * conj(a)}; }
+};
+
+struct Conjugate {
+  static KGE_INLINE Complex forward(Complex a) { return conj(a); }
+  static KGE_INLINE Complex backward(Complex, Complex g) { return conj(g); }
+};
+
+struct Unit {
+  static KGE_INLINE Complex forward(Complex a) {
+    const Vec modulus = abs(a);
+    const Complex unit = (1 / modulus) * a;
+    return {modulus == 0 ? splat(1) : unit.re, modulus == 0 ? Vec{} : unit.im};
+  }
+  // Only the part of g along the circle counts.
+  static KGE_INLINE Complex backward(Complex a, Complex g) {
+    const Vec modulus = abs(a), inverse = modulus == 0 ? Vec{} : 1 / modulus;
+    const Complex tangent{-a.im * inverse, a.re * inverse};
+    return (fma(g.re, tangent.re, g.im * tangent.im) * inverse) * tangent;
+  }
+};
+
+struct Precision {
+  static KGE_INLINE Vec forward(Vec variance) { return 1 / max(splat(kEpsilon), variance); }
+  static KGE_INLINE Vec backward(Vec variance, Vec g) {
+    return variance < kEpsilon ? Vec{} : -g / variance / variance;
+  }
+};
+
+// x size / max(norm(x), floor)
+template <bool kClamp>
+struct Rescale {
+  template <class F>
+  static KGE_INLINE void with_settings(const StepRows& rows, const F& f) {
+    const auto element = [&](auto at) KGE_LAMBDA { return at.load(rows.in[0]); };
+    const auto run = [&](auto norm) KGE_LAMBDA {
+      const T length = -norm_score<Vec>(norm, rows.width, element)[0],
+              floor = kClamp ? rows.scalars[1] : 1e-12;
+      f(norm, element, length, floor, splat((kClamp ? floor : 1) / std::max(length, floor)));
+    };
+    if constexpr (kClamp) return with_norm(rows.scalars[0], false, run);
+    run(L2{{}, false});
+  }
+
+  static void forward(const StepRows& rows, T* out) {
+    with_settings(rows, [&](auto, auto element, T, T, Vec scale) KGE_LAMBDA {
+      along(rows.width, [&](auto at) KGE_LAMBDA { at.store(out, scale * element(at)); });
+    });
+  }
+
+  static void backward(const StepRows& rows, const T* grad, T* const* to) {
+    with_settings(rows, [&](auto norm, auto element, T length, T floor, Vec scale) KGE_LAMBDA {
+      const Vec through_norm = length < floor ? Vec{} : scale * dot(grad, rows.in[0], rows.width) / length;
+      norm_backward<Vec>(norm, rows.width, through_norm, element,
+                         [&](auto at, Vec dx) KGE_LAMBDA { at.store(to[0], fma(scale, at.load(grad), dx)); });
+    });
+  }
+};
+
+// x - <x, w> w
+struct Hyperplane {
+  static void forward(const StepRows& rows, T* out) {
+    const T *x = rows.in[0], *w = rows.in[1];
+    const Vec height = dot(x, w, rows.width);
+    along(rows.width, [&](auto at) KGE_LAMBDA { at.store(out, fma(-height, at.load(w), at.load(x))); });
+  }
+  static void backward(const StepRows& rows, const T* grad, T* const* to) {
+    const T *x = rows.in[0], *w = rows.in[1];
+    const Vec height = dot(x, w, rows.width), rise = dot(grad, w, rows.width);
+    along(rows.width, [&](auto at) KGE_LAMBDA {
+      at.store(to[0], fma(-rise, at.load(w), at.load(grad)));
+      at.store(to[1], fma(-rise, at.load(x), -height * at.load(grad)));
+    });
+  }
+};
+
+// e, cut or padded to the width of r_p, + <e, e_p> r_p
+struct Dynamic {
+  static void forward(const StepRows& rows, T* out) {
+    const T *e = rows.in[0], *r_p = rows.in[2];
+    const Vec amount = dot(e, rows.in[1], rows.first_width);
+    along(rows.width, [&](auto at) KGE_LAMBDA { at.store(out, amount * at.load(r_p)); });
+    add_row(out, e, std::min(rows.width, rows.first_width));
+  }
+  static void backward(const StepRows& rows, const T* grad, T* const* to) {
+    const T *e = rows.in[0], *e_p = rows.in[1];
+    const Vec amount = dot(e, e_p, rows.first_width), through = dot(grad, rows.in[2], rows.width);
+    along(rows.first_width, [&](auto at) KGE_LAMBDA {
+      at.store(to[0], through * at.load(e_p));
+      at.store(to[1], through * at.load(e));
+    });
+    add_row(to[0], grad, std::min(rows.width, rows.first_width));
+    along(rows.width, [&](auto at) KGE_LAMBDA { at.store(to[2], amount * at.load(grad)); });
+  }
+};
+
+template <class S>
+constexpr Step step(const char* name, int arity) {
+  return {name, arity, S::forward, S::backward};
+}
+
+constexpr Step kSteps[] = {
+    step<Binary<Vec, Add>>("add", 2),
+    step<Binary<Vec, Subtract>>("subtract", 2),
+    step<Binary<Vec, Multiply<Vec>>>("multiply", 2),
+    step<Binary<Complex, Multiply<Complex>>>("complex_multiply", 2),
+    step<Unary<Complex, Conjugate>>("conjugate", 1),
+    step<Unary<Complex, Unit>>("unit", 1),
+    step<Unary<Vec, Precision>>("precision", 1),
+    step<Rescale<false>>("normalize", 1),
+    step<Rescale<true>>("clamp_norm", 1),
+    step<Hyperplane>("hyperplane", 2),
+    step<Dynamic>("dynamic", 3),
+};
+
+}  // namespace kge::KGE_TARGET

@@ -1,0 +1,149 @@
+// The sweep: B queries against N candidates, a tile of scores at a time.
+//
+// Workers split the candidates. Each transposes a block of its share once, and runs all queries past it while
+// it sits in the second-level cache. A reduction sees each query's scores in the order of the candidates.
+#pragma once
+
+#include "forms/make_form.h"
+#include "workers.h"
+
+namespace kge::KGE_TARGET {
+
+// Reductions rely on this bound for their counters and products.
+constexpr int64_t kMaxBlock = 256;
+
+// A worker's form, and the block of candidates that it holds.
+class Sweeper {
+ public:
+  explicit Sweeper(const SweepArgs& args)
+      : candidates(args.candidates),
+        form(make_form(args.form, args.queries.table.width, candidates.width)),
+        queries_(matrix(args.queries.table)) {
+    constexpr int64_t kBlockBytes = 256 << 10;
+    const int64_t fitting = kBlockBytes / (sizeof(T) * std::max<int64_t>(1, candidates.width));
+    // A single tile of queries reads each panel once, so it may as well stay in the first-level cache.
+    const bool once = args.queries.table.rows <= kTileRows && candidates.width > 0;
+    block_size = once ? kPanel : std::clamp<int64_t>(fitting / kPanel * kPanel, kPanel, kMaxBlock);
+  }
+
+  // Takes up candidates ids[first], ..., as rows, and as panels if tiles are to be scored.
+  void load(Ids ids, int64_t first, int64_t count, bool for_scores = true) {
+    block = {first, count, candidates.width, {}, nullptr};
+    if (candidates.width == 0) return;
+    if (candidates.in_place && !ids.data) {
+      block.rows = candidates.values().from_row(first);
+    } else {
+      block.rows = rows_.reserve(count, block.width);
+      for (int64_t c = 0; c < count; ++c) candidates.read(block.rows[c], ids[first + c]);
+    }
+    if (!for_scores) return;
+    block.panels = panels_.reserve(block.padded() * block.width);
+    pack(block.rows, count, block.width, block.panels, block.width);
+    form->prepare(block);
+  }
+
+  // The extra vector keeps the rows of a tile out of one another's cache sets.
+  Tile tile(int64_t first_query, int64_t count) {
+    return {queries_.from_row(first_query), count, block, scores_.reserve(count, block.padded() + kLanes)};
+  }
+
+  const Candidates candidates;
+  const std::unique_ptr<Form> form;
+  int64_t block_size;
+  Block block;
+
+ private:
+  const Matrix queries_;
+  Buffer rows_, panels_, scores_;
+};
+
+inline int sweep_workers(const SweepArgs& args, int64_t count) {
+  const Table& queries = args.queries.table;
+  return workers_for(ceil_div(count, kPanel),
+                     (queries.rows + kTrafficCost) * count * pair_cost(args.form, queries.width));
+}
+
+// Calls consume(query, block, scores) for all queries and a range of the candidates. The scores may be
+// overwritten, and are padded with arbitrary values to whole vectors.
+template <class F>
+void sweep_range(const SweepArgs& args, Range range, const F& consume) {
+  const int64_t queries = args.queries.table.rows;
+  if (queries == 0) return;
+  Sweeper sweeper(args);
+  for (int64_t first = range.begin; first < range.end; first += sweeper.block_size) {
+    sweeper.load({}, first, std::min(sweeper.block_size, range.end - first));
+    for (int64_t b = 0; b < queries; b += kTileRows) {
+      const Tile tile = sweeper.tile(b, std::min<int64_t>(kTileRows, queries - b));
+      sweeper.form->score_tile(tile);
+      for (int64_t i = 0; i < tile.count; ++i) consume(b + i, sweeper.block, tile.scores[i]);
+    }
+  }
+}
+
+// The backward pass. For each worker, make_source(range) returns a function that writes a query's score
+// gradients for a block: source(query, block, scores, gradients). Scores exist only with `needs_scores`.
+template <class F>
+void sweep_gradients(const SweepArgs& args, bool needs_scores, const F& make_source) {
+  // Deep enough for the product that sums over queries, and still a cache-sized tile.
+  constexpr int64_t kQueries = 16 * kTileRows;
+  const Operand &queries = args.queries, &weights = args.form.weights;
+  const int workers = sweep_workers(args, args.count);
+  std::vector<Table> grads{queries.grad, weights.grad};
+  for (const Operand& part : args.candidates) grads.push_back(part.grad);
+  zero_gradients(grads);
+  if (queries.table.rows == 0) return;
+  SharedGradient query_grad(queries.grad, queries.table.rows, queries.table.width, workers);
+  SharedGradient weight_grad(weights.grad, weights.table.rows, weights.table.width, workers);
+
+  in_parallel(workers, [&](int worker) {
+    Sweeper sweeper(args);
+    Form& form = *sweeper.form;
+    const Candidates& candidates = sweeper.candidates;
+    const Range range = share(args.count, worker, workers, kPanel);
+    const bool scored = needs_scores || form.needs_scores();
+    form.set_weight_gradient(weight_grad.copy(worker));
+    auto source = make_source(range);
+    Buffer score_grads, candidate_grads;
+    for (int64_t first = range.begin; first < range.end; first += sweeper.block_size) {
+      const int64_t count = std::min(sweeper.block_size, range.end - first);
+      sweeper.load({}, first, count, scored);
+      const Matrix de = candidates.grad_in_place ? candidates.grad().from_row(first)
+                                                 : candidate_grads.zeros(count, candidates.width);
+      for (int64_t b = 0; b < queries.table.rows; b += kQueries) {
+        const Tile tile = sweeper.tile(b, std::min(kQueries, queries.table.rows - b));
+        const Matrix g = score_grads.reserve(tile.count, tile.scores.stride);
+        if (scored) form.score_tile(tile);
+        for (int64_t i = 0; i < tile.count; ++i) {
+          source(b + i, sweeper.block, tile.scores[i], g[i]);
+          std::fill(g[i] + count, g[i] + sweeper.block.padded(), T{0});
+        }
+        form.backward_tile(tile, {g, query_grad.copy(worker).from_row(b), de, queries.grad.data != nullptr,
+                                  candidates.want_grad});
+      }
+      for (int64_t c = 0; c < count && !candidates.grad_in_place; ++c)
+        candidates.add_to_grad(first + c, de[c]);
+    }
+  });
+  query_grad.add_up();
+  weight_grad.add_up();
+}
+
+inline void sweep(const SweepArgs& args, const Table& out) {
+  const int workers = sweep_workers(args, args.count);
+  in_parallel(workers, [&](int worker) {
+    sweep_range(args, share(args.count, worker, workers, kPanel),
+                [&](int64_t b, const Block& block, T* scores) {
+                  copy_row(matrix(out)[b] + block.first, scores, block.count);
+                });
+  });
+}
+
+inline void sweep_backward(const SweepArgs& args, const Table& grad) {
+  sweep_gradients(args, false, [&](Range) {
+    return [&](int64_t b, const Block& block, const T*, T* g) {
+      copy_row(g, matrix(grad)[b] + block.first, block.count);
+    };
+  });
+}
+
+}  // namespace kge::KGE_TARGET

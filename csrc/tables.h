@@ -1,0 +1,178 @@
+// Rows of tables in the compute type, and scratch memory.
+#pragma once
+
+#include <memory>
+#include <new>
+
+#include "kernels.h"
+#include "lanes.h"
+
+namespace kge::KGE_TARGET {
+
+constexpr int64_t kCacheLine = 64;
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+struct Matrix {
+  T* data = nullptr;
+  int64_t stride = 0;
+  // Optional row numbers.
+  Ids rows = {};
+
+  KGE_INLINE T* operator[](int64_t i) const { return data + rows[i] * stride; }
+  KGE_INLINE Matrix from_row(int64_t i) const {
+    return rows.data ? Matrix{data, stride, {rows.data + i}} : Matrix{data + i * stride, stride};
+  }
+  KGE_INLINE Matrix from_column(int64_t j) const { return {data + j, stride, rows}; }
+};
+
+inline Matrix matrix(const Table& table) { return {static_cast<T*>(table.data), table.stride}; }
+
+// Aligned, uninitialised memory that grows on demand, and then forgets its contents.
+class Buffer {
+ public:
+  T* reserve(int64_t size) {
+    if (size > size_) {
+      data_.reset(static_cast<T*>(::operator new(size * sizeof(T), std::align_val_t{kCacheLine})));
+      size_ = size;
+    }
+    return data_.get();
+  }
+  Matrix reserve(int64_t rows, int64_t width) {
+    const int64_t stride = round_up(width, kLanes);
+    return {reserve(rows * stride), stride};
+  }
+  Matrix zeros(int64_t rows, int64_t width) {
+    const Matrix result = reserve(rows, width);
+    std::fill_n(result.data, rows * result.stride, T{0});
+    return result;
+  }
+
+ private:
+  struct Free {
+    void operator()(T* p) const { ::operator delete(p, std::align_val_t{kCacheLine}); }
+  };
+  std::unique_ptr<T, Free> data_;
+  int64_t size_ = 0;
+};
+
+inline bool is_native(const Table& table) { return table.dtype == Dtype::kFloat32 || KGE_DOUBLE; }
+
+inline const char* address(const Table& table, int64_t row) {
+  return static_cast<const char*>(table.data) + row * table.stride * (is_native(table) ? sizeof(T) : 2);
+}
+
+// Asks for the start of a row that is needed soon; the hardware follows on from there.
+KGE_INLINE void prefetch(const Table& table, int64_t row) {
+  const int64_t bytes = std::min<int64_t>(table.width * (is_native(table) ? sizeof(T) : 2), 2048);
+  const char* start = address(table, row);
+  for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(start + at);
+}
+
+#if !KGE_DOUBLE
+typedef uint16_t Halves __attribute__((vector_size(kVectorBytes / 2)));
+
+template <Dtype kDtype>
+KGE_INLINE Vec widen(Halves halves) {
+#if defined(__AVX512F__)
+  if (kDtype == Dtype::kFloat16) return _mm512_cvtph_ps((__m256i)halves);
+  return (Vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32((__m256i)halves), 16);
+#elif defined(__AVX2__)
+  if (kDtype == Dtype::kFloat16) return _mm256_cvtph_ps((__m128i)halves);
+  return (Vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32((__m128i)halves), 16);
+#else
+  typedef uint32_t Bits __attribute__((vector_size(kVectorBytes)));
+  const Bits bits = __builtin_convertvector(halves, Bits);
+  if (kDtype == Dtype::kBFloat16) return (Vec)(bits << 16);
+  // In place as a float32, the exponent is 112 too small; the product also normalises subnormals.
+  const Bits moved = (bits & 0x7fff) << 13;
+  const Bits magnitude = (bits & 0x7c00) == 0x7c00 ? moved | 0x7f800000 : (Bits)((Vec)moved * 0x1p112f);
+  return (Vec)(magnitude | (bits & 0x8000) << 16);
+#endif
+}
+
+template <Dtype kDtype>
+void widen_row(T* to, const char* from, int64_t n) {
+  along(n, [&](auto at) KGE_LAMBDA {
+    Halves halves{};
+    std::memcpy(&halves, from + 2 * at.at, 2 * at.count);
+    at.store(to, widen<kDtype>(halves));
+  });
+}
+#endif
+
+inline void read_row(T* to, const Table& table, int64_t row) {
+  const char* from = address(table, row);
+#if !KGE_DOUBLE
+  if (table.dtype == Dtype::kBFloat16) return widen_row<Dtype::kBFloat16>(to, from, table.width);
+  if (table.dtype == Dtype::kFloat16) return widen_row<Dtype::kFloat16>(to, from, table.width);
+#endif
+  copy_row(to, reinterpret_cast<const T*>(from), table.width);
+}
+
+// A row in place where it has the compute type, else converted into `scratch`.
+KGE_INLINE const T* view_row(const Table& table, int64_t row, T* scratch) {
+  if (is_native(table)) return matrix(table)[row];
+  read_row(scratch, table, row);
+  return scratch;
+}
+
+// The same for `count` selected rows, from selection `first` on.
+inline Matrix view_rows(const Table& table, Ids ids, int64_t first, int64_t count, Buffer& scratch) {
+  if (is_native(table)) return Matrix{static_cast<T*>(table.data), table.stride, ids}.from_row(first);
+  const Matrix rows = scratch.reserve(count, table.width);
+  for (int64_t i = 0; i < count; ++i) read_row(rows[i], table, ids[first + i]);
+  return rows;
+}
+
+// The tables whose rows, concatenated, are the candidates.
+class Candidates {
+ public:
+  explicit Candidates(const std::vector<Operand>& parts) : parts_(parts) {
+    for (const Operand& part : parts) {
+      width += part.table.width;
+      want_grad |= part.grad.data != nullptr;
+    }
+    in_place = parts.size() == 1 && is_native(parts[0].table);
+    grad_in_place = parts.size() == 1 && want_grad;
+  }
+
+  void read(T* to, int64_t row) const {
+    for (const Operand& part : parts_) {
+      read_row(to, part.table, row);
+      to += part.table.width;
+    }
+  }
+
+  KGE_INLINE const T* view(int64_t row, T* scratch) const {
+    if (in_place) return values()[row];
+    read(scratch, row);
+    return scratch;
+  }
+
+  void add_to_grad(int64_t row, const T* from) const {
+    for (const Operand& part : parts_) {
+      if (part.grad.data) add_row(matrix(part.grad)[row], from, part.grad.width);
+      from += part.table.width;
+    }
+  }
+
+  KGE_INLINE void prefetch(int64_t row) const {
+    for (const Operand& part : parts_) {
+      KGE_TARGET::prefetch(part.table, row);
+      if (part.grad.data) KGE_TARGET::prefetch(part.grad, row);
+    }
+  }
+
+  Matrix values() const { return matrix(parts_[0].table); }
+  Matrix grad() const { return matrix(parts_[0].grad); }
+
+  int64_t width = 0;
+  bool want_grad = false, in_place, grad_in_place;
+
+ private:
+  const std::vector<Operand>& parts_;
+};
+
+}  // namespace kge::KGE_TARGET

@@ -1,0 +1,120 @@
+// Work split among threads. No result depends on which thread runs first, so all are repeatable.
+#pragma once
+
+#include <atomic>
+
+#include "tables.h"
+
+namespace kge::KGE_TARGET {
+
+// How many workers repay their start, for `pieces` of work with this many multiply-adds in all.
+inline int workers_for(int64_t pieces, double multiply_adds) {
+  constexpr double kWorthAThread = 2e5;
+  const double useful = std::min(static_cast<double>(pieces), multiply_adds / kWorthAThread);
+  return static_cast<int>(std::clamp<double>(useful, 1, thread_count()));
+}
+
+// What moving an element between memory and a register costs, in multiply-adds.
+constexpr double kTrafficCost = 8;
+
+template <class F>
+void in_parallel(int workers, const F& work) {
+  if (workers == 1) return work(0);
+  run_workers(workers, [](int worker, const void* f) { (*static_cast<const F*>(f))(worker); }, &work);
+}
+
+struct Range {
+  int64_t begin, end;
+  int64_t size() const { return end - begin; }
+};
+
+// A worker's share of [0, count), in whole units.
+inline Range share(int64_t count, int worker, int workers, int64_t unit = 1) {
+  const int64_t units = ceil_div(count, unit);
+  return {std::min(count, units * worker / workers * unit),
+          std::min(count, units * (worker + 1) / workers * unit)};
+}
+
+// The worker that alone adds to this row of a gradient. Runs of rows keep cache lines apart; the hash spreads
+// frequent ids, which tend to be neighbours.
+KGE_INLINE int owner(int64_t row, int workers) {
+  return static_cast<int>(uint64_t{static_cast<uint32_t>(row >> 2) * 2654435769u} * workers >> 32);
+}
+
+// Lists the positions below `count` whose row(position) this worker owns, and returns their number.
+template <class F>
+KGE_INLINE int64_t select_owned(std::vector<int64_t>& positions, int64_t count, int worker, int workers,
+                                const F& row) {
+  if (static_cast<int64_t>(positions.size()) < count) positions.resize(count);
+  int64_t found = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    positions[found] = i;
+    found += owner(row(i), workers) == worker;
+  }
+  return found;
+}
+
+// State that a worker makes on first use, and keeps from one parallel region to the next.
+template <class State>
+class PerWorker {
+ public:
+  explicit PerWorker(int workers) : states_(workers) {}
+
+  template <class... Args>
+  State& get(int worker, const Args&... args) {
+    if (!states_[worker]) states_[worker] = std::make_unique<State>(args...);
+    return *states_[worker];
+  }
+
+ private:
+  std::vector<std::unique_ptr<State>> states_;
+};
+
+inline void zero_gradient(const Table& grad) {
+  if (!grad.data) return;
+  const int workers = workers_for(grad.rows, 2.0 * grad.rows * grad.width);
+  in_parallel(workers, [&](int worker) {
+    const Range rows = share(grad.rows, worker, workers);
+    zero_row(matrix(grad)[rows.begin], rows.size() * grad.width);
+  });
+}
+
+// Zeroes each distinct gradient once.
+inline void zero_gradients(const std::vector<Table>& grads) {
+  for (size_t i = 0; i < grads.size(); ++i) {
+    const auto same = [&](const Table& other) { return other.data == grads[i].data; };
+    if (std::none_of(grads.begin(), grads.begin() + i, same)) zero_gradient(grads[i]);
+  }
+}
+
+// A gradient that all workers add to: each has a copy, and the copies are summed in order.
+class SharedGradient {
+ public:
+  SharedGradient(const Table& grad, int64_t rows, int64_t width, int workers)
+      : grad_(grad), rows_(rows), width_(width), buffers_(workers), copies_(workers) {}
+
+  Matrix copy(int worker) {
+    if (!copies_[worker].data) copies_[worker] = buffers_[worker].zeros(rows_, width_);
+    return copies_[worker];
+  }
+
+  void add_up() const {
+    if (!grad_.data) return;
+    const int workers = workers_for(rows_, kTrafficCost * rows_ * width_ * copies_.size());
+    in_parallel(workers, [&](int worker) {
+      const Range rows = share(rows_, worker, workers);
+      for (const Matrix& copy : copies_) {
+        for (int64_t i = rows.begin; copy.data && i < rows.end; ++i)
+          add_row(matrix(grad_)[i], copy[i], width_);
+      }
+    });
+  }
+
+ private:
+  Table grad_;
+  int64_t rows_, width_;
+  std::vector<Buffer> buffers_;
+  std::vector<Matrix> copies_;
+};
+
+}  // namespace kge::KGE_TARGET

@@ -1,0 +1,162 @@
+"""What ranking and top-k share: eval mode, entities encoded once, queries in chunks, and one NaN check."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from .known import Sets
+from .models import Model
+from .models.ids import check_id_tensor, columns
+from .models.modes import evaluating
+from .nn import Rows
+from .nn.query import Reduction, reduce_given
+from .ops import Form
+from .targets import Target, entity_and_relation
+
+#: Queries folded at once. A sweep costs about as much as five more queries, and a GPU needs more to fill it.
+CPU_CHUNK = 2048
+GPU_CHUNK = 8192
+#: Multiply-adds for each thread in one call of a CPU kernel, which Ctrl-C cannot stop: under a second's work.
+CALL_WORK = 1 << 35
+#: Kernels score this many queries in the lanes of a vector, so fewer would take no less time.
+LANES = 16
+#: Seconds after which a run shows its progress unasked.
+PROGRESS_DELAY = 2.0
+
+#: Gets the arguments that all sweep ops start with, and the numbers of their queries. Returns whether a
+#: score was NaN, and keeps the other results itself.
+Step = Callable[[tuple[Any, ...], Tensor], Tensor]
+
+
+def check_model(model: Model) -> None:
+    # Not isinstance, which would turn away the wrapper that torch.compile returns.
+    if not hasattr(model, "shared_candidates"):
+        raise TypeError(
+            f"model must be a kge_kernels model (kk.pykeen.convert makes one of a PyKEEN model), "
+            f"got {type(model).__module__}.{type(model).__name__}"
+        )
+
+
+def checked_batch(model: Model, name: str, batch: Tensor, kinds: str) -> Tensor:
+    check_model(model)
+    columns(name, batch, len(kinds))
+    model.check_ids(name, batch, kinds)
+    return batch.long()
+
+
+def checked_subset(model: Model, name: str, ids: Tensor | None, kind: str) -> Tensor | None:
+    """The distinct ids in increasing order, so that a lower place among them is a lower id."""
+    if ids is None:
+        return None
+    check_id_tensor(name, ids)
+    if ids.ndim != 1:
+        raise ValueError(f"{name} must have shape (K,), got {tuple(ids.shape)}")
+    model.check_ids(name, ids, kind)
+    return ids.long().unique()
+
+
+def sets_of(sets: Sets | None, queries: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    return (None, None) if sets is None else (sets.spans[queries], sets.members)
+
+
+class Driver:
+    """Runs queries against one encoding of a model's entities. ``driving`` makes it."""
+
+    def __init__(self, model: Model, advance: Callable[[int], Any]) -> None:
+        self.model, self.advance = model, advance
+        (self.entities,) = model.entity_rows(None)
+        self.device = self.entities[0].table.device
+        self.dtype = torch.promote_types(self.entities[0].table.dtype, torch.float32)
+        self.chunk = CPU_CHUNK if self.device.type == "cpu" else GPU_CHUNK
+        self.nan = torch.zeros((), dtype=torch.bool, device=self.device)
+
+    def select(self, ids: Tensor | None) -> Sequence[Rows]:
+        return [Rows(rows.table, ids) for rows in self.entities]
+
+    def tables(self, target: Target, candidates: Tensor | None) -> Sequence[Tensor]:
+        """What ``run`` sweeps: the candidates' transformed rows, or for relations their ids."""
+        if target != "relation":
+            return self.model.shared_candidates(target == "head", self.select(candidates))
+        if candidates is None:
+            return [torch.arange(self.model.num_relations, device=self.device)]
+        return [candidates]
+
+    def run(
+        self, target: Target, pairs: Tensor, tables: Sequence[Tensor], step: Step, most: int | None = None
+    ) -> None:
+        """Call ``step`` until it has seen every pair's query once, ``most`` at a time or fewer."""
+        if target == "relation" or len(pairs) <= self.chunk:
+            order = torch.arange(len(pairs), device=self.device)
+        else:
+            # Models that project the candidates by relation then do so about once for each.
+            order = entity_and_relation(target, pairs)[1].argsort(stable=True)
+        for start in range(0, len(pairs), self.chunk):
+            numbers = order[start : start + self.chunk]
+            self._reduce(target, pairs[numbers], tables, self._reduction(numbers, step, most or self.chunk))
+
+    def _reduce(self, target: Target, pairs: Tensor, tables: Sequence[Tensor], reduction: Reduction) -> None:
+        if target == "relation":
+
+            def scores(chunk: slice) -> Tensor:
+                heads, tails = pairs[chunk].unbind(1)
+                return self.model.relation_scores(self.select(heads), self.select(tails), tables[0])
+
+            reduce_given(len(pairs), len(tables[0]), scores, reduction)
+        else:
+            entities, relations = entity_and_relation(target, pairs)
+            self.model.query(target == "head", self.select(entities), relations).reduce(tables, reduction)
+
+    def _reduction(self, numbers: Tensor, step: Step, most: int) -> Reduction:
+        def reduction(arguments: tuple[Any, ...], positions: slice | Tensor) -> tuple[Tensor]:
+            queries, own = arguments[0], numbers[positions]
+            size = min(most, _queries_per_call(*arguments))
+            for start in range(0, len(own), size):
+                some = own[start : start + size]
+                self.nan |= step((queries[start : start + size], *arguments[1:]), some)
+                self.advance(len(some))
+            return (own,)
+
+        return reduction
+
+
+def _queries_per_call(queries: Tensor, candidates: list[Tensor], weights: Tensor | None, *form: Any) -> int:
+    """Estimated from shapes and not by the clock, so that the same call always does the same sums."""
+    if not queries.is_cpu or not candidates:
+        return GPU_CHUNK
+    pair = _element_cost(Form(*form)) * (queries.shape[1] if weights is None else weights.numel())
+    fitting = CALL_WORK * torch.get_num_threads() // max(1, pair * len(candidates[0]))
+    return max(LANES, fitting // LANES * LANES)
+
+
+def _element_cost(form: Form) -> int:
+    """Roughly how many multiply-adds take as long as one element of a query takes against a candidate."""
+    if form.name in ("dot", "slices"):
+        return 1
+    any_power = form.name.endswith("distance") and form.parameter not in (1, 2, torch.inf)
+    return 32 if any_power or form.variant in ("tanh", "sigmoid", "gelu") else 2
+
+
+@contextmanager
+def driving(model: Model, description: str, queries: int, progress: bool | None) -> Iterator[Driver]:
+    """A driver for this many queries. Leaving the block waits for the device, and raises on a NaN score."""
+    if progress not in (None, True, False):
+        raise TypeError(f"progress must be True, False or None, got {progress!r}")
+    with (
+        evaluating(model),
+        tqdm(
+            desc=description,
+            total=queries,
+            unit=" queries",
+            unit_scale=True,
+            disable=queries <= LANES if progress is None else not progress,
+            delay=0 if progress else PROGRESS_DELAY,
+        ) as bar,
+    ):
+        driver = Driver(model, bar.update)
+        yield driver
+        if driver.nan:
+            raise ValueError("the model gave a NaN score, which has no rank; look for NaN in its weights")

@@ -1,0 +1,100 @@
+"""Losses over all entities, computed tile by tile with no ``B x N`` array, forward or backward."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from . import ops
+from .driver import check_model
+from .known import KnownTriples, Sets, as_known
+from .models import Model
+from .models.ids import columns
+from .targets import entity_and_relation, layout
+
+__all__ = ["binary_cross_entropy", "cross_entropy"]
+
+Side = Literal["head", "tail"]
+Reduction = Literal["mean", "sum", "none"]
+
+
+def cross_entropy(
+    model: Model,
+    triples: Tensor,
+    target: Side = "tail",
+    label_smoothing: float = 0.0,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """Softmax cross-entropy of the tails, or heads, of ``(B, 3)`` triples among all entities.
+
+    For tails it equals ``torch.nn.functional.cross_entropy(model.score_t(triples[:, :2]), triples[:, 2])``
+    with the same ``label_smoothing`` and ``reduction``.
+    """
+    _check(model, target, label_smoothing, reduction)
+    columns("triples", triples, 3)
+    pairs, answers = layout(target).split(triples)
+    starts = torch.arange(triples.shape[0], device=triples.device)
+    positives = Sets(torch.stack([starts, starts + 1], dim=1), answers.long())
+    try:
+        losses = _losses(model, target, pairs, positives, "softmax", label_smoothing)
+    except IndexError:
+        model.check_ids("triples", triples, "ere")
+        raise
+    if reduction == "none":
+        return losses
+    return losses.mean() if reduction == "mean" else losses.sum()
+
+
+def binary_cross_entropy(
+    model: Model,
+    pairs: Tensor,
+    known: KnownTriples | Tensor,
+    target: Side = "tail",
+    label_smoothing: float = 0.0,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """Binary cross-entropy of every entity's score as a logit, with label 1 where ``known`` has the triple.
+
+    ``(B, 2)`` pairs are (h, r) for tails and (r, t) for heads. Smoothing by s turns a label y into
+    ``(1 - s) y + s / N``. "mean" and "sum" go over all ``B x N`` terms; "none" gives each pair's mean.
+    """
+    _check(model, target, label_smoothing, reduction)
+    columns("pairs", pairs, 2)
+    known = as_known(known, model)
+    if known.device != pairs.device:
+        raise ValueError(f"known is on {known.device}, but pairs are on {pairs.device}; use known.to(device)")
+    try:
+        sums = _losses(model, target, pairs, known.answers(target, pairs), "sigmoid", label_smoothing)
+    except IndexError:
+        model.check_ids("pairs", pairs, layout(target).pair_kinds)
+        raise
+    if reduction == "sum":
+        return sums.sum()
+    return (sums.mean() if reduction == "mean" else sums) / model.num_entities
+
+
+def _check(model: Model, target: Side, label_smoothing: float, reduction: Reduction) -> None:
+    check_model(model)
+    if target not in ("head", "tail"):
+        raise ValueError(f"target must be 'head' or 'tail', got {target!r}")
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be between 0 and 1, got {label_smoothing}")
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
+
+
+def _losses(
+    model: Model, target: Side, pairs: Tensor, positives: Sets, link: str, smoothing: float
+) -> Tensor:
+    """Each query's loss, summed over the entities."""
+    off = smoothing / model.num_entities
+    on = 1 - smoothing + off
+
+    def reduce(arguments: tuple[Any, ...], positions: slice | Tensor) -> tuple[Tensor]:
+        spans = positives.spans[positions]
+        return (ops.sweep_loss(*arguments, spans, positives.members, link, on, off)[0],)
+
+    ids, relations = entity_and_relation(target, pairs)
+    entities, candidates = model.entity_rows(ids, None)
+    query = model.query(target == "head", entities, relations)
+    return query.reduce(model.shared_candidates(target == "head", candidates), reduce)[0]

@@ -1,0 +1,24 @@
+"""The Triton back end. Each function fills results that its op has allocated, from checked arguments."""
+
+from .fold import fold, fold_backward
+from .losses import sweep_loss, sweep_loss_backward
+from .paired import paired, paired_backward
+from .reductions import sweep, sweep_rank
+from .relation_matmul import relation_matmul, relation_outer
+from .sweep_gradients import sweep_backward
+from .topk import sweep_topk
+
+__all__ = [
+    "fold",
+    "fold_backward",
+    "paired",
+    "paired_backward",
+    "relation_matmul",
+    "relation_outer",
+    "sweep",
+    "sweep_backward",
+    "sweep_loss",
+    "sweep_loss_backward",
+    "sweep_rank",
+    "sweep_topk",
+]

@@ -1,0 +1,58 @@
+"""Activations: each maps ``(x, slope)`` to its value and derivative; the compiler drops what is not used."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def identity(x: tl.tensor, SLOPE: tl.constexpr) -> tl.tuple:
+    return x, tl.full(x.shape, 1, x.dtype)
+
+
+@triton.jit
+def tanh(x: tl.tensor, SLOPE: tl.constexpr) -> tl.tuple:
+    # Near zero 1 - exp(-2|x|) cancels; there, five levels of Lambert's continued fraction are exact enough.
+    size, square = tl.abs(x), x * x
+    small = size < (0.125 if x.dtype == tl.float64 else 0.75)
+    t = tl.exp(-2 * size)
+    above = tl.where(small, square * (315 + 14 * square), 2 * t)
+    below = tl.where(small, 945 + square * (420 + 15 * square), 1 + t)
+    shortfall = above / below
+    lead = tl.where(small, x, tl.where(x < 0, -1.0, 1.0))
+    y = lead - lead * shortfall
+    return y, 1 - y * y
+
+
+@triton.jit
+def relu(x: tl.tensor, SLOPE: tl.constexpr) -> tl.tuple:
+    return tl.maximum(x, 0.0, tl.PropagateNan.ALL), (x > 0).to(x.dtype)
+
+
+@triton.jit
+def leaky_relu(x: tl.tensor, SLOPE: tl.constexpr) -> tl.tuple:
+    slope = tl.where(x > 0, 1.0, tl.full(x.shape, SLOPE, x.dtype))
+    return slope * x, slope
+
+
+@triton.jit
+def sigmoid(x: tl.tensor, SLOPE: tl.constexpr) -> tl.tuple:
+    t = tl.exp(-tl.abs(x))
+    larger = 1 / (1 + t)
+    return tl.where(x < 0, t * larger, larger), t * larger * larger
+
+
+@triton.jit
+def gelu(x: tl.tensor, SLOPE: tl.constexpr) -> tl.tuple:
+    probability = 0.5 + 0.5 * tl.erf(x * 0.5**0.5)
+    density = tl.exp(-0.5 * x * x) * 0.3989422804014327  # 1 / sqrt(2 pi)
+    return x * probability, probability + x * density
+
+
+ACTIVATIONS = {
+    "identity": identity,
+    "tanh": tanh,
+    "relu": relu,
+    "leaky_relu": leaky_relu,
+    "sigmoid": sigmoid,
+    "gelu": gelu,
+}

@@ -1,0 +1,223 @@
+"""From a chunk's planes of coefficients to the gradients of its queries and of its candidates.
+
+A program owns some rows of one side and some of their columns, and sums over a span of the other side.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .constant import Constant
+from .forms import distance
+from .forms.dot import accumulate
+from .formula import Columns, Scoring, read_parts, write_parts
+from .launch import Tile, blocks, choose_tile, launch, split
+from .rows import read, select, write
+from .tables import Table, operands, sinks
+
+#: How many of the other side's rows are taken between two looks at the loop's end, or at a sparse plane.
+_STRETCH = tl.constexpr(128)
+
+
+class _Chunk(NamedTuple):
+    planes: Any
+    plane_step: Any
+    own_step: Any
+    other_step: Any
+
+
+class _Owner(Constant):
+    """Which side gets its gradient, and in what tiles."""
+
+    queries: bool
+    tile: Tile
+    #: Whether most coefficients are zero.
+    sparse: bool = False
+
+
+_owner = functools.cache(_Owner)
+
+
+@triton.jit
+def _share(
+    count: tl.tensor, others: tl.tensor, span: tl.tensor, CHUNKS: tl.constexpr, OWNER: tl.constexpr
+) -> tl.tuple:
+    """The program's rows, their places in a sink, the number of its columns' chunk, and its span."""
+    program = tl.program_id(0).to(tl.int64)
+    pieces = (others + span - 1) // span
+    piece = program // CHUNKS % pieces
+    own = program // CHUNKS // pieces * OWNER.tile.rows + tl.arange(0, OWNER.tile.rows)[:, None]
+    chunk = tl.program_id(0) % CHUNKS
+    return own, own < count, own * pieces + piece, chunk, piece * span, tl.minimum((piece + 1) * span, others)
+
+
+@triton.jit(do_not_specialize=["count", "others"])
+def contract_columns_kernel(
+    chunk: _Chunk,
+    own_tables: tl.tuple,
+    other_tables: tl.tuple,
+    weights: tl.tensor,
+    own_sinks: tl.tuple,
+    count: tl.tensor,
+    others: tl.tensor,
+    span: tl.tensor,
+    F: tl.constexpr,
+    OWNER: tl.constexpr,
+) -> None:
+    """Tiles are ``(others, own, columns)``, which leaves the sum over the first axis within threads."""
+    OWN: tl.constexpr = F.query if OWNER.queries else F.candidate
+    OTHER: tl.constexpr = F.candidate if OWNER.queries else F.query
+    COLUMNS: tl.constexpr = OWNER.tile.columns
+    PLANES: tl.constexpr = F.formula.planes
+    own, live, places, number, position, last = _share(
+        count, others, span, (F.width + COLUMNS - 1) // COLUMNS, OWNER
+    )
+    at = number * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    rows = select(own_tables, own, live)
+    mine = read_parts(rows, at, OWN, F.formula.lanes, 0)
+    planes = chunk.planes + tl.trans(own) * chunk.own_step
+    zeros = [tl.full((OWNER.tile.rows, COLUMNS // F.formula.lanes), 0, F.dtype) for part in mine]
+    sums = zeros
+    while position < last:
+        stop = tl.minimum(position + _STRETCH, last)
+        if OWNER.sparse:
+            ahead = position + tl.arange(0, _STRETCH)[:, None]
+            coefficient = tl.load(planes + ahead * chunk.other_step, (ahead < stop) & tl.trans(live), 0.0)
+            position = tl.min(tl.where(coefficient != 0, ahead, stop))
+            stop = tl.minimum(position + OWNER.tile.others, stop)
+        # Adding each stretch on its own keeps the rounding of a long sum small.
+        stretch = zeros
+        while position < stop:
+            other = position + tl.arange(0, OWNER.tile.others)[:, None]
+            theirs = read_parts(select(other_tables, other, other < stop), at, OTHER, F.formula.lanes, 1)
+            pointers, mask, coefficients = (
+                planes + other * chunk.other_step,
+                (other < stop) & tl.trans(live),
+                (),
+            )
+            for _ in tl.static_range(PLANES):
+                coefficients += (tl.load(pointers, mask, 0.0)[:, :, None],)
+                pointers += chunk.plane_step
+            if OWNER.queries:
+                grads = F.formula.gradient(Columns(mine, theirs, at, weights), coefficients, F)[0]
+            else:
+                grads = F.formula.gradient(Columns(theirs, mine, at, weights), coefficients, F)[1]
+            stretch = _add(
+                stretch, [tl.sum(tl.where((other < stop)[:, :, None], grad, 0.0), 0) for grad in grads]
+            )
+            position += OWNER.tile.others
+        sums = _add(sums, stretch)
+        position = stop
+    write_parts(rows, own_sinks, places, at, sums, OWN, F.formula.lanes)
+
+
+@triton.jit
+def _add(a: tl.tuple, b: tl.tuple) -> tl.tuple:
+    sums = ()
+    for i in tl.static_range(len(a)):
+        sums += (a[i] + b[i],)
+    return sums
+
+
+@triton.jit(do_not_specialize=["count", "others"])
+def contract_products_kernel(
+    chunk: _Chunk,
+    own_tables: tl.tuple,
+    other_tables: tl.tuple,
+    weights: tl.tensor,
+    own_sinks: tl.tuple,
+    count: tl.tensor,
+    others: tl.tensor,
+    span: tl.tensor,
+    F: tl.constexpr,
+    OWNER: tl.constexpr,
+) -> None:
+    """Plane k times the other side's rows. It belongs to the query's k-th vector; a candidate sums all k."""
+    OWN: tl.constexpr = (F.query if OWNER.queries else F.candidate).part(0)
+    OTHER: tl.constexpr = (F.candidate if OWNER.queries else F.query).part(0)
+    PRECISION: tl.constexpr = F.precision
+    COLUMNS: tl.constexpr = OWNER.tile.columns
+    CHUNKS: tl.constexpr = (F.e_width + COLUMNS - 1) // COLUMNS
+    own, live, places, number, position, last = _share(
+        count, others, span, OWN.width // F.e_width * CHUNKS, OWNER
+    )
+    own_slice, at = number // CHUNKS, number % CHUNKS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = at < F.e_width
+    sums = tl.full((OWNER.tile.rows, COLUMNS), 0, F.dtype)
+    row_sums = tl.full((OWNER.tile.rows, 1), 0, F.dtype)
+    STEPS: tl.constexpr = _STRETCH.value // OWNER.tile.others
+    while position < last:
+        # Triton pipelines this loop, but not a while loop.
+        for step in range(OTHER.width // F.e_width * STEPS):
+            other = position + step % STEPS * OWNER.tile.others + tl.arange(0, OWNER.tile.others)
+            plane = chunk.planes + (own_slice + step // STEPS).to(tl.int64) * chunk.plane_step
+            pointers = plane + own * chunk.own_step + other[None, :] * chunk.other_step
+            coefficients = tl.load(pointers, live & (other < last)[None, :], 0.0)
+            theirs = select(other_tables, other[:, None], (other < last)[:, None])
+            sums = accumulate(
+                coefficients, read(theirs, step // STEPS * F.e_width + at, inside, OTHER), sums, PRECISION
+            )
+            if F.direct is not None:
+                row_sums += tl.sum(coefficients, 1, keep_dims=True)
+        position += _STRETCH
+    rows = select(own_tables, own, live)
+    if F.direct is not None:
+        # The L2 distance: the sum of c (own - other).
+        sums = row_sums * read(rows, at, inside, OWN) - sums
+    write(rows, own_sinks, places, own_slice * F.e_width + at, inside, sums, OWN)
+
+
+def _contract(
+    planes: Tensor,
+    own: Sequence[Table],
+    other: Sequence[Table],
+    weights: Tensor | None,
+    scoring: Scoring,
+    work: str,
+    queries: bool,
+    sparse: bool = False,
+) -> None:
+    products = work.endswith("product")
+    tile = choose_tile(f"contraction {'product' if products else work}", planes.dtype)
+    if products:
+        kernel = contract_products_kernel
+        chunks = blocks(scoring.e_width, tile.columns) * (scoring.slices if queries else 1)
+    else:
+        kernel, chunks = contract_columns_kernel, blocks(scoring.width, tile.columns)
+    _, count, others = planes.shape
+    programs = blocks(count, tile.rows) * chunks
+    pieces, span = split(others, _STRETCH.value, programs, planes.device)
+    with sinks(own, count, pieces) as own_sinks:
+        tables = operands(own), operands(other), weights, own_sinks
+        arguments = (
+            _Chunk(planes, *planes.stride()),
+            *tables,
+            count,
+            others,
+            span,
+            scoring,
+            _owner(queries, tile, sparse),
+        )
+        launch(kernel, programs * pieces, tile, planes, *arguments)
+
+
+def contract(
+    planes: Tensor,
+    queries: list[Table],
+    candidates: list[Table],
+    weights: Tensor | None,
+    scoring: Scoring,
+    work: str,
+) -> None:
+    """``planes`` are ``(coefficients, queries, candidates)``. Adds to the tables' gradients."""
+    for own, other, view in (queries, candidates, planes), (candidates, queries, planes.mT):
+        if any(table.grad is not None for table in own):
+            _contract(view, own, other, weights, scoring, work, own is queries)
+            if scoring.formula is distance.EXPANDED:
+                # At p = 2 only the first of the two coefficients matters, so the near pairs' plane is both.
+                near = view[1:].expand(2, -1, -1)
+                _contract(near, own, other, None, scoring.direct, "light", own is queries, sparse=True)

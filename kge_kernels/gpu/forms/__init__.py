@@ -1,0 +1,91 @@
+"""The forms, as ``reference/forms.py`` states them, and how each cuts its rows into parts."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+import torch
+
+from ...ops.forms import Form
+from ..activations import ACTIVATIONS
+from ..formula import Formula, Scoring, cut
+from ..launch import Tile
+from ..rows import Node, concatenate
+from . import distance, dot, filters, gaussian, hidden, projected, slices
+
+_FORMULAS = {
+    "dot": dot.DOT,
+    "distance": distance.PLAIN,
+    "scaled_distance": distance.SCALED,
+    "complex_distance": distance.COMPLEX,
+    "scaled_complex_distance": distance.SCALED_COMPLEX,
+    "hyperplane_distance": projected.HYPERPLANE,
+    "dynamic_distance": projected.DYNAMIC,
+    "slices": slices.SLICES,
+    "hidden": hidden.HIDDEN,
+    "filters": filters.FILTERS,
+    "kl": gaussian.KL,
+    "likelihood": gaussian.LIKELIHOOD,
+}
+
+
+def formula_of(form: Form, sweep: bool = False) -> Formula:
+    """In a sweep, whatever is made of dot products has a formula for tensor cores."""
+    if form.name in ("distance", "complex_distance") and form.parameter == 2:
+        return distance.EXPANDED if sweep else distance.PLAIN
+    if sweep and form.name in ("dot", "slices"):
+        return dot.PRODUCT if form.name == "dot" else slices.PRODUCTS
+    return _FORMULAS[form.variant if form.name == "gaussian" else form.name]
+
+
+def work_of(form: Form) -> str:
+    """The form's row in the launch table of sweeps."""
+    costly_norm = form.name.endswith("distance") and form.parameter not in (1, 2)
+    return (
+        "heavy"
+        if costly_norm or (form.variant in ("tanh", "sigmoid", "gelu") and form.name == "hidden")
+        else formula_of(form, True).work
+    )
+
+
+def table_row(widths: Sequence[int]) -> Node:
+    return concatenate([Node(width, operand=i) for i, width in enumerate(widths)])
+
+
+def _equal_parts(width: int, parts: int) -> list[int]:
+    return [width // parts] * parts
+
+
+def query_cuts(form: Form, width: int) -> Sequence[int]:
+    """The columns at which a query's parts and its bias start. Slices are read from any column."""
+    if form.name == "slices":
+        return range(width)
+    return list(itertools.accumulate(_equal_parts(width - form.query_bias, formula_of(form).parts[0])))
+
+
+def scoring(
+    form: Form, query: Node, candidate: Node, count: int, dtype: torch.dtype, tile: Tile, precision: str = ""
+) -> Scoring:
+    """``count`` is the number of filters. A sweep gives the ``precision`` of its products."""
+    sweep = bool(precision)
+    formula = formula_of(form, sweep)
+    q, e = query.width - form.query_bias, candidate.width - form.candidate_bias
+    k = q // (e + 2)
+    q_parts = [k * e, k, k] if form.name == "slices" else _equal_parts(q, formula.parts[0])
+    result = Scoring(
+        formula,
+        cut(query, q_parts, form.query_bias),
+        cut(candidate, _equal_parts(e, formula.parts[1]), form.candidate_bias),
+        dtype,
+        tile,
+        sweep,
+        float(form.parameter),
+        form.variant == "power",
+        ACTIVATIONS.get(form.variant),
+        filters=count,
+        precision=precision,
+    )
+    if formula is not distance.EXPANDED:
+        return result
+    direct = dataclasses.replace(result, formula=distance.PLAIN, tile=tile._replace(others=1), sweep=False)
+    return dataclasses.replace(result, direct=direct)

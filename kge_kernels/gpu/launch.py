@@ -1,0 +1,124 @@
+"""The launch tables, and how work is split to fill a card. One table serves sm_80 and newer."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Tile(NamedTuple):
+    """What a program holds at once: ``rows`` of its own against ``others``, over ``columns`` of both."""
+
+    rows: int
+    others: int
+    columns: int
+    warps: int = 4
+    stages: int = 1
+
+
+#: The most candidates in a tile of the sweep: a query's set members among them are the bits of one word.
+SWEEP_CANDIDATES = 64
+
+#: For each kind of work, its tiles from large to small. ``product`` work runs on tensor cores. Other
+#: formulas are ``light`` or ``heavy`` by the registers that one element takes.
+TILES = {
+    "sweep product": (Tile(128, 64, 16, 8, 3), Tile(16, 64, 32, 4, 2)),
+    "sweep heavy product": (Tile(128, 32, 16, 8, 3), Tile(16, 64, 16, 4, 3)),
+    "sweep light": (Tile(16, 64, 8), Tile(2, 64, 32)),
+    "sweep heavy": (Tile(8, 64, 8, 8), Tile(2, 64, 16, 8)),
+    "contraction product": (Tile(64, 32, 64, 4, 2),),
+    "contraction light": (Tile(32, 8, 32),),
+    "contraction heavy": (Tile(16, 8, 32, 8),),
+    "triples": (Tile(16, 1, 64, 8),),
+    "candidates": (Tile(1, 32, 64, 8),),
+    "filter weights": (Tile(4, 16, 32, 8),),
+    "relation matmul": (Tile(64, 64, 32, 4, 2), Tile(16, 64, 32, 4, 2)),
+    "relation outer": (Tile(64, 32, 64),),
+    "checks": (Tile(256, 1, 1),),
+}
+#: A float64 takes two registers.
+FLOAT64_TILES = TILES | {
+    "sweep product": (Tile(16, 64, 16, 8),),
+    "sweep heavy product": (Tile(16, 64, 16, 8),),
+    "sweep light": (Tile(4, 64, 8, 8),),
+    "sweep heavy": (Tile(2, 64, 8, 8),),
+    "contraction product": (Tile(32, 16, 32),),
+    "contraction light": (Tile(16, 8, 32, 8),),
+    "contraction heavy": (Tile(8, 4, 32, 8),),
+    "triples": (Tile(8, 1, 32, 8),),
+    "candidates": (Tile(1, 8, 32, 8),),
+    "relation matmul": (Tile(16, 32, 16),),
+    "relation outer": (Tile(32, 16, 32),),
+}
+
+#: The most elements that a temporary array may hold where its full size would grow with B times N.
+CHUNK_ELEMENTS = 1 << 23
+_PROGRAMS_PER_MULTIPROCESSOR = 4
+#: Programs count within their span in 32 bits.
+_LONGEST_SPAN = 1 << 30
+
+
+def choose_tile(kind: str, dtype: torch.dtype, rows: int = 0) -> Tile:
+    """The largest tile that ``rows`` fill by more than a quarter, or else the smallest."""
+    tiles = (FLOAT64_TILES if dtype == torch.float64 else TILES)[kind]
+    return next((tile for tile in tiles if 4 * rows > tile.rows), tiles[-1])
+
+
+def dot_precision(dtype: torch.dtype) -> str:
+    """Three TF32 products keep float32's accuracy; one is used only where the user allows TF32."""
+    if dtype == torch.float64:
+        return "ieee"
+    # This follows set_float32_matmul_precision. Its getter raises once the newer settings have been used.
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
+
+
+def blocks(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+@functools.cache
+def _enough_programs(device: torch.device) -> int:
+    count = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+    return _PROGRAMS_PER_MULTIPROCESSOR * count
+
+
+def split(count: int, step: int, programs: int, device: torch.device) -> tuple[int, int]:
+    """Cut a loop that each of ``programs`` would run, until the card is full.
+
+    Returns the number of pieces, at least one, and their length, a multiple of ``step``.
+    """
+    steps = max(1, blocks(count, step))
+    length = min(blocks(steps, blocks(_enough_programs(device), max(1, programs))), _LONGEST_SPAN // step)
+    return blocks(steps, length), length * step
+
+
+def pieces(count: int, size: int) -> Iterator[slice]:
+    return (slice(start, min(start + size, count)) for start in range(0, count, size))
+
+
+def chunks(queries: int, candidates: int, pairs: int) -> Iterator[tuple[slice, slice]]:
+    """Cover all queries and candidates with rectangles of about ``pairs``, as square as they can be."""
+    rows = min(queries, max(math.isqrt(pairs), pairs // max(1, candidates), 1))
+    columns = SWEEP_CANDIDATES * blocks(max(1, pairs // max(1, rows)), SWEEP_CANDIDATES)
+    return itertools.product(pieces(queries, max(1, rows)), pieces(candidates, columns))
+
+
+def launch(
+    kernel: Any, programs: int, tile: Tile, like: Tensor, *arguments: Any, asserts: bool = False
+) -> None:
+    """Run a kernel on the device of ``like``. Its assertions are compiled only with ``asserts``."""
+    if programs:
+        with torch.cuda.device_of(like):
+            kernel[(programs,)](
+                *arguments,
+                num_warps=tile.warps,
+                num_stages=tile.stages,
+                debug=asserts,
+                sanitize_overflow=False,
+                # Ties and ranks need every copy of a formula to round alike, so only tl.fma fuses.
+                enable_fp_fusion=False,
+            )

@@ -1,0 +1,152 @@
+"""The 1-vs-all losses as reductions of the sweep (see ``ops/losses.py``)."""
+
+import math
+import struct
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..ops.sweep import COMMON
+from .activations import sigmoid
+from .sets import as_mask
+from .sweep import Block, Reduction, Scored, Sweep
+from .sweep_gradients import Planes, differentiate_sweep, store_planes
+
+_INFINITY = tl.constexpr(math.inf)
+
+
+class _Labels(NamedTuple):
+    """The bits of two float64 values: Triton would round float arguments to float32."""
+
+    on: Any
+    off: Any
+
+
+class _Loss(NamedTuple):
+    #: ``(3, B, spans)`` in float64: the largest score, the sum of exponentials, and the sum of other terms.
+    sums: Any
+    size: Any
+    labels: Any
+
+
+class _LossGradient(NamedTuple):
+    grad: Any
+    normalizers: Any
+    labels: Any
+    planes: Any
+
+
+def _labels_of(on: float, off: float) -> _Labels:
+    return _Labels(*struct.unpack("qq", struct.pack("dd", on, off)))
+
+
+@triton.jit
+def _labels(tile: Scored, labels: _Labels, F: tl.constexpr) -> tl.tensor:
+    on = tl.cast(labels.on, tl.int64).to(tl.float64, bitcast=True).to(F.dtype)
+    off = tl.cast(labels.off, tl.int64).to(tl.float64, bitcast=True).to(F.dtype)
+    return tl.where(as_mask(tile.members, F.tile.others), on, off)
+
+
+@triton.jit
+def _row_sums(terms: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """In float64, for a sum over millions of candidates."""
+    return tl.sum(tl.where(mask, terms, 0.0), 1, keep_dims=True).to(tl.float64)
+
+
+@triton.jit
+def _start(loss: _Loss, block: Block, F: tl.constexpr) -> tl.tuple:
+    zeros = tl.full(block.b.shape, 0, tl.float64)
+    return tl.full(block.b.shape, -_INFINITY, F.dtype), zeros, zeros
+
+
+@triton.jit
+def _softmax(state: tl.tuple, tile: Scored, loss: _Loss, block: Block, F: tl.constexpr) -> tl.tuple:
+    before, exponentials, terms = state
+    scores, live, labels = tile.scores, tile.pairs.live, _labels(tile, loss.labels, F)
+    largest = tl.maximum(before, tl.max(tl.where(live, scores, -_INFINITY), 1, keep_dims=True))
+    shift = tl.where(largest == -_INFINITY, 0.0, largest)
+    exponentials = exponentials * tl.exp(before - shift) + _row_sums(tl.exp(scores - shift), live)
+    return largest, exponentials, terms - _row_sums(labels * scores, live & (labels != 0))
+
+
+@triton.jit
+def _sigmoid(state: tl.tuple, tile: Scored, loss: _Loss, block: Block, F: tl.constexpr) -> tl.tuple:
+    largest, exponentials, terms = state
+    # softplus(s) = max(s, 0) + log1p(exp(-|s|)), and the label's term joins the first before either is large.
+    slope = (tile.scores > 0).to(F.dtype) - _labels(tile, loss.labels, F)
+    small = tl.exp(-tl.abs(tile.scores))
+    rounded = (1 + small) - 1
+    log1p = tl.where(rounded == 0, small, tl.log(1 + small) * (small / rounded))
+    softplus = tl.where(slope == 0, 0.0, slope * tile.scores) + log1p
+    return largest, exponentials, terms + _row_sums(softplus, tile.pairs.live)
+
+
+@triton.jit
+def _finish(state: tl.tuple, loss: _Loss, block: Block, F: tl.constexpr) -> None:
+    at = loss.sums + block.b * block.pieces + block.piece
+    for i in tl.static_range(3):
+        tl.store(at, state[i].to(tl.float64), block.live)
+        at += loss.size
+
+
+@triton.jit
+def _store_gradient(
+    probabilities: tl.tensor, tile: Scored, loss: _LossGradient, block: Block, F: tl.constexpr
+) -> None:
+    grad = tl.load(loss.grad + block.b, block.live, 0.0) * (probabilities - _labels(tile, loss.labels, F))
+    store_planes(grad, tile, loss.planes, block, F)
+
+
+@triton.jit
+def _softmax_gradient(
+    state: tl.tuple, tile: Scored, loss: _LossGradient, block: Block, F: tl.constexpr
+) -> tl.tuple:
+    largest = tl.load(loss.normalizers + 2 * block.b, block.live, 0.0)
+    exponentials = tl.load(loss.normalizers + 2 * block.b + 1, block.live, 1.0)
+    _store_gradient(tl.exp(tile.scores - largest) / exponentials, tile, loss, block, F)
+    return state
+
+
+@triton.jit
+def _sigmoid_gradient(
+    state: tl.tuple, tile: Scored, loss: _LossGradient, block: Block, F: tl.constexpr
+) -> tl.tuple:
+    _store_gradient(sigmoid(tile.scores, 0.0)[0], tile, loss, block, F)
+    return state
+
+
+_LOSSES = {"softmax": Reduction(_softmax, _start, _finish), "sigmoid": Reduction(_sigmoid, _start, _finish)}
+_GRADIENTS = {"softmax": Reduction(_softmax_gradient), "sigmoid": Reduction(_sigmoid_gradient)}
+
+
+def sweep_loss(losses: Tensor, normalizers: Tensor, *arguments: Any) -> None:
+    spans, members, link, on, off = arguments[COMMON:]
+    problem = Sweep(*arguments[:COMMON]).with_sets(spans, members)
+    queries = losses.shape[0]
+    sums = losses.new_empty(3, queries, problem.spans(queries, problem.count)[0], dtype=torch.float64)
+    problem.run(_LOSSES[link], _Loss(sums, sums.stride(0), _labels_of(on, off)))
+    maxima, exponentials, terms = sums
+    total = terms.sum(1)
+    if link == "softmax":
+        largest = maxima.amax(1, keepdim=True)
+        exponentials = (exponentials * (maxima - largest.nan_to_num()).exp()).sum(1, keepdim=True)
+        normalizers.copy_(torch.cat([largest, exponentials], 1))
+        total += (largest + exponentials.log())[:, 0]
+    else:
+        normalizers.zero_()
+    losses.copy_(total)
+
+
+def sweep_loss_backward(
+    grads: list[Tensor], slots: list[int], grad: Tensor, normalizers: Tensor, *arguments: Any
+) -> None:
+    spans, members, link, on, off = arguments[COMMON:]
+    problem, labels = Sweep(*arguments[:COMMON]).with_sets(spans, members), _labels_of(on, off)
+
+    def fill(planes: Planes, rows: slice, ids: slice) -> None:
+        problem.run(_GRADIENTS[link], _LossGradient(grad[rows], normalizers[rows], labels, planes), rows, ids)
+
+    differentiate_sweep(problem, grads, slots, fill)

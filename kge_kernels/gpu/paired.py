@@ -1,0 +1,103 @@
+"""``paired``: gather, the elementwise steps of the fold and the form are one kernel."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..ops import folds
+from ..ops.forms import Form
+from . import forms
+from .fold import Planner, Stage, differentiate_stages, run_stages
+from .forms.filters import add_weights_gradient
+from .formula import Scoring
+from .launch import CHUNK_ELEMENTS, Tile, pieces
+from .pairs import batch_of, differentiate_pairs, paired_tile, score_pairs
+from .tables import Table, widths, with_gradients
+
+
+class _Plan(NamedTuple):
+    stages: list[Stage]
+    inputs: list[int]
+    scoring: Scoring
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(
+    program: str,
+    operand_widths: tuple[int, ...],
+    candidate_widths: tuple[int, ...],
+    form: Form,
+    filters: int,
+    dtype: torch.dtype,
+    tile: Tile,
+) -> _Plan:
+    planner = Planner(operand_widths, dtype)
+    inputs: list[int] = []
+    cuts = forms.query_cuts(form, folds.fold_width(program, operand_widths))
+    query = planner.row(folds.parse(program)[0], inputs, cuts)
+    scoring = forms.scoring(form, query, forms.table_row(candidate_widths), filters, dtype, tile)
+    return _Plan(planner.stages, inputs, scoring)
+
+
+def _prepare(
+    scores: Tensor,
+    rows: list[Tensor],
+    candidate_rows: list[Tensor],
+    weights: Tensor | None,
+    ids: list[Tensor | None],
+    candidate_ids: Tensor | None,
+    program: str,
+    *form: Any,
+) -> tuple[_Plan, list[Table], list[Table], Tensor | None]:
+    if candidate_ids is not None and candidate_ids.ndim == 1:
+        candidate_ids = candidate_ids[:, None]
+    tables, candidates = (
+        list(map(Table, rows, ids)),
+        [Table(table, candidate_ids) for table in candidate_rows],
+    )
+    filters, tile = 0 if weights is None else weights.shape[0], paired_tile(scores.shape[1], scores.dtype)
+    plan = _plan(program, widths(tables), widths(candidates), Form(*form), filters, scores.dtype, tile)
+    return plan, tables, candidates, None if weights is None else weights.contiguous()
+
+
+def paired(out: Tensor, *arguments: Any) -> None:
+    plan, tables, candidates, weights = _prepare(out, *arguments)
+    tables = run_stages(plan.stages, tables, out)
+    batch = batch_of(out.shape[0], out.shape[1], candidates[0].ids)
+    score_pairs(out, [tables[i] for i in plan.inputs], candidates, weights, batch, plan.scoring)
+
+
+def _differentiate(
+    grad: Tensor, plan: _Plan, tables: list[Table], candidates: list[Table], weights: Table | None
+) -> None:
+    tables = run_stages(plan.stages, tables, grad)
+    queries = [tables[i] for i in plan.inputs]
+    batch = batch_of(grad.shape[0], grad.shape[1], candidates[0].ids)
+    differentiate_pairs(grad, queries, candidates, weights and weights.rows, batch, plan.scoring)
+    differentiate_stages(plan.stages, tables)
+    if weights is not None:
+        add_weights_gradient(weights, grad, queries, candidates, batch, plan.scoring)
+
+
+def paired_backward(grads: list[Tensor], slots: list[int], grad: Tensor, *arguments: Any) -> None:
+    plan, tables, candidates, weights = _prepare(grad, *arguments)
+    queries, count = grad.shape
+    if not grad.numel():
+        for empty in grads:
+            empty.zero_()
+        return
+    trained = with_gradients(
+        [*tables, *candidates, *([] if weights is None else [Table(weights)])], grads, slots
+    )
+    filters = None if weights is None else trained.pop()
+    if filters is not None and filters.grad is not None and filters.blank:
+        filters.grad.zero_()
+    tables, candidates = trained[: len(tables)], trained[len(tables) :]
+    if not torch.are_deterministic_algorithms_enabled():
+        return _differentiate(grad, plan, tables, candidates, filters)
+    # Each pair's gradient is kept until it is added in order, so the pairs go in bounded pieces.
+    for piece in pieces(queries, max(1, CHUNK_ELEMENTS // (count * sum(widths(trained))))):
+        some = [table.part(piece) for table in tables], [table.part(piece, count) for table in candidates]
+        _differentiate(grad[piece], plan, *some, filters)

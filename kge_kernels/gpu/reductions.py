@@ -1,0 +1,104 @@
+"""The reductions that store a sweep's scores and that count ranks."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..ops.sweep import COMMON
+from .checks import check_ids
+from .sets import as_mask, only
+from .sweep import Block, Reduction, Scored, Sweep
+from .tables import Table
+
+
+class Matrix(NamedTuple):
+    """One value for each pair of a launch."""
+
+    start: Any
+    stride: Any
+
+
+@triton.jit
+def pointers(matrix: Matrix, tile: Scored, block: Block) -> tl.tensor:
+    lanes = tl.arange(0, tile.pairs.live.shape[1])[None, :]
+    return matrix.start + block.b * matrix.stride + (tile.position - block.begin) + lanes
+
+
+@triton.jit
+def _store(state: tl.tuple, tile: Scored, out: Matrix, block: Block, F: tl.constexpr) -> tl.tuple:
+    tl.store(pointers(out, tile, block), tile.scores, tile.pairs.live)
+    return state
+
+
+_STORE = Reduction(_store)
+
+
+def sweep(out: Tensor, *common: Any) -> None:
+    if out.numel():
+        Sweep(*common).run(_STORE, Matrix(out, out.stride(0)))
+
+
+@triton.jit
+def raise_flag(flag: tl.tensor, counts: tl.tensor) -> None:
+    """Programs may race here, but all write the same value."""
+    if tl.max(counts) > 0:
+        tl.store(flag, True)
+
+
+@triton.jit
+def is_nan(tile: Scored) -> tl.tensor:
+    return (tile.pairs.live & (tile.scores != tile.scores)).to(tl.int32)
+
+
+class _Rank(NamedTuple):
+    counts: Any
+    nan: Any
+    targets: Any
+    candidates: Any
+
+
+@triton.jit
+def _start_rank(rank: _Rank, block: Block, F: tl.constexpr) -> tl.tuple:
+    target = tl.load(rank.targets + block.b, block.live, 0).to(tl.int64)
+    none = tl.full(block.b.shape, 0, tl.int32)
+    return target, tl.full(block.b.shape, 0, F.dtype), none, none, none
+
+
+@triton.jit
+def _count(state: tl.tuple, tile: Scored, rank: _Rank, block: Block, F: tl.constexpr) -> tl.tuple:
+    target, target_score, above, tied, nans = state
+    if tile.position < block.first:
+        target_score += tl.sum(tl.where(tile.pairs.live, tile.scores, 0.0), 1, keep_dims=True)
+    else:
+        competes = as_mask(
+            tile.live & ~tile.members & ~only(target - tile.position, F.tile.others), F.tile.others
+        )
+        # A tile's three counts fit a byte each, so one sum finds them all.
+        votes = tl.where(tile.scores > target_score, 1, tl.where(tile.scores == target_score, 1 << 8, 0))
+        votes = tl.sum(tl.where(competes, votes, 0) + (is_nan(tile) << 16), 1, keep_dims=True)
+        above += votes & 255
+        tied += (votes >> 8) & 255
+        nans += votes >> 16
+    return target, target_score, above, tied, nans
+
+
+@triton.jit
+def _finish_rank(state: tl.tuple, rank: _Rank, block: Block, F: tl.constexpr) -> None:
+    _, target_score, above, tied, nans = state
+    # Integers add to the same sum in any order.
+    tl.atomic_add(rank.counts + 2 * block.b, above.to(tl.int64), block.live, sem="relaxed")
+    tl.atomic_add(rank.counts + 2 * block.b + 1, tied.to(tl.int64), block.live, sem="relaxed")
+    raise_flag(rank.nan, nans + (block.live & (target_score != target_score)).to(tl.int32))
+
+
+_RANK = Reduction(_count, _start_rank, _finish_rank, targets=True)
+
+
+def sweep_rank(counts: Tensor, nan: Tensor, *arguments: Any) -> None:
+    targets, spans, members, competitors = arguments[COMMON:]
+    problem = Sweep(*arguments[:COMMON]).with_sets(spans, members)
+    check_ids([Table(counts.new_empty(1, 1).expand(problem.count, 1), targets)], targets.shape[0])
+    rank = _Rank(counts.zero_(), nan.zero_(), targets, problem.count)
+    problem.run(_RANK, rank, ids=slice(0, competitors))

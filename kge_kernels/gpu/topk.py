@@ -1,0 +1,127 @@
+"""The reduction that keeps each query's k best candidates.
+
+Each span keeps its own best in registers, and a stable sort merges the spans. Where k is too large for that,
+bounded chunks of scores are sorted into the best so far. What is sorted are *keys*: the negated score, or
+NaN, which sorts last, for a place that holds no candidate.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..ops.sweep import COMMON
+from .launch import CHUNK_ELEMENTS, chunks
+from .reductions import Matrix, is_nan, pointers, raise_flag
+from .sets import as_mask
+from .sweep import Block, Reduction, Scored, Sweep
+
+_MOST_SLOTS = 32
+_INFINITY = tl.constexpr(math.inf)
+
+
+class _Best(NamedTuple):
+    #: Both ``(B, spans, k)``, each span's in order.
+    keys: Any
+    ids: Any
+    nan: Any
+    floor: Any
+    k: Any
+    slots: Any
+
+
+class _Chunk(NamedTuple):
+    keys: Any
+    nan: Any
+    floor: Any
+
+
+@triton.jit
+def _eligible(tile: Scored, floor: tl.tensor) -> tl.tensor:
+    lowest = -_INFINITY if floor is None else tl.load(floor)
+    return as_mask(tile.live & ~tile.members, tile.scores.shape[1]) & (tile.scores >= lowest)
+
+
+@triton.jit
+def _start_best(best: _Best, block: Block, F: tl.constexpr) -> tl.tuple:
+    """Slots never move: each holds a key, its id counted from the span's first, and its place in the order."""
+    ids = tl.full((F.tile.rows, best.slots), 0, tl.int32)
+    places = ids + tl.arange(0, best.slots)[None, :]
+    worst = tl.full(block.b.shape, float("nan"), F.dtype)
+    return tl.broadcast_to(worst, ids.shape), ids, places, worst, tl.full(block.b.shape, 0, tl.int32)
+
+
+@triton.jit
+def _keep_best(state: tl.tuple, tile: Scored, best: _Best, block: Block, F: tl.constexpr) -> tl.tuple:
+    keys, ids, places, worst, nans = state
+    lane, offered = tl.arange(0, F.tile.others)[None, :], 0.0 - tile.scores
+    # Ids only grow, so an equal key comes later and does not enter.
+    waiting = _eligible(tile, best.floor) & ~(offered >= worst)
+    while tl.max(waiting.to(tl.int32)) > 0:
+        key = tl.min(tl.where(waiting, offered, _INFINITY), 1, keep_dims=True)
+        chosen = tl.min(tl.where(waiting & (offered == key), lane, F.tile.others), 1, keep_dims=True)
+        enters = chosen < F.tile.others
+        place = tl.sum((keys <= key).to(tl.int32), 1, keep_dims=True)
+        evicted = enters & (places == best.k - 1)
+        places = tl.where(evicted, place, places + (enters & (places >= place)).to(tl.int32))
+        keys = tl.where(evicted, key, keys)
+        ids = tl.where(evicted, (tile.position - block.first).to(tl.int32) + chosen, ids)
+        worst = tl.sum(tl.where(places == best.k - 1, keys, 0.0), 1, keep_dims=True)
+        waiting &= (lane != chosen) & ~(offered >= worst)
+    return keys, ids, places, worst, nans | tl.max(is_nan(tile), 1, keep_dims=True)
+
+
+@triton.jit
+def _finish_best(state: tl.tuple, best: _Best, block: Block, F: tl.constexpr) -> None:
+    keys, ids, places, _, nans = state
+    at, used = (block.b * block.pieces + block.piece) * best.k + places, block.live & (places < best.k)
+    tl.store(best.keys + at, keys, used)
+    tl.store(best.ids + at, block.first + ids, used)
+    raise_flag(best.nan, nans)
+
+
+@triton.jit
+def _store_keys(state: tl.tuple, tile: Scored, chunk: _Chunk, block: Block, F: tl.constexpr) -> tl.tuple:
+    keys = tl.where(_eligible(tile, chunk.floor), 0.0 - tile.scores, float("nan"))
+    tl.store(pointers(chunk.keys, tile, block), keys, tile.pairs.live)
+    raise_flag(chunk.nan, is_nan(tile))
+    return state
+
+
+_BEST = Reduction(_keep_best, _start_best, _finish_best)
+_KEYS = Reduction(_store_keys)
+
+
+def _first(keys: Tensor, ids: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    keys, order = keys.sort(dim=1, stable=True)
+    return keys[:, :k], ids.gather(1, order[:, :k])
+
+
+def sweep_topk(values: Tensor, ids: Tensor, nan: Tensor, *arguments: Any) -> None:
+    spans, members, floor = arguments[COMMON:]
+    problem = Sweep(*arguments[:COMMON]).with_sets(spans, members)
+    queries, k = values.shape
+    nan.zero_()
+    if 0 < k <= _MOST_SLOTS:
+        pieces, _ = problem.spans(queries, problem.count)
+        slots = tl.constexpr(max(_MOST_SLOTS // 2, triton.next_power_of_2(k)))
+        best = _Best(
+            values.new_empty(queries, pieces * k), ids.new_empty(queries, pieces * k), nan, floor, k, slots
+        )
+        problem.run(_BEST, best)
+        keys, found = _first(best.keys, best.ids, k)
+    else:
+        keys, found = values.fill_(math.nan), ids.fill_(-1)
+        # The sort takes several times the memory of its keys.
+        for rows, some in chunks(queries, problem.count, CHUNK_ELEMENTS // 4):
+            offered = values.new_empty(rows.stop - rows.start, some.stop - some.start)
+            problem.run(_KEYS, _Chunk(Matrix(offered, offered.stride(0)), nan, floor), rows, some)
+            offered_ids = torch.arange(some.start, some.stop, device=ids.device).expand_as(offered)
+            merged = torch.cat([keys[rows], offered], 1), torch.cat([found[rows], offered_ids], 1)
+            keys[rows], found[rows] = _first(*merged, k)
+    missing = keys.isnan()
+    ids.copy_(found).masked_fill_(missing, -1)
+    torch.neg(keys, out=values).masked_fill_(missing, -math.inf)

@@ -64,12 +64,34 @@ def _seed():
     torch.manual_seed(0)
 
 
+def _mend_interpreter(patch):
+    """Make Triton's interpreter more like a GPU where the tests can tell, and quicker."""
+    from triton.language import core
+    from triton.runtime import interpreter
+
+    def dot(builder, a, b, sums, *precision):
+        # BLAS rounds by an element's place in the tile; tensor cores do not.
+        products = (a.data.T[:, :, None] * b.data[:, None, :]).sum(0)
+        return interpreter.TensorHandle(products + sums.data, sums.dtype.scalar)
+
+    def call(function, *args, **kwargs):
+        # Each call would scan and patch the language again, though the launch has done so for our kernels.
+        if function.fn.__module__.startswith("triton.") and core.is_builtin(core.full):
+            interpreter._patch_lang(function.fn)
+        return function.rewrite()(*args, **kwargs)
+
+    patch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
+    patch.setattr(interpreter.InterpretedFunction, "__call__", call)
+
+
 @contextlib.contextmanager
 def use_backend(name):
     instruction_set = cpu.instruction_set()
-    with pytest.MonkeyPatch.context() as patch:
+    # The interpreter computes with numpy, which warns of divisions in lanes that are masked anyway.
+    with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
         if name == "triton":
             patch.setitem(library.BACKENDS, "cpu", library.BACKENDS["cuda"])
+            _mend_interpreter(patch)
         elif name != "cuda":
             cpu.use_instruction_set(name)
         try:

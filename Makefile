@@ -9,8 +9,6 @@ CPP := $(shell find csrc -name '*.cpp' -o -name '*.h')
 ifeq ($(PYTHON),.venv/bin/python)
 ENVIRONMENT := .venv/requirements.stamp
 BUILD := $(PYTHON) -m pip install --no-build-isolation -e .
-# torch's build looks for ninja on the PATH.
-export PATH := $(CURDIR)/.venv/bin:$(PATH)
 else
 BUILD := $(PYTHON) setup.py build_ext --inplace
 endif
@@ -40,7 +38,7 @@ lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m mypy
-	clang-format --dry-run --Werror $(CPP)
+	$(if $(ENVIRONMENT),.venv/bin/)clang-format --dry-run --Werror $(CPP)
 
 bench: setup
 	$(PYTHON) -m bench $(ARGS)

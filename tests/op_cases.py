@@ -73,7 +73,7 @@ def label(value):
     if isinstance(value, Size):
         return "x".join(map(str, value))
     if isinstance(value, tuple | list):
-        return "-".join(map(label, value))
+        return "-".join(filter(None, map(label, value)))
     return str(value).removeprefix("torch.").replace(" ", "_")
 
 
@@ -105,8 +105,8 @@ def sample(values, *on_triton):
     ]
 
 
-def every_form(seed):
-    """Parametrize ``form, dtype, split, size`` over all variants. Seeds give Triton different samples."""
+def every_form(*prefix, seed):
+    """Cases of ``*prefix, form, dtype, split, size``. Seeds give Triton different samples."""
     biases = list(itertools.product([False, True], repeat=2))
     families = [
         (DISTANCES, NORMS),
@@ -115,11 +115,10 @@ def every_form(seed):
     ]
 
     def case(name, variant, bias, *rest):
-        return Form(*((name, *variant) if variant else name[:3]), *bias), *rest
+        return *prefix, Form(*((name, *variant) if variant else name[:3]), *bias), *rest
 
     shared = biases, DTYPES, ["whole", "halves", "last_column"], SIZES
-    cases = [x for family in families for x in cover(*family, *shared, seed=seed, case=case)]
-    return pytest.mark.parametrize(("form", "dtype", "split", "size"), cases)
+    return [x for family in families for x in cover(*family, *shared, seed=seed, case=case)]
 
 
 def _rows(form, size):
@@ -207,6 +206,10 @@ def arguments(name, device, form=L2, size=SMALL, dtype=torch.float32, split="who
     if name == "paired":
         ids = [random_ids(b, b, device)], random_ids(n, (b, min(n, 300) // 4 + 1), device)
         return [[common[0]], *common[1:3], *ids, "row", *form]
+    if name == "sweep_loss" and form.variant == "power":
+        # With scores in the hundreds, one candidate would take all the probability.
+        for rows in (common[0], *common[1]):
+            rows /= 4
     sets = random_sets(size, device)
     return (
         common

@@ -26,36 +26,18 @@ from tests.op_cases import (
 from tests.op_oracle import check, map_tensors
 
 FORM_OPS = ["paired", *SWEEPS]
+JOBS = [
+    *((name, "") for name in ("sweep", "paired", "sweep_rank", "sweep_topk")),
+    *(("sweep_loss", link) for link in ("softmax", "sigmoid")),
+]
 
 
-@every_form(seed=0)
-def test_sweep(device, form, dtype, split, size):
-    check("sweep", arguments("sweep", device, form, size, dtype, split))
-
-
-@every_form(seed=1)
-def test_paired(device, form, dtype, split, size):
-    check("paired", arguments("paired", device, form, size, dtype, split))
-
-
-@every_form(seed=2)
-def test_rank(device, form, dtype, split, size):
-    check("sweep_rank", arguments("sweep_rank", device, form, size, dtype, split))
-
-
-@every_form(seed=3)
-def test_topk(device, form, dtype, split, size):
-    check("sweep_topk", arguments("sweep_topk", device, form, size, dtype, split))
-
-
-@every_form(seed=4)
-def test_softmax_loss(device, form, dtype, split, size):
-    check("sweep_loss", arguments("sweep_loss", device, form, size, dtype, split))
-
-
-@every_form(seed=5)
-def test_sigmoid_loss(device, form, dtype, split, size):
-    check("sweep_loss", arguments("sweep_loss", device, form, size, dtype, split, link="sigmoid"))
+@pytest.mark.parametrize(
+    ("name", "link", "form", "dtype", "split", "size"),
+    [case for seed, job in enumerate(JOBS) for case in every_form(*job, seed=seed)],
+)
+def test_every_form(device, name, link, form, dtype, split, size):
+    check(name, arguments(name, device, form, size, dtype, split, link))
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,19 @@ import triton.language as tl
 
 
 @triton.jit
+def decay(x: tl.tensor) -> tl.tensor:
+    """``exp(-|x|)``, accurate relative to itself. In float32 ``tl.exp`` errs by about |x| roundings."""
+    size = tl.abs(x)
+    if x.dtype == tl.float64:
+        result = tl.exp(-size)
+    else:
+        # ln 2 comes in two parts, and the first is short enough to multiply exactly.
+        halvings = tl.floor(tl.minimum(size, 128.0) * 1.4426950408889634)
+        result = tl.exp((halvings * 0.69140625 - size) + halvings * 0.0017409305599453) * tl.exp2(-halvings)
+    return result
+
+
+@triton.jit
 def identity(x: tl.tensor, SLOPE: tl.constexpr) -> tl.tuple:
     return x, tl.full(x.shape, 1, x.dtype)
 
@@ -36,7 +49,7 @@ def leaky_relu(x: tl.tensor, SLOPE: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def sigmoid(x: tl.tensor, SLOPE: tl.constexpr) -> tl.tuple:
-    t = tl.exp(-tl.abs(x))
+    t = decay(x)
     larger = 1 / (1 + t)
     return tl.where(x < 0, t * larger, larger), t * larger * larger
 

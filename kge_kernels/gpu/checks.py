@@ -3,15 +3,12 @@
 An assertion is a function call, and a call makes ptxas serialise a kernel's asynchronous matrix instructions.
 """
 
-from collections.abc import Sequence
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .launch import TILES, blocks, launch
-from .rows import select
-from .tables import Table, operands
+from .rows import Operand, select
 
 (_TILE,) = TILES["checks"]
 
@@ -40,11 +37,15 @@ def check_sets_kernel(
         position += BLOCK
 
 
-def check_ids(tables: Sequence[Table], count: int) -> None:
-    tables = [table for table in tables if table.ids is not None]
+def check_ids(*selections: tuple[Tensor | None, int]) -> None:
+    """Each selection is ids, all equally many, and the number of rows that they select from."""
+    tables = tuple([Operand(ids, 0, ids, ids.stride(0), rows) for ids, rows in selections if ids is not None])
     if tables:
-        arguments = operands(tables), count, _TILE.rows
-        launch(check_ids_kernel, blocks(count, _TILE.rows), _TILE, tables[0].rows, *arguments, asserts=True)
+        ids = tables[0].ids
+        count = ids.shape[0]
+        launch(
+            check_ids_kernel, blocks(count, _TILE.rows), _TILE, ids, tables, count, _TILE.rows, asserts=True
+        )
 
 
 def check_sets(spans: Tensor, members: Tensor, candidates: int) -> None:

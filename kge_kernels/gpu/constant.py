@@ -15,7 +15,7 @@ class Constant:
     """A frozen dataclass that hashes by identity, which keeps launches cheap: cache whatever builds one."""
 
     def __init_subclass__(cls) -> None:
-        dataclasses.dataclass(cls, frozen=True, eq=False, repr=False)  # type: ignore[call-overload]
+        dataclasses.dataclass(cls, frozen=True, eq=False, repr=False)
 
     @functools.cached_property
     def _digest(self) -> str:
@@ -24,5 +24,5 @@ class Constant:
         return hashlib.sha256(text.encode()).hexdigest()[:24]
 
     def __repr__(self) -> str:
-        """Triton keys its compiled kernels on this, so it covers the source of the functions in the fields."""
+        """Triton keys its compiled kernels on this, so it covers the source of injected functions."""
         return f"{type(self).__name__}_{self._digest}"

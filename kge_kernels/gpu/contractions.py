@@ -14,7 +14,7 @@ from torch import Tensor
 from .constant import Constant
 from .forms import distance
 from .forms.dot import accumulate
-from .formula import Columns, Scoring, read_parts, write_parts
+from .formula import Columns, Scoring, add_tuples, read_parts, write_parts
 from .launch import Tile, blocks, choose_tile, launch, split
 from .rows import read, select, write
 from .tables import Table, operands, sinks
@@ -94,11 +94,8 @@ def contract_columns_kernel(
         while position < stop:
             other = position + tl.arange(0, OWNER.tile.others)[:, None]
             theirs = read_parts(select(other_tables, other, other < stop), at, OTHER, F.formula.lanes, 1)
-            pointers, mask, coefficients = (
-                planes + other * chunk.other_step,
-                (other < stop) & tl.trans(live),
-                (),
-            )
+            pointers, mask = planes + other * chunk.other_step, (other < stop) & tl.trans(live)
+            coefficients: tl.tuple = ()
             for _ in tl.static_range(PLANES):
                 coefficients += (tl.load(pointers, mask, 0.0)[:, :, None],)
                 pointers += chunk.plane_step
@@ -106,21 +103,13 @@ def contract_columns_kernel(
                 grads = F.formula.gradient(Columns(mine, theirs, at, weights), coefficients, F)[0]
             else:
                 grads = F.formula.gradient(Columns(theirs, mine, at, weights), coefficients, F)[1]
-            stretch = _add(
+            stretch = add_tuples(
                 stretch, [tl.sum(tl.where((other < stop)[:, :, None], grad, 0.0), 0) for grad in grads]
             )
             position += OWNER.tile.others
-        sums = _add(sums, stretch)
+        sums = add_tuples(sums, stretch)
         position = stop
     write_parts(rows, own_sinks, places, at, sums, OWN, F.formula.lanes)
-
-
-@triton.jit
-def _add(a: tl.tuple, b: tl.tuple) -> tl.tuple:
-    sums = ()
-    for i in tl.static_range(len(a)):
-        sums += (a[i] + b[i],)
-    return sums
 
 
 @triton.jit(do_not_specialize=["count", "others"])

@@ -146,7 +146,7 @@ def read_parts(
     rows: Rows, at: tl.tensor, SIDE: tl.constexpr, LANES: tl.constexpr, AXIS: tl.constexpr
 ) -> tl.tuple:
     """The side's tiles, with a new axis for the other side's rows unless ``AXIS`` is None."""
-    parts = ()
+    parts: tl.tuple = ()
     for i in tl.static_range(SIDE.count()):
         tile = read(rows, at, at < SIDE.part(i).width, SIDE.part(i))
         parts += split_complex(tile) if LANES == 2 else (tile,)
@@ -171,7 +171,8 @@ def write_parts(
 
 
 @triton.jit
-def columns(pairs: Pairs, start: tl.tensor, F: tl.constexpr) -> Columns:
+def columns(pairs: Pairs, start: tl.tensor, F: tl.constexpr) -> tl.tuple:
+    """The fields of ``Columns`` for one tile from ``start`` on, except the weights, which may be None."""
     QUERY: tl.constexpr = F.query
     CANDIDATE: tl.constexpr = F.candidate
     at = start + tl.arange(0, F.tile.columns)[None, :]
@@ -205,6 +206,14 @@ def total(
     else:
         result = tl.sum(sums, AXIS)
     return result if F.sweep else result[:, None]
+
+
+@triton.jit
+def add_tuples(a: tl.tuple, b: tl.tuple) -> tl.tuple:
+    sums: tl.tuple = ()
+    for i in tl.static_range(len(a)):
+        sums += (a[i] + b[i],)
+    return sums
 
 
 @triton.jit

@@ -30,13 +30,13 @@ TILES = {
     "sweep heavy product": (Tile(128, 32, 16, 8, 3), Tile(16, 64, 16, 4, 3)),
     "sweep light": (Tile(16, 64, 8), Tile(2, 64, 32)),
     "sweep heavy": (Tile(8, 64, 8, 8), Tile(2, 64, 16, 8)),
-    "contraction product": (Tile(64, 32, 64, 4, 2),),
+    "contraction product": (Tile(64, 16, 64, 4, 3),),
     "contraction light": (Tile(32, 8, 32),),
     "contraction heavy": (Tile(16, 8, 32, 8),),
     "triples": (Tile(16, 1, 64, 8),),
-    "candidates": (Tile(1, 32, 64, 8),),
+    "candidates": (Tile(1, 16, 64),),
     "filter weights": (Tile(4, 16, 32, 8),),
-    "relation matmul": (Tile(64, 64, 32, 4, 2), Tile(16, 64, 32, 4, 2)),
+    "relation matmul": (Tile(64, 64, 16, 4, 3), Tile(16, 64, 32, 4, 2)),
     "relation outer": (Tile(64, 32, 64),),
     "checks": (Tile(256, 1, 1),),
 }
@@ -100,11 +100,14 @@ def pieces(count: int, size: int) -> Iterator[slice]:
     return (slice(start, min(start + size, count)) for start in range(0, count, size))
 
 
+def whole_tiles(candidates: int) -> int:
+    return SWEEP_CANDIDATES * max(1, blocks(candidates, SWEEP_CANDIDATES))
+
+
 def chunks(queries: int, candidates: int, pairs: int) -> Iterator[tuple[slice, slice]]:
     """Cover all queries and candidates with rectangles of about ``pairs``, as square as they can be."""
-    rows = min(queries, max(math.isqrt(pairs), pairs // max(1, candidates), 1))
-    columns = SWEEP_CANDIDATES * blocks(max(1, pairs // max(1, rows)), SWEEP_CANDIDATES)
-    return itertools.product(pieces(queries, max(1, rows)), pieces(candidates, columns))
+    rows = max(1, min(queries, max(math.isqrt(pairs), pairs // whole_tiles(candidates))))
+    return itertools.product(pieces(queries, rows), pieces(candidates, whole_tiles(pairs // rows)))
 
 
 def launch(
@@ -117,6 +120,8 @@ def launch(
                 *arguments,
                 num_warps=tile.warps,
                 num_stages=tile.stages,
+                # Left to itself, ptxas spills a few registers to fit one more block on a multiprocessor.
+                maxnreg=255,
                 debug=asserts,
                 sanitize_overflow=False,
                 # Ties and ranks need every copy of a formula to round alike, so only tl.fma fuses.

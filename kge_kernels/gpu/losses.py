@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..ops.sweep import COMMON
-from .activations import sigmoid
+from .activations import decay, sigmoid
 from .sets import as_mask
 from .sweep import Block, Reduction, Scored, Sweep
 from .sweep_gradients import Planes, differentiate_sweep, store_planes
@@ -77,7 +77,7 @@ def _sigmoid(state: tl.tuple, tile: Scored, loss: _Loss, block: Block, F: tl.con
     largest, exponentials, terms = state
     # softplus(s) = max(s, 0) + log1p(exp(-|s|)), and the label's term joins the first before either is large.
     slope = (tile.scores > 0).to(F.dtype) - _labels(tile, loss.labels, F)
-    small = tl.exp(-tl.abs(tile.scores))
+    small = decay(tile.scores)
     rounded = (1 + small) - 1
     log1p = tl.where(rounded == 0, small, tl.log(1 + small) * (small / rounded))
     softplus = tl.where(slope == 0, 0.0, slope * tile.scores) + log1p

@@ -83,7 +83,7 @@ def slope(pairs: Pairs, known: tl.tuple, size: tl.tensor, F: tl.constexpr) -> tl
     if F.power:
         result = tl.full(size.shape, F.parameter, size.dtype)
     elif F.parameter == INFINITY:
-        result = 1 / total(pairs, known + (size,), _is_largest, F)
+        result = 1 / total(pairs, known + (size,), _is_largest, F)  # noqa: RUF005
     else:
         result = power(size, 1.0 - F.parameter)
     return tl.where(size == 0, 0.0, result)

@@ -10,7 +10,6 @@ from ..ops.sweep import COMMON
 from .checks import check_ids
 from .sets import as_mask, only
 from .sweep import Block, Reduction, Scored, Sweep
-from .tables import Table
 
 
 class Matrix(NamedTuple):
@@ -99,6 +98,6 @@ _RANK = Reduction(_count, _start_rank, _finish_rank, targets=True)
 def sweep_rank(counts: Tensor, nan: Tensor, *arguments: Any) -> None:
     targets, spans, members, competitors = arguments[COMMON:]
     problem = Sweep(*arguments[:COMMON]).with_sets(spans, members)
-    check_ids([Table(counts.new_empty(1, 1).expand(problem.count, 1), targets)], targets.shape[0])
+    check_ids((targets, problem.count))
     rank = _Rank(counts.zero_(), nan.zero_(), targets, problem.count)
     problem.run(_RANK, rank, ids=slice(0, competitors))

@@ -130,7 +130,7 @@ def relation_matmul(
     count, relations = out.shape[0], matrices.shape[0]
     if not count:
         return
-    check_ids([Table(x, x_ids), Table(matrices, relation_ids)], count)
+    check_ids((x_ids, x.shape[0]), (relation_ids, relations))
     groups = _group(relation_ids)
     distinct = 1 if groups.stride == 0 else max(1, min(relations, count))
     tile = choose_tile("relation matmul", out.dtype, count // distinct)
@@ -216,7 +216,7 @@ def relation_outer(
         out.zero_()
         return
     factors = Table(x, x_ids), Table(y, y_ids)
-    check_ids([*factors, Table(out, relation_ids)], count)
+    check_ids((x_ids, x.shape[0]), (y_ids, y.shape[0]), (relation_ids, relations))
     groups, bounds, span, spills = _group(relation_ids), None, 0, 0
     if groups.relations is not None:
         every = torch.arange(relations + 1, dtype=groups.relations.dtype, device=out.device)

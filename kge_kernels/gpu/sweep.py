@@ -65,7 +65,7 @@ class Reduction(Constant):
     start: Any = _no_state
     #: ``(state, arguments, Block, F)`` writes the span's result.
     finish: Any = _no_result
-    #: Whether the span is led by tiles of the block's own ``arguments.targets``, where only each query's own is live.
+    #: Whether tiles of the block's ``arguments.targets`` lead the span. In them a query meets only its own.
     targets: bool = False
     #: Whether ``consume`` looks at the scores.
     scores: bool = True

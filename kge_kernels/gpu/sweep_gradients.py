@@ -16,7 +16,7 @@ from .contractions import contract
 from .forms import slices
 from .forms.filters import add_weights_gradient
 from .formula import Scoring
-from .launch import CHUNK_ELEMENTS, SWEEP_CANDIDATES, blocks, chunks
+from .launch import CHUNK_ELEMENTS, chunks, whole_tiles
 from .pairs import Batch
 from .reductions import Matrix, pointers
 from .sweep import Block, Reduction, Scored, Sweep
@@ -120,12 +120,11 @@ def differentiate_sweep(
         if passes and grad is not None:
             planes = grad[None, rows, ids]
         else:
-            shape = rows.stop - rows.start, ids.stop - ids.start
+            width = ids.stop - ids.start
             planes = like.new_empty(
-                count + (biased and not passes),
-                shape[0],
-                blocks(shape[1], SWEEP_CANDIDATES) * SWEEP_CANDIDATES,
-            )[..., : shape[1]]
+                count + (biased and not passes), rows.stop - rows.start, whole_tiles(width)
+            )
+            planes = planes[..., :width]
             extra = Matrix(planes[-1], planes.stride(1)) if len(planes) > count else None
             fill(Planes(Matrix(planes, planes.stride(1)), planes.stride(0), extra), rows, ids)
         some = [table.part(ids) for table in candidates]

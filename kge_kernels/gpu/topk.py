@@ -47,7 +47,7 @@ def _eligible(tile: Scored, floor: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _start_best(best: _Best, block: Block, F: tl.constexpr) -> tl.tuple:
-    """Slots never move: each holds a key, its id counted from the span's first, and its place in the order."""
+    """Slots never move: each holds a key, its id within the span, and its place in the order."""
     ids = tl.full((F.tile.rows, best.slots), 0, tl.int32)
     places = ids + tl.arange(0, best.slots)[None, :]
     worst = tl.full(block.b.shape, float("nan"), F.dtype)
@@ -124,4 +124,4 @@ def sweep_topk(values: Tensor, ids: Tensor, nan: Tensor, *arguments: Any) -> Non
             keys[rows], found[rows] = _first(*merged, k)
     missing = keys.isnan()
     ids.copy_(found).masked_fill_(missing, -1)
-    torch.neg(keys, out=values).masked_fill_(missing, -math.inf)
+    values.copy_(0 - keys).masked_fill_(missing, -math.inf)

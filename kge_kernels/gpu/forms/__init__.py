@@ -40,12 +40,10 @@ def formula_of(form: Form, sweep: bool = False) -> Formula:
 
 def work_of(form: Form) -> str:
     """The form's row in the launch table of sweeps."""
+    work = formula_of(form, sweep=True).work
     costly_norm = form.name.endswith("distance") and form.parameter not in (1, 2)
-    return (
-        "heavy"
-        if costly_norm or (form.variant in ("tanh", "sigmoid", "gelu") and form.name == "hidden")
-        else formula_of(form, True).work
-    )
+    costly_activation = form.variant in ("tanh", "sigmoid", "gelu")
+    return "heavy" if work == "light" and (costly_norm or costly_activation) else work
 
 
 def table_row(widths: Sequence[int]) -> Node:

@@ -1,5 +1,7 @@
 """``-norm_p(q - s e)``, over reals or complex moduli, with or without the scale s."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -35,7 +37,7 @@ def difference_gradient(
 
 @triton.jit
 def _difference(x: Columns, known: tl.tuple, F: tl.constexpr) -> tl.tuple:
-    difference = ()
+    difference: tl.tuple = ()
     for i in tl.static_range(len(x.e)):
         difference += (x.q[i] - x.e[i],)
     return difference
@@ -72,9 +74,7 @@ def _scaled_complex_gradient(x: Columns, coefficients: tl.tuple, F: tl.constexpr
     return (grad[0], grad[1], s_grad[0], s_grad[1]), complex_product(grad, (-x.q[2], x.q[3]))
 
 
-def _distance(
-    difference: object, gradient: object, parts: int = 1, lanes: int = 1, work: str = "light"
-) -> Formula:
+def _distance(difference: Any, gradient: Any, parts: int = 1, lanes: int = 1, work: str = "light") -> Formula:
     return Formula(
         negative_size,
         gradient,

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..activations import relu
-from ..formula import Columns, Formula, Pairs, Scoring, read_parts, total
+from ..formula import Columns, Formula, Pairs, Scoring, add_tuples, read_parts, total
 from ..launch import blocks, choose_tile, launch, split
 from ..pairs import Batch
 from ..rows import load, select
@@ -94,10 +94,7 @@ def filter_weights_kernel(
         output, _, value, derivative = _filter(Columns(q, e, at, weights), f, F)
         inner = grad * output * derivative
         terms = (grad * value, inner * q[0], inner * q[1], inner * e[0], inner)
-        updated = ()
-        for i in tl.static_range(5):
-            updated += (sums[i] + tl.sum(tl.where(live[:, :, None], terms[i], 0.0), 0),)
-        sums = updated
+        sums = add_tuples(sums, [tl.sum(tl.where(live[:, :, None], term, 0.0), 0) for term in terms])
         position += PAIRS
     for i in tl.static_range(5):
         place = ((piece * 5 + i) * F.filters + f) * F.e_width + at

@@ -113,7 +113,7 @@ def _dynamic_coefficients(pairs: Pairs, known: tl.tuple, grad: tl.tensor, F: tl.
     grad_factor = total(pairs, (weight, factor, size, slope), _grad_factor, F)
     on_length = tl.where(length < 1, 0.0, -grad_factor * factor * factor * factor)
     coefficients = weight, factor, size, slope, on_length
-    return coefficients + (total(pairs, coefficients, _grad_weight, F),)
+    return weight, factor, size, slope, on_length, total(pairs, coefficients, _grad_weight, F)
 
 
 @triton.jit

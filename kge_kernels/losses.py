@@ -9,7 +9,7 @@ from . import ops
 from .driver import check_model
 from .known import KnownTriples, Sets, as_known
 from .models import Model
-from .models.ids import columns
+from .models.ids import assert_range, columns
 from .targets import entity_and_relation, layout
 
 __all__ = ["binary_cross_entropy", "cross_entropy"]
@@ -33,6 +33,7 @@ def cross_entropy(
     _check(model, target, label_smoothing, reduction)
     columns("triples", triples, 3)
     pairs, answers = layout(target).split(triples)
+    assert_range("triples", "entity", answers, model.num_entities)
     starts = torch.arange(triples.shape[0], device=triples.device)
     positives = Sets(torch.stack([starts, starts + 1], dim=1), answers.long())
     try:

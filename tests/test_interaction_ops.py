@@ -5,7 +5,7 @@ import torch
 
 from kge_kernels import nn as kk_nn
 from kge_kernels.nn import chunks
-from kge_kernels.nn.grouped import grouped_sweep, grouped_sweep_backward
+from kge_kernels.nn.grouped_ops import grouped_scores, grouped_scores_backward
 from kge_kernels.ops import Form
 from tests.cases import BY_NAME, CASES, LAYOUTS, MAIN, each, tables
 
@@ -70,6 +70,14 @@ def test_ids_that_repeat_often(case, chunk, monkeypatch):
     check(case, [(40, 3), (40, 1), (40, 1)])
 
 
+@each(["se", "transr", "ermlpe", "conve"])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
+def test_groups_of_relations(case, dtype, fast_device, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 3000)
+    for shapes in ([(1, 19), (9, 1), (9, 1)], [(40, 4), (40, 1), (40, 1)]):
+        check(case, shapes, dtype, fast_device)
+
+
 @each(MAIN)
 def test_gradcheck(case):
     interaction = case.make()
@@ -100,17 +108,29 @@ def test_opcheck_traces_with_dynamic_shapes(case):
     torch.library.opcheck(case.op, (*leaves, *ids), case.scalars, test_utils="test_aot_dispatch_dynamic")
 
 
-def grouped_arguments(requires_grad=True):
+def grouped_arguments(requires_grad=True, candidate_ids=None):
     queries, table, matrices = (
         torch.randn(*shape, requires_grad=requires_grad) for shape in [(5, 4), (7, 4), (3, 16)]
     )
     ids = torch.tensor([2, 0, 2, 2, 0])
-    return [queries, [table], matrices, [], ids, "se_space", 4, "", *Form("distance", "norm", 2.0)]
+    return [
+        queries,
+        [table],
+        matrices,
+        [],
+        ids,
+        candidate_ids,
+        "se_space",
+        4,
+        "",
+        *Form("distance", "norm", 2.0),
+    ]
 
 
-def test_opcheck_of_the_grouped_sweep():
-    torch.library.opcheck(grouped_sweep, tuple(grouped_arguments()))
-    torch.library.opcheck(grouped_sweep_backward, (torch.randn(5, 7), *grouped_arguments(False), [0, -1, 1]))
+def test_opcheck_of_the_grouped_scores():
+    for ids in (None, torch.randint(7, (5, 3))):
+        torch.library.opcheck(grouped_scores, tuple(grouped_arguments(candidate_ids=ids)))
+    torch.library.opcheck(grouped_scores_backward, (torch.randn(5, 7), *grouped_arguments(False), [0, -1, 1]))
 
 
 @pytest.mark.parametrize(
@@ -119,20 +139,24 @@ def test_opcheck_of_the_grouped_sweep():
         (1, [], ValueError, "candidates must be tables"),
         (4, torch.tensor([0, 1]), ValueError, "each of 5 queries, got 2"),
         (4, torch.tensor([0, 1, 3, 0, 0]), IndexError, "3"),
-        (5, "sideways", ValueError, "projection must be one of .* got 'sideways'"),
+        (5, torch.zeros(2, 3, dtype=torch.int64), ValueError, "candidate_ids must have 5 rows"),
+        (5, torch.full((5, 2), 7), IndexError, "7"),
+        (6, "sideways", ValueError, "projection must be one of .* got 'sideways'"),
     ],
 )
-def test_bad_arguments_of_the_grouped_sweep(position, value, error, message):
+def test_bad_arguments_of_the_grouped_scores(position, value, error, message):
     arguments = grouped_arguments()
     arguments[position] = value
     with pytest.raises(error, match=message):
-        grouped_sweep(*arguments)
+        grouped_scores(*arguments)
 
 
 @each(["se", "transr", "conve"])
-def test_each_table_can_be_frozen(case):
+@pytest.mark.parametrize("layout", ["heads", "own heads"])
+def test_each_table_can_be_frozen(case, layout, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 300)
     interaction = case.make()
-    sides, ids = draw(case, interaction, LAYOUTS["heads"])
+    sides, ids = draw(case, interaction, LAYOUTS[layout])
     leaves = [*sides[1], *sides[2], *interaction.parameters()]
     expected = torch.autograd.grad(call(case, interaction, sides, ids).sum(), leaves)
     for leaf, gradient in zip(leaves, expected, strict=True):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kge_kernels import ops
-from kge_kernels.nn import Rows, chunks, grouped
+from kge_kernels.nn import Projection, Rows, chunks
 from tests.cases import CASES, MAIN, each, representations
 
 
@@ -51,8 +51,9 @@ def test_no_queries(case):
 
 
 @each([case for case in MAIN if case.name != "conve"])
-def test_equal_candidates_tie(case, fast_device):
+def test_equal_candidates_tie(case, fast_device, monkeypatch):
     """ConvE's heads pass a convolution of torch's, which promises that only up to rounding."""
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 1000)
     interaction = case.make(torch.float32, fast_device)
     h, r, t = case.draw(interaction, [(1,), (2,), (1,)], torch.float32, fast_device)
     h, t = [[torch.cat([x] * 77) for x in side] for side in (h, t)]
@@ -65,8 +66,9 @@ def test_equal_candidates_tie(case, fast_device):
 
 @each(["transr", "se", "ermlpe", "conve"])
 def test_the_table_is_projected_once_for_each_distinct_relation(case, monkeypatch):
-    calls, project = [], grouped._project
-    monkeypatch.setattr(grouped, "_project", lambda *args: calls.append(1) or project(*args))
+    calls, project = [], Projection.table
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 1000)
+    monkeypatch.setattr(Projection, "table", lambda *args: calls.append(1) or project(*args))
     interaction, ids = case.make(), torch.tensor([4, 1, 4, 4, 1, 0, 4])
     sides = case.draw(interaction, [(7,), (6,), (7,)])
     query, candidates = query_and_candidates(interaction, sides, True, None, ids)

@@ -7,13 +7,14 @@ from .convkb import ConvKBInteraction
 from .distmult import DistMultInteraction
 from .ermlp import ERMLPInteraction
 from .ermlpe import ERMLPEInteraction
-from .grouped import Grouped, Projection, projection
+from .grouped import Grouped
 from .hole import HolEInteraction
 from .interaction import Interaction, NormBasedInteraction
 from .kg2e import KG2EInteraction
 from .ntn import NTNInteraction
 from .pairre import PairREInteraction
 from .proje import ProjEInteraction
+from .projections import Projection, projection
 from .query import Dot, Fused, Mapped, Query, Unfused
 from .rescal import RESCALInteraction
 from .rotate import RotatEInteraction

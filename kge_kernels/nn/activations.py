@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from class_resolver.contrib.torch import activation_resolver
 from torch import Tensor, nn
 
 from ..ops import Form
+from .layers import call_widened
 from .query import Fused, Query, Unfused
 from .rows import Expression, Rows, concat
 
@@ -53,12 +53,7 @@ def activated_form(name: str, activation: nn.Module) -> Form | None:
 
 def activate(activation: nn.Module, x: Tensor) -> Tensor:
     """Apply a module to ``(..., units)`` values as a batch of rows, so PReLU's channels are the units."""
-    rows = x.reshape(-1, x.shape[-1])
-    # Values are float32 even where the module's parameters have 16 bits.
-    widened = {name: p.to(x.dtype) for name, p in activation.named_parameters() if p.dtype != x.dtype}
-    return (torch.func.functional_call(activation, widened, rows) if widened else activation(rows)).view(
-        x.shape
-    )
+    return call_widened(activation, x.reshape(-1, x.shape[-1])).view(x.shape)
 
 
 def hidden_query(activation: nn.Module, offsets: Expression, weights: Rows, bias: Rows) -> Query:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-import torch
 from torch import Tensor
 
 from . import chunks
@@ -28,7 +27,7 @@ def fold_broadcast(
 ) -> Tensor:
     shapes = [batch.shape for batch in (*h, *r, *t)]
     if all([shape == shapes[0] for shape in shapes]):
-        rows = [[_flat(batch.rows) for batch in side] for side in (h, r, t)]
+        rows = [[batch.rows.flat() for batch in side] for side in (h, r, t)]
         return interaction.triple_scores(*rows).view(shapes[0])
     shape = broadcast_shapes(shapes)
     h, r, t = [[Batch(b.rows, _pad(b.shape, len(shape))) for b in side] for side in (h, r, t)]
@@ -83,19 +82,13 @@ def _own_dims(shape: Shape, others: Sequence[Batch]) -> list[int]:
     return [i for i, size in enumerate(shape) if size != 1 and all([b.shape[i] == 1 for b in others])]
 
 
-def _flat(rows: Rows) -> Rows:
-    return rows if rows.ids is None else Rows(rows.table, rows.ids.flatten())
-
-
 def _ids(batch: Batch, shape: Shape) -> Tensor:
-    table, ids = batch.rows.table, batch.rows.ids
-    ids = torch.arange(table.shape[0], device=table.device) if ids is None else ids
-    return ids.reshape(batch.shape).expand(shape)
+    return batch.rows.row_ids().reshape(batch.shape).expand(shape)
 
 
 def select(batch: Batch, shape: Shape) -> Rows:
     """One row for each position of ``shape``."""
-    return _flat(batch.rows) if batch.shape == shape else Rows(batch.rows.table, _ids(batch, shape).flatten())
+    return batch.rows.flat() if batch.shape == shape else Rows(batch.rows.table, _ids(batch, shape).flatten())
 
 
 def _per_query(candidates: Sequence[Batch], shape: Shape, order: list[int], queries: int) -> list[Rows]:

@@ -9,10 +9,11 @@ from ..ops import Form
 from . import chunks
 from .broadcast import Batch, Shape, select
 from .distinct import distinct, has_values
-from .grouped import Grouped, Projection, projection
+from .grouped import Grouped
 from .image_shape import ConvEShapeInformation, resolve_image
 from .layers import check_widths, fold_norm, run_layers, scale_and_shift
 from .network import NetworkInteraction
+from .projections import Projection, projection
 from .query import Query
 from .rows import Expression, Rows, concat, linear, split_rows, widen
 from .score_ops import define_score_op

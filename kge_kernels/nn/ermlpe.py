@@ -6,9 +6,10 @@ from torch import Tensor, nn
 from ..ops import Form
 from .broadcast import Batch, Shape, select
 from .distinct import distinct, has_values
-from .grouped import Grouped, Projection, projection
+from .grouped import Grouped
 from .layers import check_sizes, check_widths, fold_norm, run_layers
 from .network import NetworkInteraction
+from .projections import Projection, projection
 from .query import Query
 from .rows import Expression, Rows, concat, linear, vector
 from .score_ops import define_score_op

@@ -62,8 +62,7 @@ class Interaction(nn.Module, ABC):
     def shared_candidates(self, heads: bool, entities: Sequence[Rows]) -> Sequence[Tensor]:
         """The tables for ``Query.sweep`` and ``Query.reduce``."""
         if self.transforms_heads if heads else self.transforms_tails:
-            flat = [Rows(rows.table, None if rows.ids is None else rows.ids.flatten()) for rows in entities]
-            return self.transform_candidates(heads, unpack(flat))
+            return self.transform_candidates(heads, unpack([rows.flat() for rows in entities]))
         return [rows.gather() for rows in entities]
 
     def own_candidates(self, heads: bool, entities: Sequence[Rows]) -> Sequence[Rows]:

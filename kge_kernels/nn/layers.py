@@ -29,14 +29,26 @@ def is_dynamic(layer: nn.Module | None) -> bool:
     return isinstance(layer, _DropoutNd) and layer.training and layer.p > 0
 
 
+def call_widened(layer: nn.Module, x: Tensor) -> Tensor:
+    """Apply a layer to float32 values even where its weights have 16 bits."""
+    state = [*layer.named_parameters(), *layer.named_buffers()]
+    narrow = {name: value for name, value in state if value.is_floating_point() and value.dtype != x.dtype}
+    if not narrow:
+        return layer(x)
+    if isinstance(layer, _BatchNorm) and layer.training:
+        # It must update its own statistics, not copies.
+        return layer(x.to(next(iter(narrow.values())).dtype)).to(x.dtype)
+    return torch.func.functional_call(layer, {name: value.to(x.dtype) for name, value in narrow.items()}, x)
+
+
 def run_layers(layers: Iterable[nn.Module | None], x: Tensor, dtype: torch.dtype) -> Tensor:
     """Apply layers whose weights have ``dtype``, with the package's own product for linear ones."""
-    x = x.to(dtype)
+    x = widen(x)
     for layer in layers:
         if type(layer) is nn.Linear:
-            x = linear(Rows(x), layer.weight).table.add_(layer.bias).to(dtype)
+            x = linear(Rows(x), layer.weight).table.add_(layer.bias)
         elif layer is not None:
-            x = layer(x)
+            x = call_widened(layer, x) if dtype.itemsize < 4 else layer(x)
     return x
 
 

@@ -7,10 +7,11 @@ from torch import Tensor, nn
 from ..ops import Form
 from .activations import Activation, activate, activated_form, fused_activation, hidden_query, make_activation
 from .distinct import distinct
-from .grouped import Grouped, Projection, projection
+from .grouped import Grouped
 from .initializers import Initializer, make_initializer, xavier_uniform_
 from .interaction import Interaction
 from .layers import check_sizes
+from .projections import Projection, projection
 from .query import Fused, Mapped, Query
 from .rows import Rows, concat, literal, vector
 from .score_ops import define_score_op

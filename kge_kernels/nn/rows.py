@@ -66,6 +66,12 @@ class Rows(Expression):
     def width(self) -> int:
         return self.table.shape[1]
 
+    def row_ids(self) -> Tensor:
+        return torch.arange(self.table.shape[0], device=self.table.device) if self.ids is None else self.ids
+
+    def flat(self) -> "Rows":
+        return self if self.ids is None or self.ids.ndim == 1 else Rows(self.table, self.ids.flatten())
+
     def gather(self) -> Tensor:
         return self.table if self.ids is None else ops.fold([self.table], [self.ids.flatten()], "row")
 

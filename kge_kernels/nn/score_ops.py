@@ -44,10 +44,7 @@ def define_score_op(
     def prototype(*settings: Any) -> Interaction:
         # Its own weights are never used: they take no memory, no random numbers and no part in a trace.
         with _disable_current_modes(), torch.device("meta"):
-            try:
-                return make(*settings).eval()
-            except (IndexError, StopIteration):
-                raise ValueError(f"weights do not fit {name}, got the shapes {settings[0]}") from None
+            return make(*settings).eval()
 
     def score(*given: Any) -> Tensor:
         # The dispatcher drops trailing arguments that equal their defaults.
@@ -57,7 +54,10 @@ def define_score_op(
         if weights:
             tensors = next(remaining)
             shapes = tuple(tuple(map(int, x.shape)) for x in tensors)
-            interaction = prototype(shapes, *settings)
+            try:
+                interaction = prototype(shapes, *settings)
+            except (IndexError, StopIteration, ValueError) as error:
+                raise ValueError(f"{name} cannot take weights of the shapes {shapes}: {error}") from None
             if (expected := tuple(tuple(x.shape) for x in op_weights(interaction))) != shapes:
                 raise ValueError(f"weights of {name} must have the shapes {expected}, got {shapes}")
             interaction = _with_weights(interaction, iter(tensors))

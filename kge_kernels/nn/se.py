@@ -2,8 +2,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .grouped import Grouped, Projection, projection
+from .grouped import Grouped
 from .interaction import NormBasedInteraction
+from .projections import Projection, projection
 from .query import Query
 from .rows import Rows, relation_matmul
 from .score_ops import define_score_op

@@ -3,8 +3,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .grouped import Grouped, Projection, projection
+from .grouped import Grouped
 from .interaction import NormBasedInteraction
+from .projections import Projection, projection
 from .query import Query
 from .rows import Expression, Rows, literal, relation_matmul, stack
 from .score_ops import define_score_op

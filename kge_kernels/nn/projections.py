@@ -1,0 +1,62 @@
+"""Functions by which a relation changes the candidates."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..ops import Form
+from . import chunks
+from .query import Fused, candidates_each
+from .rows import Expression, Rows
+
+#: Maps entities, a relation row for each (or one for all), shared weights and a setting to candidates.
+Project = Callable[[Sequence[Rows], Rows, Sequence[Tensor], str], Rows]
+PROJECTIONS: dict[str, Project] = {}
+
+
+def projection(function: Project) -> Project:
+    """Register a function under its name, since an op cannot take it as an argument."""
+    PROJECTIONS[function.__name__] = function
+    return function
+
+
+class Projection(NamedTuple):
+    name: str
+    #: How many elements it holds for each entity, at its widest.
+    width: int
+    setting: str = ""
+
+    def table(self, candidates: Sequence[Tensor], relation: Tensor, weights: Sequence[Tensor]) -> Tensor:
+        """The candidates as one relation sees them. The result is the only array of that size."""
+        pieces, project = chunks.slices(candidates[0].shape[0], self.width), PROJECTIONS[self.name]
+        parts = (
+            project([Rows(table) for table in tables], Rows(relation), weights, self.setting).table
+            for tables in zip(*[chunks.split(table, pieces) for table in candidates], strict=True)
+        )
+        first = next(parts)
+        if len(pieces) == 1 or first.requires_grad:
+            return chunks.join([first, *parts])
+        projected = first.new_empty((candidates[0].shape[0], first.shape[1]))
+        projected[pieces[0]] = first
+        for piece, part in zip(pieces[1:], parts, strict=True):
+            projected[piece] = part
+        return projected
+
+    def paired(
+        self, form: Form, queries: Expression, own: Sequence[Rows], relations: Rows, weights: Sequence[Tensor]
+    ) -> Tensor:
+        """Scores of each query's own candidates, all projected at once."""
+        count = candidates_each(own, relations.size)
+        if count != 1:
+            relations = Rows(relations.table, relations.row_ids().unsqueeze(1).expand(-1, count).flatten())
+        projected = PROJECTIONS[self.name]([rows.flat() for rows in own], relations, weights, self.setting)
+        return Fused(form, queries).paired([projected])
+
+
+def groups(relations: Rows) -> tuple[Tensor, Tensor, list[int]]:
+    """The rows in use, the queries' positions sorted by row, and how many queries have each."""
+    ids, order = relations.row_ids().sort(stable=True)
+    used, sizes = torch.unique_consecutive(ids, return_counts=True)
+    return used, order, sizes.tolist()

@@ -7,6 +7,8 @@
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <algorithm>
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -128,18 +130,29 @@ class Call {
   std::vector<std::unique_ptr<int64_t[]>> copies_;
 };
 
-Sets sets(const Optional& spans, const Optional& members) {
+Sets sets(const Optional& spans, const Optional& members, int64_t candidates) {
   if (!spans || !members) return {};
   const Sets all{static_cast<const int64_t*>(spans->data_ptr()),
                  static_cast<const int64_t*>(members->data_ptr())};
   for (int64_t i = 0, end = spans->numel(), size = members->numel(); i < end; i += 2) {
-    if (all.spans[i] < 0 || all.spans[i] > all.spans[i + 1] || all.spans[i + 1] > size) {
-      throw std::out_of_range("spans holds " + std::to_string(all.spans[i]) + " to " +
-                              std::to_string(all.spans[i + 1]) + ", which is out of range for " +
-                              std::to_string(size) + " members");
+    const int64_t first = all.spans[i], last = all.spans[i + 1];
+    if (first < 0 || first > last || last > size) {
+      throw std::out_of_range("spans holds " + std::to_string(first) + " to " + std::to_string(last) +
+                              ", which is out of range for " + std::to_string(size) + " members");
+    }
+    if (first == last || (i && first == all.spans[i - 2] && last == all.spans[i - 1])) continue;
+    if (all.members[first] < 0 || all.members[last - 1] >= candidates ||
+        std::adjacent_find(all.members + first, all.members + last, std::greater_equal()) !=
+            all.members + last) {
+      throw std::out_of_range("members must be increasing ids of the " + std::to_string(candidates) +
+                              " candidates, but those of query " + std::to_string(i / 2) + " are not");
     }
   }
   return all;
+}
+
+int64_t count_candidates(const Tensor& queries, const Tensors& candidates) {
+  return candidates.empty() ? queries.size(1) : candidates[0].size(0);
 }
 
 // The argument lists that several ops share: their parameters, their conversion, and their schema.
@@ -159,15 +172,14 @@ Sets sets(const Optional& spans, const Optional& members) {
   "str fold, " FORM_SCHEMA
 
 #define SWEEP_PARAMETERS Tensor queries, Tensors candidates, Optional weights, FORM_PARAMETERS
-#define SWEEP_ARGS                                   \
-  {call.operand(queries), call.operands(candidates), \
-   candidates.empty() ? queries.size(1) : candidates[0].size(0), FORM_SPEC}
+#define SWEEP_ARGS \
+  {call.operand(queries), call.operands(candidates), count_candidates(queries, candidates), FORM_SPEC}
 #define SWEEP_SCHEMA "Tensor queries, Tensor[] candidates, Tensor? weights, " FORM_SCHEMA
 
 #define LOSS_PARAMETERS \
   SWEEP_PARAMETERS, Tensor spans, Tensor members, std::string link, double on, double off
 #define LOSS_ARGS \
-  SWEEP_ARGS, { sets(spans, members), link == "softmax", on, off }
+  SWEEP_ARGS, { sets(spans, members, count_candidates(queries, candidates)), link == "softmax", on, off }
 #define LOSS_SCHEMA SWEEP_SCHEMA ", Tensor spans, Tensor members, str link, float on, float off"
 
 void fold(Tensor out, Tensors operands, Optionals ids, std::string program) {
@@ -222,16 +234,17 @@ void sweep_rank(Tensor counts, Tensor any_nan, SWEEP_PARAMETERS, Tensor targets,
   Call call;
   const SweepArgs args = SWEEP_ARGS;
   *static_cast<bool*>(any_nan.data_ptr()) =
-      kernels_for(queries).sweep_rank(args, call.ids("targets", targets, args.count), sets(spans, members),
+      kernels_for(queries).sweep_rank(args, call.ids("targets", targets, args.count),
+                                      sets(spans, members, count_candidates(queries, candidates)),
                                       competitors, static_cast<int64_t*>(counts.data_ptr()));
 }
 
 void sweep_topk(Tensor values, Tensor ids, Tensor any_nan, SWEEP_PARAMETERS, Optional spans, Optional members,
                 Optional floor) {
   Call call;
-  *static_cast<bool*>(any_nan.data_ptr()) =
-      kernels_for(values).sweep_topk(SWEEP_ARGS, sets(spans, members), floor ? floor->data_ptr() : nullptr,
-                                     table(values), static_cast<int64_t*>(ids.data_ptr()));
+  *static_cast<bool*>(any_nan.data_ptr()) = kernels_for(values).sweep_topk(
+      SWEEP_ARGS, sets(spans, members, count_candidates(queries, candidates)),
+      floor ? floor->data_ptr() : nullptr, table(values), static_cast<int64_t*>(ids.data_ptr()));
 }
 
 void sweep_loss(Tensor losses, Tensor normalizers, LOSS_PARAMETERS) {

@@ -5,8 +5,8 @@
 #include <stdexcept>
 #include <string_view>
 
+#include "operand_gradients.h"
 #include "steps.h"
-#include "workers.h"
 
 namespace kge::KGE_TARGET {
 
@@ -73,9 +73,7 @@ class Fold {
   bool has_steps() const { return nodes_.size() > operands_.size(); }
 
   KGE_INLINE void prefetch(int64_t b) const {
-    for (const Operand& x : operands_) {
-      if (x.ids.data) KGE_TARGET::prefetch(x.table, x.ids[b]);
-    }
+    for (const Operand& x : operands_) KGE_TARGET::prefetch(x.table, x.ids[b]);
   }
 
   int64_t width = 0;
@@ -121,88 +119,6 @@ class Fold {
   Buffer buffer_;
 };
 
-// How many gathered rows ahead to ask for.
-constexpr int64_t kLookAhead = 4;
-
-// The gradients of a fold's operands, without atomics and in a fixed order. Workers first stage the rows of a
-// chunk of queries; then each adds the staged rows that it owns to their tables' gradients.
-class OperandGradients {
- public:
-  // With `once`, only one worker stages each query. `others` are the gradients that the caller adds to.
-  OperandGradients(const std::vector<Operand>& operands, std::vector<Table> others, int64_t queries,
-                   bool once, int workers)
-      : operands_(operands), stages_(workers) {
-    for (const Operand& x : operands) {
-      const auto shares = [&](const Table& grad) { return grad.data == x.grad.data; };
-      const bool alone =
-          std::none_of(others.begin(), others.end(), shares) &&
-          std::count_if(operands.begin(), operands.end(), [&](auto& y) { return shares(y.grad); }) == 1;
-      // A row that one query alone writes needs neither zeroing nor staging.
-      const bool staged = x.grad.data && !(once && alone && !x.ids.data);
-      columns_.push_back(staged ? width_ : -1);
-      width_ += staged ? round_up(x.grad.width, kLanes) : 0;
-      if (staged) others.push_back(x.grad);
-    }
-    zero_gradients(others);
-    constexpr int64_t kStagedBytes = 128 << 10;
-    chunk =
-        width_ ? std::max<int64_t>(16, kStagedBytes / (width_ * sizeof(T))) * (once ? workers : 1) : queries;
-    chunk = std::min(chunk, queries);
-  }
-
-  // Where the gradients of query b's operands go, for Fold::backward.
-  T* const* stage(int worker, int64_t b) {
-    Stage& stage = stages_[worker];
-    stage.to.resize(operands_.size());
-    stage.rows = stage.buffer.reserve(chunk, width_);
-    for (size_t i = 0; i < operands_.size(); ++i) {
-      const Table& grad = operands_[i].grad;
-      stage.to[i] = columns_[i] >= 0 ? stage.rows[stage.queries.size()] + columns_[i]
-                    : grad.data      ? matrix(grad)[b]
-                                     : nullptr;
-    }
-    if (width_) stage.queries.push_back(b);
-    return stage.to.data();
-  }
-
-  void add_staged() {
-    if (!width_) return;
-    const int workers = static_cast<int>(stages_.size());
-    in_parallel(workers, [&](int worker) {
-      std::vector<int64_t> own;
-      for (size_t i = 0; i < operands_.size(); ++i) {
-        if (columns_[i] < 0) continue;
-        const Operand& x = operands_[i];
-        for (const Stage& stage : stages_) {
-          const auto row = [&](int64_t at) { return x.ids[stage.queries[at]]; };
-          const int64_t count = select_owned(own, stage.queries.size(), worker, workers, row);
-          for (int64_t n = 0; n < count; ++n) {
-            if (n + kLookAhead < count) prefetch(x.grad, row(own[n + kLookAhead]));
-            add_row(matrix(x.grad)[row(own[n])], stage.rows[own[n]] + columns_[i], x.grad.width);
-          }
-        }
-      }
-    });
-    for (Stage& stage : stages_) stage.queries.clear();
-  }
-
-  // How many queries may be staged between two calls of add_staged.
-  int64_t chunk;
-
- private:
-  struct alignas(kCacheLine) Stage {
-    Buffer buffer;
-    Matrix rows;
-    std::vector<int64_t> queries;
-    std::vector<T*> to;
-  };
-
-  const std::vector<Operand>& operands_;
-  std::vector<Stage> stages_;
-  std::vector<int64_t> columns_;
-  int64_t width_ = 0;
-};
-
 inline void fold(const FoldArgs& args, const Table& out) {
   const int workers = workers_for(out.rows, kTrafficCost * out.rows * out.width);
   in_parallel(workers, [&](int worker) {
@@ -216,25 +132,26 @@ inline void fold(const FoldArgs& args, const Table& out) {
   });
 }
 
-inline void fold_backward(const FoldArgs& args, const Table& grad) {
+// `started` are gradients that the caller has added to already.
+inline void add_fold_gradients(const FoldArgs& args, const Table& grad, const std::vector<Table>& started) {
   const int workers = workers_for(grad.rows, kTrafficCost * grad.rows * grad.width);
-  OperandGradients grads(args.operands, {}, grad.rows, true, workers);
+  OperandGradients grads(args.operands, started, grad.rows, true, workers);
   PerWorker<Fold> programs(workers);
   std::vector<Buffer> queries(workers);
-  for (int64_t first = 0; first < grad.rows; first += grads.chunk) {
-    in_parallel(workers, [&](int worker) {
-      Fold& program = programs.get(worker, args);
-      const Range rows = share(std::min(grads.chunk, grad.rows - first), worker, workers);
-      for (int64_t b = first + rows.begin; b < first + rows.end; ++b) {
-        if (program.has_steps()) {
-          if (b + kLookAhead < grad.rows) program.prefetch(b + kLookAhead);
-          program.forward(b, queries[worker].reserve(grad.width));
-        }
-        program.backward(matrix(grad)[b], grads.stage(worker, b));
+  grads.in_chunks([&](int worker, Range chunk) {
+    Fold& program = programs.get(worker, args);
+    const Range rows = share(chunk.size(), worker, workers);
+    for (int64_t b = chunk.begin + rows.begin; b < chunk.begin + rows.end; ++b) {
+      if (b + kLookAhead < grad.rows) grads.prefetch(worker, b + kLookAhead);
+      if (program.has_steps()) {
+        if (b + kLookAhead < grad.rows) program.prefetch(b + kLookAhead);
+        program.forward(b, queries[worker].reserve(grad.width));
       }
-    });
-    grads.add_staged();
-  }
+      grads.add(worker, b, [&](T* const* to) { program.backward(matrix(grad)[b], to); });
+    }
+  });
 }
+
+inline void fold_backward(const FoldArgs& args, const Table& grad) { add_fold_gradients(args, grad, {}); }
 
 }  // namespace kge::KGE_TARGET

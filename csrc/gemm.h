@@ -20,8 +20,18 @@ inline Left transposed(Matrix m) { return {{m.data, 1}, m.stride}; }
 
 enum class Write { kAssign, kAdd };
 
+// Memory that is needed next, to be fetched a little at a time while the arithmetic runs.
+struct Ahead {
+  const char *begin = nullptr, *end = nullptr;
+
+  KGE_INLINE void fetch(int64_t lines) {
+    for (; lines > 0 && begin < end; --lines, begin += kCacheLine) __builtin_prefetch(begin, 0, 2);
+  }
+};
+
 template <int M, int N, bool kPartial>
-void gemm_tile(int64_t depth, const Left& a, Matrix b, Matrix c, int last_lanes, Write write) {
+__attribute__((noinline)) void gemm_tile(int64_t depth, const Left& a, Matrix b, Matrix c, int last_lanes,
+                                         Write write) {
   const auto get = [&](const T* row, auto n) KGE_LAMBDA {
     return kPartial && n == N - 1 ? load(row + n * kLanes, last_lanes) : load(row + n * kLanes);
   };
@@ -47,8 +57,9 @@ void gemm_tile(int64_t depth, const Left& a, Matrix b, Matrix c, int last_lanes,
 }
 
 // c (rows x columns) = or += a (rows x depth) b (depth x columns). The rows of b are evenly spaced.
-inline void gemm(int64_t rows, int64_t columns, int64_t depth, const Left& a, Matrix b, Matrix c,
-                 Write write) {
+inline void gemm(int64_t rows, int64_t columns, int64_t depth, const Left& a, Matrix b, Matrix c, Write write,
+                 Ahead ahead = {}) {
+  constexpr int64_t kLinesInFlight = 48;
   // Tiles of nearly equal size, since a narrow last one would run far below the peak.
   int64_t vectors = ceil_div(columns, kLanes);
   for (int64_t j = 0, strips = ceil_div(vectors, kTileVectors); strips > 0; --strips) {
@@ -58,6 +69,12 @@ inline void gemm(int64_t rows, int64_t columns, int64_t depth, const Left& a, Ma
       const int64_t left = rows - i, m = left >= 2 * kTileRows ? kTileRows
                                          : left > kTileRows    ? left / 2
                                                                : left;
+      ahead.fetch(std::min(depth / 2, kLinesInFlight));
+      // Scattered rows of the result would otherwise be fetched only once the tile is done.
+      for (int64_t row = i; c.rows.data && row < i + m; ++row) {
+        for (int64_t at = 0; at < n * kLanes; at += kCacheLine / sizeof(T))
+          __builtin_prefetch(c[row] + j + at, 1);
+      }
       with_constant<kTileRows>(m, [&](auto M) KGE_LAMBDA {
         with_constant<kTileVectors>(n, [&](auto N) KGE_LAMBDA {
           const auto tile = last_lanes == kLanes ? gemm_tile<M, N, false> : gemm_tile<M, N, true>;

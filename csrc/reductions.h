@@ -30,11 +30,27 @@ inline std::vector<T> target_scores(const SweepArgs& args, Ids targets) {
   return scores;
 }
 
+// Test triples often ask the same query for different targets. Equal neighbours form a run, which is scored
+// once; this returns where each starts, and then the number of queries.
+inline std::vector<int64_t> runs_of_equal_rows(const Table& queries) {
+  std::vector<int64_t> starts;
+  const Matrix rows = matrix(queries);
+  for (int64_t b = 0; b < queries.rows; ++b) {
+    if (b == 0 || std::memcmp(rows[b - 1], rows[b], queries.width * sizeof(T))) starts.push_back(b);
+  }
+  starts.push_back(queries.rows);
+  return starts;
+}
+
 inline bool sweep_rank(const SweepArgs& args, Ids targets, Sets excluded, int64_t competitors,
                        int64_t* counts) {
   const int64_t queries = args.queries.table.rows;
   const std::vector<T> thresholds = target_scores(args, targets);
-  const int workers = sweep_workers(args, competitors);
+  const std::vector<int64_t> runs = runs_of_equal_rows(args.queries.table);
+  SweepArgs distinct = args;
+  distinct.queries.ids = {runs.data()};
+  distinct.queries.table.rows = runs.size() - 1;
+  const int workers = sweep_workers(distinct, competitors);
   struct Tally {
     int64_t above = 0, tied = 0;
   };
@@ -45,7 +61,7 @@ inline bool sweep_rank(const SweepArgs& args, Ids targets, Sets excluded, int64_
     const Range range = share(competitors, worker, workers, kPanel);
     SetCursors cursors(excluded, queries, range.begin);
     Mask nans{};
-    sweep_range(args, range, [&](int64_t b, const Block& block, const T* scores) KGE_LAMBDA {
+    const auto count = [&](int64_t b, const Block& block, const T* scores) KGE_LAMBDA {
       // Count all, then take back the few that are filtered. Ties are counted in the upper half of a lane.
       const T threshold = thresholds[b];
       Mask lanes{};
@@ -68,6 +84,9 @@ inline bool sweep_rank(const SweepArgs& args, Ids targets, Sets excluded, int64_
       cursors.in_block(b, block, [&](int64_t c) {
         if (c != target) take_back(c);
       });
+    };
+    sweep_range(distinct, range, [&](int64_t run, const Block& block, const T* scores) KGE_LAMBDA {
+      for (int64_t b = runs[run]; b < runs[run + 1]; ++b) count(b, block, scores);
     });
     if (lane_sum(nans)[0]) any_nan = true;
   });

@@ -25,7 +25,7 @@ class SetCursors {
   template <class F>
   KGE_INLINE void in_block(int64_t b, const Block& block, const F& f) {
     for (Cursor& cursor = cursors_[b]; cursor.id < block.first + block.count; cursor.seek(cursor.at + 1)) {
-      if (cursor.id >= block.first) f(cursor.id - block.first);
+      f(cursor.id - block.first);
     }
   }
 

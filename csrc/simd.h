@@ -136,6 +136,16 @@ KGE_INLINE Vec sqrt(Vec v) {
 }
 #endif
 
+// 1 / sqrt(v) for normal v > 0, to about one unit in the last place.
+KGE_INLINE Vec inverse_root(Vec v) {
+#if defined(__AVX512F__) && !KGE_DOUBLE
+  const Vec rough = _mm512_rsqrt14_ps(v);
+  return fma(T{0.5} * rough, fma(-v * rough, rough, splat(1)), rough);
+#else
+  return 1 / sqrt(v);
+#endif
+}
+
 KGE_INLINE Vec abs(Vec v) { return (Vec)((Mask)v & std::numeric_limits<Int>::max()); }
 
 // Bit i is set unless a[i] < b[i]: so also where either is NaN.

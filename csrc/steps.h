@@ -78,15 +78,23 @@ struct Conjugate {
 };
 
 struct Unit {
-  static KGE_INLINE Complex forward(Complex a) {
-    const Vec modulus = abs(a);
-    const Complex unit = (1 / modulus) * a;
-    return {modulus == 0 ? splat(1) : unit.re, modulus == 0 ? Vec{} : unit.im};
+  struct Polar {
+    Complex unit;
+    Vec inverse_modulus;
+  };
+  // Scaling by a power of two first keeps the squares in range.
+  static KGE_INLINE Polar polar(Complex a) {
+    const Vec size = max(abs(a.re), abs(a.im));
+    const Vec scale = size < T{0x1p-40} ? splat(0x1p80) : size > T{0x1p40} ? splat(0x1p-80) : splat(1);
+    const Vec square = add_square(Vec{}, scale * a), inverse = square == 0 ? Vec{} : inverse_root(square);
+    const Complex unit = inverse * (scale * a);
+    return {{square == 0 ? splat(1) : unit.re, unit.im}, inverse * scale};
   }
+  static KGE_INLINE Complex forward(Complex a) { return polar(a).unit; }
   // Only the part of g along the circle counts.
   static KGE_INLINE Complex backward(Complex a, Complex g) {
-    const Vec modulus = abs(a), inverse = modulus == 0 ? Vec{} : 1 / modulus;
-    const Complex tangent{-a.im * inverse, a.re * inverse};
+    const auto [unit, inverse] = polar(a);
+    const Complex tangent{-unit.im, unit.re};
     return (fma(g.re, tangent.re, g.im * tangent.im) * inverse) * tangent;
   }
 };

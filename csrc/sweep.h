@@ -18,7 +18,7 @@ class Sweeper {
   explicit Sweeper(const SweepArgs& args)
       : candidates(args.candidates),
         form(make_form(args.form, args.queries.table.width, candidates.width)),
-        queries_(matrix(args.queries.table)) {
+        queries_{matrix(args.queries.table).data, args.queries.table.stride, args.queries.ids} {
     constexpr int64_t kBlockBytes = 256 << 10;
     const int64_t fitting = kBlockBytes / (sizeof(T) * std::max<int64_t>(1, candidates.width));
     // A single tile of queries reads each panel once, so it may as well stay in the first-level cache.
@@ -34,7 +34,10 @@ class Sweeper {
       block.rows = candidates.values().from_row(first);
     } else {
       block.rows = rows_.reserve(count, block.width);
-      for (int64_t c = 0; c < count; ++c) candidates.read(block.rows[c], ids[first + c]);
+      for (int64_t c = 0; c < count; ++c) {
+        if (ids.data && c + 2 * kLookAhead < count) candidates.prefetch(ids[first + c + 2 * kLookAhead]);
+        candidates.read(block.rows[c], ids[first + c]);
+      }
     }
     if (!for_scores) return;
     block.panels = panels_.reserve(block.padded() * block.width);
@@ -88,9 +91,7 @@ void sweep_gradients(const SweepArgs& args, bool needs_scores, const F& make_sou
   constexpr int64_t kQueries = 16 * kTileRows;
   const Operand &queries = args.queries, &weights = args.form.weights;
   const int workers = sweep_workers(args, args.count);
-  std::vector<Table> grads{queries.grad, weights.grad};
-  for (const Operand& part : args.candidates) grads.push_back(part.grad);
-  zero_gradients(grads);
+  zero_gradients(args.candidates, {queries, weights});
   if (queries.table.rows == 0) return;
   SharedGradient query_grad(queries.grad, queries.table.rows, queries.table.width, workers);
   SharedGradient weight_grad(weights.grad, weights.table.rows, weights.table.width, workers);
@@ -103,7 +104,7 @@ void sweep_gradients(const SweepArgs& args, bool needs_scores, const F& make_sou
     const bool scored = needs_scores || form.needs_scores();
     form.set_weight_gradient(weight_grad.copy(worker));
     auto source = make_source(range);
-    Buffer score_grads, candidate_grads;
+    Buffer score_grads, query_grads, candidate_grads;
     for (int64_t first = range.begin; first < range.end; first += sweeper.block_size) {
       const int64_t count = std::min(sweeper.block_size, range.end - first);
       sweeper.load({}, first, count, scored);
@@ -117,8 +118,11 @@ void sweep_gradients(const SweepArgs& args, bool needs_scores, const F& make_sou
           source(b + i, sweeper.block, tile.scores[i], g[i]);
           std::fill(g[i] + count, g[i] + sweeper.block.padded(), T{0});
         }
-        form.backward_tile(tile, {g, query_grad.copy(worker).from_row(b), de, queries.grad.data != nullptr,
-                                  candidates.want_grad});
+        // Summing a block on its own keeps the rounding error from growing with N.
+        const Matrix dq = query_grads.zeros(tile.count, queries.table.width);
+        form.backward_tile(tile, {g, dq, de, queries.grad.data != nullptr, candidates.want_grad});
+        for (int64_t i = 0; i < tile.count; ++i)
+          add_row(query_grad.copy(worker)[b + i], dq[i], queries.table.width);
       }
       for (int64_t c = 0; c < count && !candidates.grad_in_place; ++c)
         candidates.add_to_grad(first + c, de[c]);

@@ -63,6 +63,9 @@ inline const char* address(const Table& table, int64_t row) {
   return static_cast<const char*>(table.data) + row * table.stride * (is_native(table) ? sizeof(T) : 2);
 }
 
+// How many gathered rows ahead to ask for.
+constexpr int64_t kLookAhead = 4;
+
 // Asks for the start of a row that is needed soon; the hardware follows on from there.
 KGE_INLINE void prefetch(const Table& table, int64_t row) {
   const int64_t bytes = std::min<int64_t>(table.width * (is_native(table) ? sizeof(T) : 2), 2048);
@@ -159,8 +162,11 @@ class Candidates {
   }
 
   KGE_INLINE void prefetch(int64_t row) const {
+    for (const Operand& part : parts_) KGE_TARGET::prefetch(part.table, row);
+  }
+
+  KGE_INLINE void prefetch_grad(int64_t row) const {
     for (const Operand& part : parts_) {
-      KGE_TARGET::prefetch(part.table, row);
       if (part.grad.data) KGE_TARGET::prefetch(part.grad, row);
     }
   }

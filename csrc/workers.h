@@ -41,15 +41,14 @@ KGE_INLINE int owner(int64_t row, int workers) {
   return static_cast<int>(uint64_t{static_cast<uint32_t>(row >> 2) * 2654435769u} * workers >> 32);
 }
 
-// Lists the positions below `count` whose row(position) this worker owns, and returns their number.
-template <class F>
-KGE_INLINE int64_t select_owned(std::vector<int64_t>& positions, int64_t count, int worker, int workers,
-                                const F& row) {
+// Lists the positions among the `count` ids from `first` on that this worker owns, and returns their number.
+inline int64_t select_owned(std::vector<int64_t>& positions, Ids ids, int64_t first, int64_t count,
+                            int worker, int workers) {
   if (static_cast<int64_t>(positions.size()) < count) positions.resize(count);
   int64_t found = 0;
   for (int64_t i = 0; i < count; ++i) {
     positions[found] = i;
-    found += owner(row(i), workers) == worker;
+    found += owner(ids[first + i], workers) == worker;
   }
   return found;
 }
@@ -79,12 +78,21 @@ inline void zero_gradient(const Table& grad) {
   });
 }
 
-// Zeroes each distinct gradient once.
-inline void zero_gradients(const std::vector<Table>& grads) {
-  for (size_t i = 0; i < grads.size(); ++i) {
-    const auto same = [&](const Table& other) { return other.data == grads[i].data; };
-    if (std::none_of(grads.begin(), grads.begin() + i, same)) zero_gradient(grads[i]);
+inline bool contains(const std::vector<Table>& grads, const Table& grad) {
+  return grad.data &&
+         std::any_of(grads.begin(), grads.end(), [&](const Table& x) { return x.data == grad.data; });
+}
+
+// Zeroes the distinct gradients among these operands', and returns them.
+inline std::vector<Table> zero_gradients(std::vector<Operand> operands, std::initializer_list<Operand> more) {
+  std::vector<Table> grads;
+  operands.insert(operands.end(), more);
+  for (const Operand& x : operands) {
+    if (contains(grads, x.grad)) continue;
+    zero_gradient(x.grad);
+    grads.push_back(x.grad);
   }
+  return grads;
 }
 
 // A gradient that all workers add to: each has a copy, and the copies are summed in order.

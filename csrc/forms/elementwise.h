@@ -134,7 +134,8 @@ class Elementwise : public Form {
   __attribute__((noinline)) void backward_registers(const Tile& tile, const TileGradients& grads,
                                                     int64_t c) const {
     const Term term = term_;
-    const int64_t count = tile.count, stride = tile.queries.stride, grad_stride = grads.queries.stride;
+    const int64_t reals = reals_, count = tile.count, stride = tile.queries.stride,
+                  grad_stride = grads.queries.stride;
     const int64_t weight_stride = grads.scores.stride, score_stride = tile.scores.stride;
     along<X>(reals_, [&](auto at) KGE_LAMBDA {
       Candidate e[N], de[N] = {};
@@ -143,12 +144,12 @@ class Elementwise : public Form {
       T* grad_row = grads.queries.data;
       for (int64_t i = 0; i < count; ++i, row += stride, grad_row += grad_stride, weights += weight_stride) {
         const Query q = parts<Query>(at, row);
-        Query dq = parts<Query>(at, grad_row);
+        Query dq{};
         unroll<N>([&](auto n) KGE_LAMBDA {
           const Vec own = Term::kNeedsScores ? splat(scores[i * score_stride + c + n]) : Vec{};
           term.backward(q, e[n], splat(weights[n]), own, dq, de[n]);
         });
-        put(at, grad_row, dq);
+        unroll<Term::kQueryParts>([&](auto p) KGE_LAMBDA { at.add(grad_row + p * reals, dq[p]); });
       }
       unroll<N>([&](auto n) KGE_LAMBDA {
         unroll<Term::kCandidateParts>(

@@ -31,24 +31,17 @@ class Filters final : public Form {
   }
 
   void backward(const T* q, const T* e, T g, T* dq, T* de) override {
-    const int64_t d = d_;
-    for (int64_t f = 0; f < filters_; ++f) {
-      const T* w = weights_[f];
-      T* dw = weight_grad_[f];
-      const Vec a = splat(w[d]), b = splat(w[d + 1]), c = splat(w[d + 2]), bias = splat(w[d + 3]);
-      Vec da{}, db{}, dc{}, dbias{};
-      along(d, [&](auto at) KGE_LAMBDA {
-        const Vec x = at.load(q), y = at.load(q + d), z = at.load(e);
-        const Vec input = fma(c, z, fma(b, y, fma(a, x, bias)));
-        const Vec through = input <= 0 ? Vec{} : g * at.load(w);
-        at.store(dw, fma(splat(g), max(Vec{}, input), at.load(dw)));
-        at.store(dq, fma(through, a, at.load(dq)));
-        at.store(dq + d, fma(through, b, at.load(dq + d)));
-        at.store(de, fma(through, c, at.load(de)));
-        da = fma(through, x, da), db = fma(through, y, db), dc = fma(through, z, dc), dbias += through;
-      });
-      dw[d] += lane_sum(da)[0], dw[d + 1] += lane_sum(db)[0];
-      dw[d + 2] += lane_sum(dc)[0], dw[d + 3] += lane_sum(dbias)[0];
+    backward_query(q, {const_cast<T*>(e)}, 1, &g, dq, {de});
+  }
+
+  void backward_tile(const Tile& tile, const TileGradients& grads) override {
+    // So few candidates and their gradients stay in the first-level cache for all filters.
+    const int64_t step = 2 * kLanes;
+    for (int64_t c = 0; c < tile.block.count; c += step) {
+      for (int64_t i = 0; i < tile.count; ++i) {
+        backward_query(tile.queries[i], tile.block.rows.from_row(c), std::min(step, tile.block.count - c),
+                       grads.scores[i] + c, grads.queries[i], grads.candidates.from_row(c));
+      }
     }
   }
 
@@ -81,12 +74,68 @@ class Filters final : public Form {
   void set_weight_gradient(Matrix grad) override { weight_grad_ = grad; }
 
  private:
+  void backward_query(const T* q, Matrix e, int64_t count, const T* g, T* dq, Matrix de) {
+    constexpr int kAtOnce = kRegisters / 8;
+    T* own = query_grad_.zeros(1, 2 * d_).data;
+    int64_t f = 0;
+    for (; f + kAtOnce <= filters_; f += kAtOnce) backward_filters<kAtOnce>(f, q, e, count, g, own, de);
+    for (; f < filters_; ++f) backward_filters<1>(f, q, e, count, g, own, de);
+    add_row(dq, own, 2 * d_);
+  }
+
+  // All gradients but the candidates' follow from two sums over the candidates at which a unit is active: of
+  // g, and of g e.
+  template <int N>
+  void backward_filters(int64_t first, const T* q, Matrix e, int64_t count, const T* g, T* dq, Matrix de) {
+    const int64_t d = d_;
+    Vec scalar_grads[N][4] = {};
+    along(d, [&](auto at) KGE_LAMBDA {
+      const Vec x = at.load(q), y = at.load(q + d);
+      Vec known[N], factor[N], slope[N], of_g[N] = {}, of_ge[N] = {};
+      unroll<N>([&](auto n) KGE_LAMBDA {
+        const T* w = weights_[first + n];
+        known[n] = offset(w, x, y);
+        factor[n] = splat(w[d + 2]);
+        slope[n] = factor[n] * at.load(w);
+      });
+      for (int64_t c = 0; c < count; ++c) {
+        const Vec z = at.load(e.data + c * e.stride), weight = splat(g[c]), weighted = weight * z;
+        Vec total_slope{};
+        unroll<N>([&](auto n) KGE_LAMBDA {
+          const Vec input = fma(factor[n], z, known[n]);
+          of_g[n] = input <= 0 ? of_g[n] : of_g[n] + weight;
+          of_ge[n] = input <= 0 ? of_ge[n] : of_ge[n] + weighted;
+          total_slope = input <= 0 ? total_slope : total_slope + slope[n];
+        });
+        T* to = de.data + c * de.stride;
+        at.store(to, fma(weight, total_slope, at.load(to)));
+      }
+      Vec dx{}, dy{};
+      unroll<N>([&](auto n) KGE_LAMBDA {
+        const T* w = weights_[first + n];
+        const Vec through = at.load(w) * of_g[n];
+        at.add(weight_grad_[first + n], fma(known[n], of_g[n], factor[n] * of_ge[n]));
+        dx = fma(through, splat(w[d]), dx);
+        dy = fma(through, splat(w[d + 1]), dy);
+        Vec* to = scalar_grads[n];
+        to[0] = fma(through, x, to[0]);
+        to[1] = fma(through, y, to[1]);
+        to[2] = fma(at.load(w), of_ge[n], to[2]);
+        to[3] += through;
+      });
+      at.add(dq, dx);
+      at.add(dq + d, dy);
+    });
+    for (int n = 0; n < N; ++n) {
+      for (int i = 0; i < 4; ++i) weight_grad_[first + n][d + i] += lane_sum(scalar_grads[n][i])[0];
+    }
+  }
   KGE_INLINE Vec offset(const T* w, Vec x, Vec y) const {
     return fma(splat(w[d_ + 1]), y, fma(splat(w[d_]), x, splat(w[d_ + 3])));
   }
 
   const int64_t filters_, d_;
-  Buffer weight_buffer_, offsets_;
+  Buffer weight_buffer_, offsets_, query_grad_;
   const Matrix weights_;
   Matrix weight_grad_;
 };

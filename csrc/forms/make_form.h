@@ -67,6 +67,9 @@ inline std::unique_ptr<Form> make_form(const FormSpec& spec, int64_t query_width
   return std::make_unique<Biased>(std::move(form), spec.query_bias ? q : -1, spec.candidate_bias ? e : -1);
 }
 
+// Whether a pair costs so much less in a tile that it pays to transpose candidates for a single query.
+inline bool prefers_tiles(const FormSpec& spec) { return spec.name == "slices" || spec.name == "filters"; }
+
 // Roughly how many multiply-adds a pair takes.
 inline double pair_cost(const FormSpec& spec, int64_t query_width) {
   return spec.name == "given" ? kLanes : static_cast<double>(query_width) * (1 + spec.weights.table.rows);

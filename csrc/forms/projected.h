@@ -74,7 +74,7 @@ class Projected : public Form {
   }
 
  protected:
-  static KGE_INLINE Vec clamp_factor(Vec square) { return 1 / sqrt(max(splat(1), square)); }
+  static KGE_INLINE Vec clamp_factor(Vec square) { return square <= 1 ? splat(1) : inverse_root(square); }
 
   void dot_with_directions(const Tile& tile) {
     v_dots_ = v_buffer_.reserve(tile.count, tile.block.padded() + kLanes);

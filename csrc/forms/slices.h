@@ -85,7 +85,15 @@ class Slices final : public Form {
         grads.queries[i][u_ + s] += lane_sum(du)[0];
       }
     }
-    for (int64_t s = 0; s < k_; ++s) dot_tile_backward(tile, grads, s * d_, d_, slice(s));
+    if (tile.count < k_) {
+      for (int64_t i = 0; i < tile.count; ++i) {
+        TileGradients own = grads;
+        own.queries = {grads.queries[i], d_};
+        dot_tile_backward({{tile.queries[i], d_}, k_, tile.block, {}}, own, 0, d_, dots_.from_row(i * k_));
+      }
+    } else {
+      for (int64_t s = 0; s < k_; ++s) dot_tile_backward(tile, grads, s * d_, d_, slice(s));
+    }
   }
 
  private:

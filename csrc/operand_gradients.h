@@ -1,0 +1,141 @@
+// The gradients of gathered rows, added to their tables without atomics and in a fixed order.
+#pragma once
+
+#include "workers.h"
+
+namespace kge::KGE_TARGET {
+
+class OperandGradients {
+ public:
+  // `started` are gradients that the caller has zeroed, and whose rows their owners may add to meanwhile.
+  // With `once`, one worker alone handles each query.
+  OperandGradients(const std::vector<Operand>& operands, const std::vector<Table>& started, int64_t queries,
+                   bool once, int workers)
+      : operands_(operands), queries_(queries), workers_(workers), states_(workers) {
+    std::vector<Table> zeroed = started;
+    int64_t staged_width = 0;
+    for (const Operand& x : operands) {
+      const auto shares = [&](const Operand& y) { return y.grad.data == x.grad.data; };
+      const bool alone =
+          std::count_if(operands.begin(), operands.end(), shares) == 1 && !contains(started, x.grad);
+      const Route route = !x.grad.data                                          ? Route::kNone
+                          : !x.ids.data && once && alone                        ? Route::kWritten
+                          : workers > 1 && 4 * workers * x.grad.rows <= queries ? Route::kCopied
+                                                                                : Route::kOwned;
+      routes_.push_back(route);
+      copies_.emplace_back(route == Route::kCopied ? x.grad : Table{}, x.grad.rows, x.grad.width, workers);
+      if (route == Route::kOwned && workers > 1) staged_width += x.grad.width;
+      if (route != Route::kWritten && !contains(zeroed, x.grad)) {
+        zero_gradient(x.grad);
+        zeroed.push_back(x.grad);
+      }
+    }
+    constexpr int64_t kStagedElements = 1 << 20;
+    chunk_ =
+        staged_width ? std::min(queries, std::max<int64_t>(64, kStagedElements / staged_width)) : queries;
+  }
+
+  // Calls work(worker, chunk of the queries) in parallel, and adds up what it gave to `add`.
+  template <class F>
+  void in_chunks(const F& work) {
+    for (int64_t first = 0; first < queries_; first += chunk_) {
+      in_parallel(workers_, [&](int worker) {
+        start_chunk(states_[worker]);
+        work(worker, Range{first, std::min(queries_, first + chunk_)});
+      });
+      if (workers_ > 1 && std::count(routes_.begin(), routes_.end(), Route::kOwned)) add_staged();
+    }
+    for (const SharedGradient& copies : copies_) copies.add_up();
+  }
+
+  // write(to) writes the gradient of query b's operand i to to[i], unless that is null.
+  template <class F>
+  KGE_INLINE void add(int worker, int64_t b, const F& write) {
+    State& state = states_[worker];
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      Stage& stage = state.stages[i];
+      state.to[i] =
+          routes_[i] == Route::kWritten ? matrix(operands_[i].grad)[b] : stage.rows[stage.ids.size()];
+    }
+    write(state.to.data());
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      const Operand& x = operands_[i];
+      const int64_t row = x.ids[b];
+      if (routes_[i] == Route::kCopied) {
+        add_row(copies_[i].copy(worker)[row], state.to[i], x.grad.width);
+      } else if (routes_[i] == Route::kOwned && owner(row, workers_) == worker) {
+        add_row(matrix(x.grad)[row], state.to[i], x.grad.width);
+      } else if (routes_[i] == Route::kOwned) {
+        state.stages[i].ids.push_back(row);
+      }
+    }
+  }
+
+  KGE_INLINE void prefetch(int worker, int64_t b) const {
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      const Operand& x = operands_[i];
+      if (routes_[i] == Route::kOwned && owner(x.ids[b], workers_) == worker)
+        KGE_TARGET::prefetch(x.grad, x.ids[b]);
+    }
+  }
+
+ private:
+  enum class Route {
+    kNone,
+    // The row belongs to one query alone, and needs no zeroing.
+    kWritten,
+    // A small table: each worker adds to a copy.
+    kCopied,
+    // Only a row's owner adds to it. Others stage the row, and the owner takes it after the chunk.
+    kOwned,
+  };
+
+  struct alignas(kCacheLine) Stage {
+    Buffer buffer;
+    Matrix rows;
+    std::vector<int64_t> ids;
+  };
+
+  struct alignas(kCacheLine) State {
+    std::vector<Stage> stages;
+    std::vector<T*> to;
+  };
+
+  void start_chunk(State& state) const {
+    state.stages.resize(operands_.size());
+    state.to.resize(operands_.size());
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      Stage& stage = state.stages[i];
+      const int64_t rows = routes_[i] == Route::kOwned && workers_ > 1 ? chunk_ : 1;
+      stage.rows = stage.buffer.reserve(rows, operands_[i].grad.width);
+      stage.ids.clear();
+    }
+  }
+
+  void add_staged() {
+    in_parallel(workers_, [&](int worker) {
+      std::vector<int64_t> own;
+      for (const State& state : states_) {
+        for (size_t i = 0; i < operands_.size(); ++i) {
+          const Table& grad = operands_[i].grad;
+          const Stage& stage = state.stages[i];
+          const int64_t count = select_owned(own, {stage.ids.data()}, 0, stage.ids.size(), worker, workers_);
+          for (int64_t n = 0; n < count; ++n) {
+            if (n + kLookAhead < count) KGE_TARGET::prefetch(grad, stage.ids[own[n + kLookAhead]]);
+            add_row(matrix(grad)[stage.ids[own[n]]], stage.rows[own[n]], grad.width);
+          }
+        }
+      }
+    });
+  }
+
+  const std::vector<Operand>& operands_;
+  const int64_t queries_;
+  const int workers_;
+  int64_t chunk_;
+  std::vector<Route> routes_;
+  std::vector<SharedGradient> copies_;
+  std::vector<State> states_;
+};
+
+}  // namespace kge::KGE_TARGET

@@ -94,6 +94,8 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError("--entities and --relations size the synthetic graph: leave out --data")
     if options.threads:
         torch.set_num_threads(options.threads)
+    # Convolutions on a GPU would otherwise be TF32, unlike everything else.
+    torch.backends.cudnn.allow_tf32 = False
     try:
         torch.empty(0, device=options.device)
         setup = results.setup(session.settings, session.graph)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import re
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +20,12 @@ def seconds(run: Callable[[], Any], enough: float = 0.0) -> float:
         run()
         times.append(time.perf_counter() - start)
     return min(times)
+
+
+def graphs_compiled() -> int:
+    """A call during which this changes was slowed by ``torch.compile``, and must be repeated."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    return utils.counters["stats"]["unique_graphs"] if utils else 0
 
 
 class PeakMemory:

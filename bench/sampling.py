@@ -8,9 +8,13 @@ import torch
 from torch import Tensor
 
 from bench.jobs import Job, bind
-from bench.measure import PeakMemory, seconds
-from bench.sides import Expert, PyKEEN, Side
+from bench.measure import PeakMemory, graphs_compiled, seconds
+from bench.settings import Settings
+from bench.sides import Expert, Faiss, PyKEEN, Side
 
+# A side runs the whole job unless that would take this many budgets.
+OUR_PATIENCE = 80
+PEER_PATIENCE = 5
 PYKEEN_MEMORY = {"cpu": 2**31, "cuda": 2**34}
 PYKEEN_SLICE = 256
 # Above this, a compiled kernel's call overhead no longer matters, and it beats eager code.
@@ -32,9 +36,9 @@ class Plan:
 
 
 def _warm_time(job: Job, side: Side, triples: Tensor, budget: float) -> float:
-    run = bind(job, side, triples)
-    run()
-    return seconds(run, enough=budget / 25)
+    run, graphs = bind(job, side, triples), graphs_compiled()
+    first = seconds(run)
+    return first if first > budget and graphs == graphs_compiled() else seconds(run, enough=budget / 25)
 
 
 def whole_relations(triples: Tensor, size: int) -> Tensor:
@@ -60,7 +64,7 @@ def whole_relations(triples: Tensor, size: int) -> Tensor:
     return triples[torch.isin(triples[:, 1], used[orders[order, : last + 1]].to(triples.device))]
 
 
-def fit(job: Job, side: Side, triples: Tensor, budget: float, patience: float) -> Plan:
+def _fit(job: Job, side: Side, triples: Tensor, budget: float, patience: float) -> Plan:
     """The whole job if it takes under ``patience`` seconds, else a sample that takes about ``budget``."""
     total = len(triples)
     if not job.sweeps or job.small_graph or total <= 16:
@@ -80,9 +84,9 @@ def fit(job: Job, side: Side, triples: Tensor, budget: float, patience: float) -
         size = max(2 * size, min(16 * size, int(1.5 * budget / slope)))
 
 
-def plan_expert(job: Job, side: Expert, triples: Tensor, allowed: tuple[str, ...], budget: float) -> Plan:
+def _plan_expert(job: Job, side: Expert, triples: Tensor, allowed: tuple[str, ...], budget: float) -> Plan:
     side.tricks = set(allowed)
-    plan = fit(job, side, triples, budget, patience=4 * budget)
+    plan = _fit(job, side, triples, budget, PEER_PATIENCE * budget)
     if "compile" in allowed and plan.seconds < EAGER_MAY_WIN:
         compiled = _warm_time(job, side, plan.triples, budget)
         side.tricks.remove("compile")
@@ -111,7 +115,7 @@ def _batches(job: Job, side: Side, triples: Tensor, budget: float) -> Iterator[P
         size = min(len(triples), 4 * size)
 
 
-def plan_pykeen(job: Job, side: PyKEEN, triples: Tensor, budget: float) -> Plan:
+def _plan_pykeen(job: Job, side: PyKEEN, triples: Tensor, budget: float) -> Plan:
     """One batch, of the size at which PyKEEN is fastest. Where even one query is huge, slices may help."""
 
     def fastest(slice_size: int | None) -> Plan:
@@ -126,3 +130,16 @@ def plan_pykeen(job: Job, side: PyKEEN, triples: Tensor, budget: float) -> Plan:
             return sliced
         side.slice_size = None
     return plan
+
+
+def choose(job: Job, side: Side, triples: Tensor, settings: Settings) -> Plan:
+    """Set ``side`` to its fastest variant, and say what to time."""
+    budget = settings.budget
+    if isinstance(side, Faiss):
+        return _fit(job, side, triples, budget, PEER_PATIENCE * budget)
+    if isinstance(side, Expert):
+        return _plan_expert(job, side, triples, settings.tricks, budget)
+    # Accelerated or not, PyKEEN's ranking steps hold a whole batch of scores.
+    if isinstance(side, PyKEEN) and (type(side) is PyKEEN or job.size is None):
+        return _plan_pykeen(job, side, triples, budget)
+    return _fit(job, side, triples, budget, OUR_PATIENCE * budget)

@@ -6,12 +6,9 @@ from pytest_benchmark.fixture import BenchmarkFixture
 from bench import limits, sampling
 from bench.accuracy import TOLERANCE
 from bench.jobs import JOBS, bind, clear_gradients
-from bench.measure import PeakMemory
+from bench.measure import PeakMemory, graphs_compiled
 from bench.session import Session
-from bench.sides import Expert, PyKEEN, Unsupported
-
-# Our own side runs the whole job unless it would take this many budgets.
-PATIENCE = 80
+from bench.sides import Unsupported
 
 
 def test_speed(benchmark: BenchmarkFixture, run: Session, model: str, job_name: str, side_name: str) -> None:
@@ -20,16 +17,7 @@ def test_speed(benchmark: BenchmarkFixture, run: Session, model: str, job_name: 
     triples, budget = workload.triples(job), settings.budget
     try:
         side = workload.side(side_name)
-        if (side_name == "pykeen" and isinstance(side, PyKEEN)) or (
-            side_name == "accelerated" and isinstance(side, PyKEEN) and job_name == "rank"
-        ):
-            plan = sampling.plan_pykeen(job, side, triples, budget)
-        elif side_name == "expert" and isinstance(side, Expert):
-            plan = sampling.plan_expert(job, side, triples, settings.tricks, budget)
-        else:
-            plan = sampling.fit(
-                job, side, triples, budget, budget * (4 if side_name == "faiss" else PATIENCE)
-            )
+        plan = sampling.choose(job, side, triples, settings)
     except Unsupported as reason:
         pytest.skip(str(reason))
     except RuntimeError as reason:
@@ -42,17 +30,18 @@ def test_speed(benchmark: BenchmarkFixture, run: Session, model: str, job_name: 
 
     call = bind(job, side, plan.triples)
     benchmark.group = f"{job_name}: {model}"
-    if plan.seconds > 8 * budget and side_name != "expert":
-        # Nothing is left to compile, and a warm-up would only double a long wait.
+    if plan.seconds > 8 * budget and side_name == "ours":
+        # Planning has warmed it up, and another call would only double a long wait.
         with PeakMemory(workload.device) as memory:
             benchmark.pedantic(call, rounds=1)
     else:
-        if side_name in ("expert", "compiled"):
-            call()
-        clear_gradients(side)
-        with PeakMemory(workload.device) as memory:
-            call()
-        rounds = min(1000, max(1 if plan.seconds > 2 * budget else 3, int(budget / plan.seconds)))
+        graphs = None
+        while graphs != graphs_compiled():
+            graphs = graphs_compiled()
+            clear_gradients(side)
+            with PeakMemory(workload.device) as memory:
+                call()
+        rounds = min(1000, max(3, int(budget / plan.seconds))) if plan.seconds < budget else 2
         benchmark.pedantic(call, rounds=rounds)
     clear_gradients(side)
     if benchmark.stats is None:

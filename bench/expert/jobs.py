@@ -56,15 +56,15 @@ def ranks(
     # Where each query's triples and known answers start, on the host: the loop then never waits for a GPU.
     queries = torch.arange(len(keys) + 1, device=keys.device)
     triple_starts, answer_starts = (torch.searchsorted(x, queries).tolist() for x in (rows, owners))
-    balances, stop = [], 0
+    balances, stop = torch.empty(len(true), device=keys.device), 0
     for raw, _ in sweep(keys % size, keys // size).blocks():
         start, stop = stop, stop + len(raw)
         triples, filtered = (slice(starts[start], starts[stop]) for starts in (triple_starts, answer_starts))
         local = rows[triples] - start
         true_scores = raw[local, true[triples]]
         raw[owners[filtered] - start, answers[filtered]] = -torch.inf
-        balances.append(_above_minus_below(varying(raw), varying(local), varying(true_scores)))
-    return 1 + (size + torch.cat(balances).double()) / 2
+        balances[triples] = _above_minus_below(varying(raw), varying(local), varying(true_scores))
+    return 1 + (size + balances.double()) / 2
 
 
 def _largest(raw: Tensor, k: int, group: int = 32) -> tuple[Tensor, Tensor]:

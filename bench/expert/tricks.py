@@ -46,9 +46,7 @@ def fused(function: Function) -> Function:
     def compiled() -> Callable[..., Any]:
         # A few functions serve every model, so they need far more than the default eight graphs.
         torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
-        # As an option, the thread count is part of the key in Inductor's disk cache.
-        options = {**INDUCTOR_OPTIONS, "cpp.threads": torch.get_num_threads()}
-        return torch.compile(function, dynamic=False, fullgraph=True, options=options)
+        return torch.compile(function, dynamic=False, fullgraph=True, options=INDUCTOR_OPTIONS)
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:

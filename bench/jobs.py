@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bench.sides import Side
+from bench.sides import Side, Unsupported
 
 CANDIDATES = 256
 TOP_K = 10
@@ -50,6 +50,8 @@ def _module(target: str) -> Callable[[Side, Tensor], Run]:
     def prepare(side: Side, triples: Tensor) -> Run:
         source, (h, r, t) = side.source, triples.T[..., None]
         entities = source.entity_representations
+        if entities[0].is_complex and side.parameters[0].itemsize < 4:
+            raise Unsupported("a module takes complex tensors, which have no 16-bit form")
 
         def gather(tables: Any, ids: Tensor | None) -> Any:
             tensors = tuple(table(None)[None] if ids is None else table(ids) for table in tables)

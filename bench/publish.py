@@ -42,7 +42,7 @@ def plot(results: Results, jobs: list[str], path: Path) -> None:
             memory.plot(megabytes, models, label=tables.NAMES.get(side, side), **style)
         speed.axvline(1, color="black", linewidth=0.8)
         speed.set(title=job, xlabel="our speed-up over the peer")
-        memory.set(xlabel="peak memory, MB")
+        memory.set(xlabel="peak MB (PyKEEN: one batch)")
         for panel in (speed, memory):
             panel.set(xscale="log", ylim=(len(models) - 0.5, -0.5))
             panel.xaxis.set_major_formatter("{x:g}")

@@ -27,7 +27,8 @@ def _hardware(device: torch.device) -> str:
     info = Path("/proc/cpuinfo")
     names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
     name = names[0] if names else platform.machine()
-    return f"{name}, {torch.get_num_threads()} threads, {cpu.instruction_set()}"
+    threads = torch.get_num_threads()
+    return f"{name}, {threads} thread{'s' * (threads > 1)}, {cpu.instruction_set()}"
 
 
 def setup(settings: Settings, graph: Graph) -> dict[str, Any]:

@@ -17,6 +17,7 @@ OUR_PATIENCE = 80
 PEER_PATIENCE = 5
 PYKEEN_MEMORY = {"cpu": 2**31, "cuda": 2**34}
 PYKEEN_SLICE = 256
+PYKEEN_SEARCH_SECONDS = 0.3
 # Above this, a compiled kernel's call overhead no longer matters, and it beats eager code.
 EAGER_MAY_WIN = 0.005
 
@@ -108,9 +109,11 @@ def _batches(job: Job, side: Side, triples: Tensor, budget: float) -> Iterator[P
         if taken < budget:
             taken = seconds(run, enough=budget / 25)
         yield Plan(triples[:size], taken)
+        # While a fixed cost is still being spread, stopping early would flatter us.
+        allowed = max(budget, PYKEEN_SEARCH_SECONDS) if taken / size < best / 1.3 else budget / 2
         best = min(best, taken / size)
         too_large = 4 * (memory.bytes or 0) > PYKEEN_MEMORY.get(triples.device.type, 2**31)
-        if size == len(triples) or too_large or taken > budget / 2 or taken / size > 1.5 * best:
+        if size == len(triples) or too_large or taken > allowed or taken / size > 1.5 * best:
             return
         size = min(len(triples), 4 * size)
 

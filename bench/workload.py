@@ -53,7 +53,7 @@ class Workload:
     def error(self, job: Job, side: Side, at_most: int) -> float:
         """The error on the job's first triples: as many as the reference can score in a moment."""
         triples = self.triples(job)
-        cost = self.multiply_adds(job, triples[:1]) * self.case.arguments.get("num_filters", 1)
+        cost = self.multiply_adds(job, triples[:1]) * (256 if self.case.form == "filters" else 1)
         size = min(at_most, 1024, max(1, int((2e8 if triples.is_cpu else 1e10) // cost)))
         if (job.name, size) not in self._expected:
             self._expected[job.name, size] = accuracy.outcome(job, self.reference, triples[:size])

@@ -257,6 +257,11 @@ void sweep_loss_backward(Tensors grads, Slots slots, Tensor grad, Tensor normali
   kernels_for(grad).sweep_loss_backward(LOSS_ARGS, grad.data_ptr(), normalizers.data_ptr());
 }
 
+void sweep_loss_gradients(Tensors grads, Slots slots, Tensor losses, LOSS_PARAMETERS) {
+  Call call(grads, slots);
+  kernels_for(losses).sweep_loss_gradients(LOSS_ARGS, losses.data_ptr());
+}
+
 std::string instruction_set() { return chosen_instruction_set().load()->name; }
 void use_instruction_set(std::string name) { chosen_instruction_set() = find_instruction_set(name); }
 double fma_peak() { return chosen_instruction_set().load()->for_float->fma_peak(); }
@@ -283,6 +288,7 @@ double fma_peak() { return chosen_instruction_set().load()->for_float->fma_peak(
                  ", Tensor? spans, Tensor? members, Tensor? floor) -> ()")                                   \
   OP(sweep_loss, "(Tensor(a!) losses, Tensor(b!) normalizers, " LOSS_SCHEMA ") -> ()")                       \
   OP(sweep_loss_backward, "(" BACKWARD_SCHEMA "Tensor normalizers, " LOSS_SCHEMA ") -> ()")                  \
+  OP(sweep_loss_gradients, "(Tensor(a!)[] grads, int[] slots, Tensor(b!) losses, " LOSS_SCHEMA ") -> ()")    \
   OP(instruction_set, "() -> str")                                                                           \
   OP(instruction_set_names, "() -> str")                                                                     \
   OP(use_instruction_set, "(str name) -> ()")                                                                \

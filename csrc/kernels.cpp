@@ -10,8 +10,20 @@ namespace kge::KGE_TARGET {
 // Constant-initialised: no code of this file may run before the processor is known to support it.
 extern const Kernels kKernels;
 constexpr Kernels kKernels = {
-    fold,           fold_backward, paired,     paired_backward, relation_matmul,     relation_outer, sweep,
-    sweep_backward, sweep_rank,    sweep_topk, sweep_loss,      sweep_loss_backward, fma_peak,
+    fold,
+    fold_backward,
+    paired,
+    paired_backward,
+    relation_matmul,
+    relation_outer,
+    sweep,
+    sweep_backward,
+    sweep_rank,
+    sweep_topk,
+    sweep_loss,
+    sweep_loss_backward,
+    sweep_loss_gradients,
+    fma_peak,
 };
 
 }  // namespace kge::KGE_TARGET

@@ -82,6 +82,7 @@ struct Kernels {
   bool (*sweep_topk)(const SweepArgs&, Sets excluded, const void* floor, const Table& values, int64_t* ids);
   void (*sweep_loss)(const SweepArgs&, const LossSpec&, void* losses, void* normalizers);
   void (*sweep_loss_backward)(const SweepArgs&, const LossSpec&, const void* grad, const void* normalizers);
+  void (*sweep_loss_gradients)(const SweepArgs&, const LossSpec&, void* losses);
   double (*fma_peak)();
 };
 

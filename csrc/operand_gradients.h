@@ -23,7 +23,7 @@ class OperandGradients {
                           : workers > 1 && 4 * workers * x.grad.rows <= queries ? Route::kCopied
                                                                                 : Route::kOwned;
       routes_.push_back(route);
-      copies_.emplace_back(route == Route::kCopied ? x.grad : Table{}, x.grad.rows, x.grad.width, workers);
+      copies_.emplace_back(x, workers);
       if (route == Route::kOwned && workers > 1) staged_width += x.grad.width;
       if (route != Route::kWritten && !contains(zeroed, x.grad)) {
         zero_gradient(x.grad);

@@ -72,7 +72,7 @@ inline void paired_backward(const PairedArgs& args, const Table& grad) {
                                                 : std::any_of(operands.begin(), operands.end(), is_started));
   const bool once = per_query == 1 || (per_query > 1 && !by_candidate);
   OperandGradients operand_grads(operands, started, grad.rows, once, workers);
-  SharedGradient weight_grad(weights.grad, weights.table.rows, weights.table.width, workers);
+  SharedGradient weight_grad(weights, workers);
   PerWorker<PairWalker> walkers(workers);
   const T* g = matrix(grad).data;
 

@@ -59,7 +59,7 @@ inline bool sweep_rank(const SweepArgs& args, Ids targets, Sets excluded, int64_
 
   in_parallel(workers, [&](int worker) {
     const Range range = share(competitors, worker, workers, kPanel);
-    SetCursors cursors(excluded, queries, range.begin);
+    SetCursors cursors(excluded, {0, queries}, range.begin);
     Mask nans{};
     const auto count = [&](int64_t b, const Block& block, const T* scores) KGE_LAMBDA {
       // Count all, then take back the few that are filtered. Ties are counted in the upper half of a lane.

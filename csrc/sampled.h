@@ -60,8 +60,8 @@ class Sampled {
     Buffer buffer;
     const Table query_grads = table(buffer, queries_.rows, queries_.width);
     std::fill_n(matrix(query_grads).data, query_grads.rows * query_grads.stride, T{0});
-    SharedGradient dq(query_grads, queries_.rows, queries_.width, workers_);
-    SharedGradient weight_grad(weights.grad, weights.table.rows, weights.table.width, workers_);
+    SharedGradient dq({queries_, {}, query_grads}, workers_);
+    SharedGradient weight_grad(weights, workers_);
     in_parallel(workers_, [&](int worker) {
       const Matrix own = worker ? dq.copy(worker) : matrix(query_grads), dw = weight_grad.copy(worker);
       prefers_tiles(args_.form) ? backward_tiles(worker, own, dw) : backward_sorted(worker, own);
@@ -72,7 +72,7 @@ class Sampled {
   }
 
  private:
-  static inline const int64_t kCachedBytes = (getenv("KB") ? atoi(getenv("KB")) : 850) << 10;
+  static constexpr int64_t kCachedBytes = 850 << 10;
 
   // A chunk's pairs are counted in 32 bits.
   static constexpr int64_t kChunkPairs = 1 << 24;

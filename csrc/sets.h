@@ -2,6 +2,7 @@
 #pragma once
 
 #include "forms/form.h"
+#include "workers.h"
 
 namespace kge::KGE_TARGET {
 
@@ -13,9 +14,10 @@ inline bool contains(Sets sets, int64_t b, int64_t id) {
 // Walks all queries' sets in step with a worker's blocks.
 class SetCursors {
  public:
-  SetCursors(Sets sets, int64_t queries, int64_t first_candidate) : cursors_(queries) {
-    for (int64_t b = 0; sets.spans && b < queries; ++b) {
-      Cursor& cursor = cursors_[b];
+  SetCursors(Sets sets, Range queries, int64_t first_candidate)
+      : first_(queries.begin), cursors_(queries.size()) {
+    for (int64_t b = queries.begin; sets.spans && b < queries.end; ++b) {
+      Cursor& cursor = cursors_[b - first_];
       cursor.end = sets.members + sets.spans[2 * b + 1];
       cursor.seek(std::lower_bound(sets.members + sets.spans[2 * b], cursor.end, first_candidate));
     }
@@ -24,7 +26,8 @@ class SetCursors {
   // Calls f(position in the block) for the members of query b's set there.
   template <class F>
   KGE_INLINE void in_block(int64_t b, const Block& block, const F& f) {
-    for (Cursor& cursor = cursors_[b]; cursor.id < block.first + block.count; cursor.seek(cursor.at + 1)) {
+    for (Cursor& cursor = cursors_[b - first_]; cursor.id < block.first + block.count;
+         cursor.seek(cursor.at + 1)) {
       f(cursor.id - block.first);
     }
   }
@@ -40,6 +43,7 @@ class SetCursors {
       id = at < end ? *at : INT64_MAX;
     }
   };
+  int64_t first_;
   std::vector<Cursor> cursors_;
 };
 

@@ -83,70 +83,16 @@ void sweep_range(const SweepArgs& args, Range range, const F& consume) {
   }
 }
 
-// The backward pass. For each worker, make_source(range) returns a function that writes a query's score
-// gradients for a block: source(query, block, scores, gradients). Scores exist only with `needs_scores`.
-template <class F>
-void sweep_gradients(const SweepArgs& args, bool needs_scores, const F& make_source) {
-  // Deep enough for the product that sums over queries, and still a cache-sized tile.
-  constexpr int64_t kQueries = 16 * kTileRows;
-  const Operand &queries = args.queries, &weights = args.form.weights;
-  const int workers = sweep_workers(args, args.count);
-  zero_gradients(args.candidates, {queries, weights});
-  if (queries.table.rows == 0) return;
-  SharedGradient query_grad(queries.grad, queries.table.rows, queries.table.width, workers);
-  SharedGradient weight_grad(weights.grad, weights.table.rows, weights.table.width, workers);
-
-  in_parallel(workers, [&](int worker) {
-    Sweeper sweeper(args);
-    Form& form = *sweeper.form;
-    const Candidates& candidates = sweeper.candidates;
-    const Range range = share(args.count, worker, workers, kPanel);
-    const bool scored = needs_scores || form.needs_scores();
-    form.set_weight_gradient(weight_grad.copy(worker));
-    auto source = make_source(range);
-    Buffer score_grads, query_grads, candidate_grads;
-    for (int64_t first = range.begin; first < range.end; first += sweeper.block_size) {
-      const int64_t count = std::min(sweeper.block_size, range.end - first);
-      sweeper.load({}, first, count, scored);
-      const Matrix de = candidates.grad_in_place ? candidates.grad().from_row(first)
-                                                 : candidate_grads.zeros(count, candidates.width);
-      for (int64_t b = 0; b < queries.table.rows; b += kQueries) {
-        const Tile tile = sweeper.tile(b, std::min(kQueries, queries.table.rows - b));
-        const Matrix g = score_grads.reserve(tile.count, tile.scores.stride);
-        if (scored) form.score_tile(tile);
-        for (int64_t i = 0; i < tile.count; ++i) {
-          source(b + i, sweeper.block, tile.scores[i], g[i]);
-          std::fill(g[i] + count, g[i] + sweeper.block.padded(), T{0});
-        }
-        // Summing a block on its own keeps the rounding error from growing with N.
-        const Matrix dq = query_grads.zeros(tile.count, queries.table.width);
-        form.backward_tile(tile, {g, dq, de, queries.grad.data != nullptr, candidates.want_grad});
-        for (int64_t i = 0; i < tile.count; ++i)
-          add_row(query_grad.copy(worker)[b + i], dq[i], queries.table.width);
-      }
-      for (int64_t c = 0; c < count && !candidates.grad_in_place; ++c)
-        candidates.add_to_grad(first + c, de[c]);
-    }
-  });
-  query_grad.add_up();
-  weight_grad.add_up();
-}
-
 inline void sweep(const SweepArgs& args, const Table& out) {
   const int workers = sweep_workers(args, args.count);
   in_parallel(workers, [&](int worker) {
     sweep_range(args, share(args.count, worker, workers, kPanel),
                 [&](int64_t b, const Block& block, T* scores) {
+                  // The rows of the result are too far apart for the hardware to foresee.
+                  if (b + kTileRows < out.rows)
+                    prefetch_row(matrix(out)[b + kTileRows] + block.first, block.count);
                   copy_row(matrix(out)[b] + block.first, scores, block.count);
                 });
-  });
-}
-
-inline void sweep_backward(const SweepArgs& args, const Table& grad) {
-  sweep_gradients(args, false, [&](Range) {
-    return [&](int64_t b, const Block& block, const T*, T* g) {
-      copy_row(g, matrix(grad)[b] + block.first, block.count);
-    };
   });
 }
 

@@ -73,6 +73,10 @@ KGE_INLINE void prefetch(const Table& table, int64_t row) {
   for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(start + at);
 }
 
+KGE_INLINE void prefetch_row(const T* row, int64_t width) {
+  for (int64_t at = 0; at < width; at += kCacheLine / sizeof(T)) __builtin_prefetch(row + at);
+}
+
 #if !KGE_DOUBLE
 typedef uint16_t Halves __attribute__((vector_size(kVectorBytes / 2)));
 

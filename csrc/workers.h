@@ -98,8 +98,8 @@ inline std::vector<Table> zero_gradients(std::vector<Operand> operands, std::ini
 // A gradient that all workers add to: each has a copy, and the copies are summed in order.
 class SharedGradient {
  public:
-  SharedGradient(const Table& grad, int64_t rows, int64_t width, int workers)
-      : grad_(grad), rows_(rows), width_(width), buffers_(workers), copies_(workers) {}
+  SharedGradient(const Operand& x, int workers)
+      : grad_(x.grad), rows_(x.table.rows), width_(x.table.width), buffers_(workers), copies_(workers) {}
 
   Matrix copy(int worker) {
     if (!copies_[worker].data) copies_[worker] = buffers_[worker].zeros(rows_, width_);
@@ -107,7 +107,8 @@ class SharedGradient {
   }
 
   void add_up() const {
-    if (!grad_.data) return;
+    const auto used = [](const Matrix& copy) { return copy.data != nullptr; };
+    if (!grad_.data || std::none_of(copies_.begin(), copies_.end(), used)) return;
     const int workers = workers_for(rows_, kTrafficCost * rows_ * width_ * copies_.size());
     in_parallel(workers, [&](int worker) {
       const Range rows = share(rows_, worker, workers);

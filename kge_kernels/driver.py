@@ -22,8 +22,8 @@ CPU_CHUNK = 2048
 GPU_CHUNK = 8192
 #: Multiply-adds for each thread in one call of a CPU kernel, which Ctrl-C cannot stop: under a second's work.
 CALL_WORK = 1 << 35
-#: Kernels score this many queries in the lanes of a vector, so fewer would take no less time.
-LANES = 16
+#: Fewer queries would take hardly less time, which then goes into reading the candidates.
+FEW = 12
 #: Seconds after which a run shows its progress unasked.
 PROGRESS_DELAY = 2.0
 
@@ -89,11 +89,13 @@ class Driver:
         self, target: Target, pairs: Tensor, tables: Sequence[Tensor], step: Step, most: int | None = None
     ) -> None:
         """Call ``step`` until it has seen every pair's query once, ``most`` at a time or fewer."""
-        if target == "relation" or len(pairs) <= self.chunk:
+        if target == "relation":
             order = torch.arange(len(pairs), device=self.device)
         else:
-            # Models that project the candidates by relation then do so about once for each.
-            order = entity_and_relation(target, pairs)[1].argsort(stable=True)
+            # Models that project the candidates by relation then do so about once for each, and the CPU
+            # kernel ranks equal neighbours from one row of scores.
+            entities, relations = entity_and_relation(target, pairs)
+            order = (relations * self.model.num_entities + entities).argsort(stable=True)
         for start in range(0, len(pairs), self.chunk):
             numbers = order[start : start + self.chunk]
             self._reduce(target, pairs[numbers], tables, self._reduction(numbers, step, most or self.chunk))
@@ -129,7 +131,7 @@ def _queries_per_call(queries: Tensor, candidates: list[Tensor], weights: Tensor
         return GPU_CHUNK
     pair = _element_cost(Form(*form)) * (queries.shape[1] if weights is None else weights.numel())
     fitting = CALL_WORK * torch.get_num_threads() // max(1, pair * len(candidates[0]))
-    return max(LANES, fitting // LANES * LANES)
+    return max(FEW, fitting // FEW * FEW)
 
 
 def _element_cost(form: Form) -> int:
@@ -152,7 +154,7 @@ def driving(model: Model, description: str, queries: int, progress: bool | None)
             total=queries,
             unit=" queries",
             unit_scale=True,
-            disable=queries <= LANES if progress is None else not progress,
+            disable=queries <= FEW if progress is None else not progress,
             delay=0 if progress else PROGRESS_DELAY,
         ) as bar,
     ):

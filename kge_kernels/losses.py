@@ -10,6 +10,7 @@ from .driver import check_model
 from .known import KnownTriples, Sets, as_known
 from .models import Model
 from .models.ids import assert_range, columns
+from .nn import Fused
 from .targets import entity_and_relation, layout
 
 __all__ = ["binary_cross_entropy", "cross_entropy"]
@@ -37,13 +38,10 @@ def cross_entropy(
     starts = torch.arange(triples.shape[0], device=triples.device)
     positives = Sets(torch.stack([starts, starts + 1], dim=1), answers.long())
     try:
-        losses = _losses(model, target, pairs, positives, "softmax", label_smoothing)
+        return _losses(model, target, pairs, positives, "softmax", label_smoothing, reduction)
     except IndexError:
         model.check_ids("triples", triples, "ere")
         raise
-    if reduction == "none":
-        return losses
-    return losses.mean() if reduction == "mean" else losses.sum()
 
 
 def binary_cross_entropy(
@@ -65,13 +63,13 @@ def binary_cross_entropy(
     if known.device != pairs.device:
         raise ValueError(f"known is on {known.device}, but pairs are on {pairs.device}; use known.to(device)")
     try:
-        sums = _losses(model, target, pairs, known.answers(target, pairs), "sigmoid", label_smoothing)
+        sums = _losses(
+            model, target, pairs, known.answers(target, pairs), "sigmoid", label_smoothing, reduction
+        )
     except IndexError:
         model.check_ids("pairs", pairs, layout(target).pair_kinds)
         raise
-    if reduction == "sum":
-        return sums.sum()
-    return (sums.mean() if reduction == "mean" else sums) / model.num_entities
+    return sums if reduction == "sum" else sums / model.num_entities
 
 
 def _check(model: Model, target: Side, label_smoothing: float, reduction: Reduction) -> None:
@@ -85,9 +83,15 @@ def _check(model: Model, target: Side, label_smoothing: float, reduction: Reduct
 
 
 def _losses(
-    model: Model, target: Side, pairs: Tensor, positives: Sets, link: str, smoothing: float
+    model: Model,
+    target: Side,
+    pairs: Tensor,
+    positives: Sets,
+    link: str,
+    smoothing: float,
+    reduction: Reduction,
 ) -> Tensor:
-    """Each query's loss, summed over the entities."""
+    """Each query's loss, summed over the entities, and reduced over the queries."""
     off = smoothing / model.num_entities
     on = 1 - smoothing + off
 
@@ -98,4 +102,12 @@ def _losses(
     ids, relations = entity_and_relation(target, pairs)
     entities, candidates = model.entity_rows(ids, None)
     query = model.query(target == "head", entities, relations)
-    return query.reduce(model.shared_candidates(target == "head", candidates), reduce)[0]
+    tables = model.shared_candidates(target == "head", candidates)
+    # Queries that come in parts recompute each in backward, and must not hold their gradients until then.
+    if reduction != "none" and isinstance(query, Fused) and pairs.shape[0]:
+        total = ops.sweep_loss_sum(*query.arguments(tables), *positives, link, on, off)
+        return total if reduction == "sum" else total / pairs.shape[0]
+    (losses,) = query.reduce(tables, reduce)
+    if reduction == "none":
+        return losses
+    return losses.mean() if reduction == "mean" else losses.sum()

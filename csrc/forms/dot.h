@@ -61,7 +61,7 @@ class Biased final : public Form {
     }
   }
 
-  bool needs_scores() const override { return inner_->needs_scores(); }
+  bool needs_own_scoring() const override { return inner_->needs_scores(); }
 
   void backward_tile(const Tile& tile, const TileGradients& grads) override {
     const int64_t count = tile.block.count;

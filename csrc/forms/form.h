@@ -48,8 +48,10 @@ class Form {
   // Called once for a block, before its tiles.
   virtual void prepare(const Block&) {}
   virtual void score_tile(const Tile&) = 0;
-  // Whether backward_tile must come right after score_tile of the same tile.
-  virtual bool needs_scores() const { return false; }
+  // Whether backward_tile reads the tile's scores and what `prepare` made.
+  virtual bool needs_scores() const { return needs_own_scoring(); }
+  // Whether it also reads what score_tile left behind, and so must come right after it.
+  virtual bool needs_own_scoring() const { return false; }
   virtual void backward_tile(const Tile& tile, const TileGradients& grads) {
     for (int64_t i = 0; i < tile.count; ++i) {
       for (int64_t c = 0; c < tile.block.count; ++c) {

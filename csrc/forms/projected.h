@@ -131,7 +131,7 @@ class ProjectedEuclidean final : public Projected<kDynamic, L2> {
     }
   }
 
-  bool needs_scores() const override { return true; }
+  bool needs_own_scoring() const override { return true; }
 
   // With p = e + a v and w the pair's weight, dq = w (q - c p) and dp = m (q - l p), where m = -w c, and l is
   // 1 or, where the clamp acts, c^2 <q, p>. Collecting the factors of q, v and e gives the lines below.

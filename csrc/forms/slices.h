@@ -66,7 +66,7 @@ class Slices final : public Form {
     }
   }
 
-  bool needs_scores() const override { return true; }
+  bool needs_own_scoring() const override { return true; }
 
   void backward_tile(const Tile& tile, const TileGradients& grads) override {
     for (int64_t i = 0; i < tile.count; ++i) {

@@ -1,7 +1,7 @@
 """The Triton back end. Each function fills results that its op has allocated, from checked arguments."""
 
 from .fold import fold, fold_backward
-from .losses import sweep_loss, sweep_loss_backward
+from .losses import sweep_loss, sweep_loss_backward, sweep_loss_gradients
 from .paired import paired, paired_backward
 from .reductions import sweep, sweep_rank
 from .relation_matmul import relation_matmul, relation_outer
@@ -19,6 +19,7 @@ __all__ = [
     "sweep_backward",
     "sweep_loss",
     "sweep_loss_backward",
+    "sweep_loss_gradients",
     "sweep_rank",
     "sweep_topk",
 ]

@@ -150,3 +150,9 @@ def sweep_loss_backward(
         problem.run(_GRADIENTS[link], _LossGradient(grad[rows], normalizers[rows], labels, planes), rows, ids)
 
     differentiate_sweep(problem, grads, slots, fill)
+
+
+def sweep_loss_gradients(grads: list[Tensor], slots: list[int], losses: Tensor, *arguments: Any) -> None:
+    normalizers = losses.new_empty(losses.shape[0], 2)
+    sweep_loss(losses, normalizers, *arguments)
+    sweep_loss_backward(grads, slots, torch.ones_like(losses), normalizers, *arguments)

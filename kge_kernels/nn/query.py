@@ -43,7 +43,11 @@ class Fused(Query):
         )
 
     def reduce(self, candidates: Sequence[Tensor], reduction: Reduction) -> tuple[Tensor, ...]:
-        return reduction((self.rows.gather(), list(candidates), self.weights, *self.form), slice(None))
+        return reduction(self.arguments(candidates), slice(None))
+
+    def arguments(self, candidates: Sequence[Tensor]) -> tuple[Any, ...]:
+        """What all sweep ops start with."""
+        return (self.rows.gather(), list(candidates), self.weights, *self.form)
 
 
 class Dot(Fused):

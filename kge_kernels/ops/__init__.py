@@ -3,7 +3,7 @@
 from . import cpu
 from .fold import fold
 from .forms import Form
-from .losses import sweep_loss
+from .losses import sweep_loss, sweep_loss_sum
 from .paired import paired
 from .relation_matmul import relation_matmul
 from .sweep import sweep, sweep_rank, sweep_topk
@@ -16,6 +16,7 @@ __all__ = [
     "relation_matmul",
     "sweep",
     "sweep_loss",
+    "sweep_loss_sum",
     "sweep_rank",
     "sweep_topk",
 ]

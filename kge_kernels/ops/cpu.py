@@ -24,6 +24,7 @@ sweep_rank = _kernels.sweep_rank.default
 sweep_topk = _kernels.sweep_topk.default
 sweep_loss = _kernels.sweep_loss.default
 sweep_loss_backward = _kernels.sweep_loss_backward.default
+sweep_loss_gradients = _kernels.sweep_loss_gradients.default
 
 
 def instruction_set() -> str:

@@ -76,11 +76,14 @@ def differentiable(op: Any, tables: int, backward: Backward, statistics: bool = 
         if statistics:
             saved += results[1:]
             ctx.mark_non_differentiable(*results[1:])
+            ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved)
         # Autograd does not look into a list, so its tensors would pass for constants.
         return tuple(results) if type(results) is list else results
 
     def run_backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        if statistics and grads[0] is None:
+            return (None,) * len(ctx.needs_input_grad)
         saved = iter(ctx.saved_tensors)
         args = _replace(ctx.template, _Saved, saved)
         return None, None, *backward(args, tuple(saved), grads, ctx.slots)

@@ -61,3 +61,47 @@ differentiable(
     statistics=True,
 )
 differentiable(sweep_loss_backward, 5, no_second_derivative)
+
+
+def _allocate_sum(*args: Any) -> list[Tensor]:
+    _, dtype = _check(*args[:-1])
+    grads = allocate_gradients([args[0], *args[1], *optional(args[2])], args[-1], dtype)
+    return [args[0].new_empty((), dtype=dtype), *grads]
+
+
+def _launch_sum(results: list[Tensor], *args: Any) -> None:
+    total, *grads = results
+    losses = total.new_empty(args[0].shape[0])
+    backend(total).sweep_loss_gradients(grads, args[-1], losses, *kernel_arguments(*args[:-1]))
+    total.copy_(losses.sum())
+
+
+def _scale_gradients(
+    args: tuple[Any, ...], ready: tuple[Tensor, ...], grads: tuple[Tensor, ...], slots: list[int]
+) -> list[Tensor]:
+    if torch.is_grad_enabled():
+        no_second_derivative()
+    if slots != args[-1]:
+        raise ValueError(f"slots must be {slots} for the tables that require gradients, got {args[-1]}")
+    return [grads[0] * grad for grad in ready]
+
+
+#: Returns the sum of the losses, and then its gradient for each slot (see ``differentiable``). Made together
+#: they share their scores, and backward only scales them.
+sweep_loss_gradients = define(
+    f"sweep_loss_gradients({_ARGUMENTS}, int[] slots) -> Tensor[]", _allocate_sum, _launch_sum
+)
+differentiable(sweep_loss_gradients, 3, _scale_gradients, statistics=True)
+
+
+def sweep_loss_sum(queries: Tensor, candidates: list[Tensor], weights: Tensor | None, *rest: Any) -> Tensor:
+    """``sweep_loss(...)[0].sum()``. Where gradients are on, it expects that backward will follow."""
+    distinct: list[Tensor] = []
+    slots = []
+    for table in (queries, *candidates, *optional(weights)):
+        if table.requires_grad and not any([table is other for other in distinct]):
+            distinct.append(table)
+        slots.append(max([-1] + [i for i, other in enumerate(distinct) if table is other]))
+    if not distinct or not torch.is_grad_enabled():
+        return sweep_loss(queries, candidates, weights, *rest)[0].sum()
+    return sweep_loss_gradients(queries, candidates, weights, *rest, slots)[0]

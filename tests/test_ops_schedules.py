@@ -1,0 +1,99 @@
+"""Ways of ordering the work that the C++ kernels choose only at larger sizes, or for repeated queries."""
+
+import pytest
+import torch
+
+from kge_kernels import ops
+from tests.accuracy import assert_accurate
+from tests.op_cases import DOT, FILTERS, FORMS, GIVEN, L1, L2, SLICES, SMALL, Size, arguments, label, scored
+from tests.op_oracle import OPS, check, differentiate, sweep_loss, trainable, widen
+
+
+def skewed_ids(limit, shape, device):
+    """Low ids are hubs, and most high ones never occur."""
+    return (torch.rand(shape) ** 6 * limit).long().to(device)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("frozen", [(), (0,), (1,)], ids=label)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=label)
+def test_many_candidates_of_a_table_beyond_the_cache(device, two_threads, dtype, frozen):
+    entities, relations = (torch.randn(rows, 301).to(device, dtype) for rows in (801, 5))
+    ids = [skewed_ids(801, 771, device), skewed_ids(5, 771, device)]
+    args = [
+        [entities, relations],
+        [entities],
+        None,
+        ids,
+        skewed_ids(801, (771, 9), device),
+        "row row add",
+        *L2,
+    ]
+    check("paired", args, frozen)
+
+
+@pytest.mark.large
+def test_many_candidates_of_two_tables_beyond_the_cache(device, two_threads):
+    queries, *rest = scored(
+        DOT._replace(candidate_bias=True), device, Size(31, 2503, 101), split="last_column"
+    )
+    ids = skewed_ids(2503, (31, 171), device).int()
+    check("paired", [[queries], *rest[:2], [None], ids, "row", *rest[2:]])
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("count", [1, 3, 70])
+@pytest.mark.parametrize("form", [DOT, SLICES], ids=label)
+def test_gradients_are_staged_in_several_chunks(fast_device, two_threads, form, count):
+    queries, *rest = scored(form, fast_device, Size(1500, 90, 701))
+    size = 2000 // count
+    ids = [skewed_ids(1500, size, fast_device)]
+    check("paired", [[queries], *rest[:2], ids, skewed_ids(90, (size, count), fast_device), "row", *rest[2:]])
+
+
+@pytest.mark.parametrize("form", [DOT, L2, SLICES, GIVEN], ids=label)
+def test_equal_neighbours_keep_their_own_targets_and_sets(device, form):
+    queries, *rest = arguments("sweep_rank", device, form, Size(13, 70, 19))
+    check("sweep_rank", [queries[[0, 0, 0, 1, 2, 2, 0, 3, 3, 3, 3, 4, 4]], *rest])
+
+
+def check_loss_sum(args, frozen=()):
+    def plain(*args):
+        return sweep_loss(*args).sum()
+
+    runs = (ops.sweep_loss_sum, args), (plain, widen(args, torch.float64)), (plain, widen(args))
+    for results in zip(*(differentiate(function, x, frozen) for function, x in runs), strict=True):
+        assert_accurate(*results)
+
+
+@pytest.mark.parametrize("form", [DOT, L2, FILTERS], ids=label)
+@pytest.mark.parametrize("frozen", [(), (0,), (1,)], ids=label)
+def test_loss_with_its_gradients(fast_device, form, frozen):
+    check_loss_sum(arguments("sweep_loss", fast_device, form, SMALL), frozen)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("link", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("form", [*FORMS, L1._replace(candidate_bias=True), GIVEN], ids=label)
+def test_loss_with_its_gradients_in_several_tiles(device, two_threads, form, link):
+    queries, candidates, *rest = arguments("sweep_loss", device, form, Size(139, 331, 5), link=link)
+    # On a grid, so that rounding puts no value on the other side of a kink.
+    queries, *candidates = [(table * 64).round() / 64 for table in (queries, *candidates)]
+    check_loss_sum([queries, candidates, *rest])
+
+
+@pytest.mark.large
+def test_loss_with_its_gradients_when_the_scores_do_not_fit_the_cache(fast_device, two_threads):
+    check_loss_sum(arguments("sweep_loss", fast_device, DOT, Size(45, 100_003, 2)))
+
+
+def test_loss_with_its_gradients_is_a_proper_op(device):
+    args, leaves = trainable(arguments("sweep_loss", device, L2, Size(3, 4, 2), torch.float64))
+    torch.library.opcheck(OPS.sweep_loss_gradients.default, (*args, [0, 1]))
+    assert torch.autograd.gradcheck(
+        lambda q, e: ops.sweep_loss_sum(q, [e], *args[2:]), leaves, nondet_tol=1e-12
+    )
+    with pytest.raises(NotImplementedError, match="second derivative"):
+        torch.autograd.grad(ops.sweep_loss_sum(*args), leaves, create_graph=True)
+    with pytest.raises(ValueError, match="slots"):
+        OPS.sweep_loss_gradients(*args, [0, -1])[0].backward()

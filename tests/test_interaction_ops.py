@@ -66,15 +66,15 @@ def test_ids_that_repeat_often(case, chunk, monkeypatch):
     """The work on each entity and relation is then done once."""
     monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", chunk)
     check(case, [(1100,)] * 3)
-    check(case, [(1, 7), (40, 1), (40, 1)])
-    check(case, [(40, 3), (40, 1), (40, 1)])
+    check(case, [(1, 7), (50, 1), (50, 1)])
+    check(case, [(50, 3), (50, 1), (50, 1)])
 
 
 @each(["se", "transr", "ermlpe", "conve"])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
 def test_groups_of_relations(case, dtype, fast_device, monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 3000)
-    for shapes in ([(1, 19), (9, 1), (9, 1)], [(40, 4), (40, 1), (40, 1)]):
+    for shapes in ([(1, 19), (9, 1), (9, 1)], [(50, 4), (50, 1), (50, 1)]):
         check(case, shapes, dtype, fast_device)
 
 

@@ -23,7 +23,7 @@ def query_and_candidates(interaction, sides, heads, entity_ids, relation_ids):
 @pytest.mark.parametrize("heads", [True, False], ids=["heads", "tails"])
 def test_a_reduction_sees_each_query_s_own_scores(case, heads, monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 100)
-    interaction, size = case.make(), 26
+    interaction, size = case.make(), 50
     sides = case.draw(interaction, [(11,), (3,), (11,)])
     leaves = [x for side in sides for x in side] + list(interaction.parameters())
     ids, factors = (torch.randint(11, (size,)), torch.randint(3, (size,))), torch.randn(size, 11).double()

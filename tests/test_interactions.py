@@ -44,7 +44,7 @@ def test_16_bits(case, dtype, fast_device):
 @each(MAIN)
 def test_every_back_end(case, device):
     interaction = case.make(torch.float32, device)
-    for shapes in (((3,), (3,), (3,)), ((1, 7), (2, 1), (2, 1))):
+    for shapes in (TRIPLES, ((1, 7), (2, 1), (2, 1))):
         check(case, interaction, shapes, torch.float32, device)
 
 

@@ -1,3 +1,4 @@
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -152,13 +153,16 @@ class _Halves:
         return Rows(seam, ids), Rows(own + self.bias, ids)
 
     def seam_weights(self) -> list[Tensor]:
-        """The convolution of a head's pixels at the seam as a matrix, and the dense layer's part for it."""
-        shape = (self.info.input_channels, self.info.image_height - self.side, self.info.image_width)
-        pixels = torch.eye(shape[0] * shape[1] * shape[2], dtype=self.kernel.dtype, device=self.kernel.device)
-        responses = functional.conv2d(
-            functional.pad(pixels.unflatten(1, shape), (0, 0, 0, shape[1])), self.kernel
-        )
-        return [responses.flatten(1).T.contiguous(), self.seam.flatten(1).contiguous()]
+        """The convolution of a head's pixels at the seam, and the dense layer's part for it."""
+        edge = self.info.image_height - self.side
+        return [self._as_matrix(edge, below=edge), self.seam.flatten(1).contiguous()]
+
+    def _as_matrix(self, height: int, below: int = 0) -> Tensor:
+        """The convolution of ``height`` rows of pixels above rows of zeros, as a linear layer's weight."""
+        shape = (self.info.input_channels, height, self.info.image_width)
+        pixels = torch.eye(math.prod(shape), dtype=self.kernel.dtype, device=self.kernel.device)
+        images = functional.pad(pixels.unflatten(1, shape), (0, 0, 0, below))
+        return functional.conv2d(images, self.kernel).flatten(1).T.contiguous()
 
     def join(self, heads: Sequence[Rows], seam: Rows) -> Rows:
         weights, pieces = self.seam_weights(), chunks.slices(seam.size, seam.width)
@@ -171,10 +175,15 @@ class _Halves:
     def _own(self, images: Tensor, weight: Tensor) -> Tensor:
         if not self.side:
             return images.new_zeros((images.shape[0], self.info.embedding_dim))
-        weight, parts = weight.flatten(1).contiguous(), []
+        # A product for each row of the output does more multiplications than a convolution, in less time.
+        height, parts = self.info.kernel_height, []
+        bias = self.kernel_bias.repeat_interleave(weight.shape[3]).unsqueeze(1)
+        convolution, weight = torch.cat([self._as_matrix(height), bias], 1), weight.transpose(1, 2).flatten(1)
         for some in chunks.split(images, chunks.slices(images.shape[0], weight.shape[1])):
-            features = functional.conv2d(some, self.kernel, self.kernel_bias).relu_()
-            parts.append(linear(Rows(features.flatten(1)), weight).table)
+            windows = torch.stack([some[:, :, i : i + height] for i in range(self.side)], 1)
+            windows = functional.pad(windows.flatten(2).flatten(0, 1), (0, 1), value=1)
+            features = linear(Rows(windows), convolution).table.relu_()
+            parts.append(linear(Rows(features.view(some.shape[0], weight.shape[1])), weight).table)
         return chunks.join(parts)
 
 

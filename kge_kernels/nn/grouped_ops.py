@@ -20,7 +20,7 @@ from .distinct import merge_copies
 from .projections import PROJECTIONS, Projection, groups
 from .rows import Rows, widen
 
-_PIECES_IN_A_CHUNK = 8
+_PIECES_IN_A_CHUNK = 4
 
 
 class _Arguments(NamedTuple):

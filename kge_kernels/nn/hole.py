@@ -1,8 +1,12 @@
-import torch
+from collections.abc import Sequence
 
+import torch
+from torch import Tensor
+
+from .distinct import distinct
 from .interaction import Interaction
 from .query import Dot
-from .rows import Expression, Rows, widen
+from .rows import Expression, Rows, stack, unstack, widen
 from .score_ops import define_score_op
 
 
@@ -14,6 +18,21 @@ class HolEInteraction(Interaction):
 
     def head_query(self, r: Rows, t: Rows) -> Dot:
         return Dot(_signal(_spectrum(t).complex_multiply(_spectrum(r).conjugate()), t.width))
+
+    def triple_scores(self, h: Sequence[Rows], r: Sequence[Rows], t: Sequence[Rows]) -> Tensor:
+        """By Parseval's theorem no transform goes back, so each distinct entity needs only one."""
+        both = stack(h[0], t[0])
+        if both is None:
+            heads, tails = _spectrum(h[0]), _spectrum(t[0])
+        else:
+            used, ids = distinct(both)
+            heads, tails = unstack(Rows(_spectrum(used).table, ids))
+        used, ids = distinct(r[0])
+        relations = _spectrum(used).table
+        # A frequency stands for its mirror image too, except for those that are their own.
+        frequencies = torch.arange(relations.shape[1], device=relations.device) // 2
+        copies = 2 - (2 * frequencies % used.width == 0).to(relations.dtype)
+        return Dot(heads.complex_multiply(Rows(relations * (copies / used.width), ids))).paired([tails])
 
 
 def _spectrum(rows: Rows) -> Rows:

@@ -13,7 +13,7 @@ from ..ops.forms import check_norm
 from .broadcast import Batch, fold_broadcast
 from .distinct import distinct
 from .query import Fused, Query
-from .rows import Expression, Rows, concat, constant
+from .rows import Expression, Rows, concat, zeros
 
 Representation = Tensor | Sequence[Tensor]
 
@@ -210,8 +210,7 @@ class NormBasedInteraction(Interaction, ABC):
 
     def negative_norm(self, x: Expression, like: Rows) -> Tensor:
         """``(B, 1)`` scores of differences that are as wide as ``like``, in one kernel."""
-        origin = constant(0.0, like.width, like).table
-        return self.distance(x).paired([Rows(origin, origin.new_zeros(1, dtype=torch.int64).expand(x.size))])
+        return self.distance(x).paired([zeros(x.size, like)])
 
     def extra_repr(self) -> str:
         return f"p={self.p}, power_norm={self.power_norm}"

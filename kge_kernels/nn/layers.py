@@ -45,7 +45,8 @@ def run_layers(layers: Iterable[nn.Module | None], x: Tensor, dtype: torch.dtype
     """Apply layers whose weights have ``dtype``, with the package's own product for linear ones."""
     x = widen(x)
     for layer in layers:
-        if type(layer) is nn.Linear:
+        # A single row would not repay the packing of the weights.
+        if type(layer) is nn.Linear and x.shape[0] != 1:
             x = linear(Rows(x), layer.weight).table.add_(layer.bias)
         elif layer is not None:
             x = call_widened(layer, x) if dtype.itemsize < 4 else layer(x)

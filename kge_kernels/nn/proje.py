@@ -6,19 +6,19 @@ from torch import Tensor, nn
 
 from ..ops import Form
 from .activations import Activation, activate, activated_form, fused_activation, hidden_query, make_activation
-from .distinct import distinct
+from .distinct import distinct, has_values
 from .grouped import Grouped
 from .initializers import Initializer, make_initializer, xavier_uniform_
 from .interaction import Interaction
 from .layers import check_sizes
 from .projections import Projection, projection
 from .query import Fused, Mapped, Query
-from .rows import Rows, concat, literal, vector
+from .rows import Rows, concat, literal, vector, zeros
 from .score_ops import define_score_op
 
 _BIASED_DOT = Form("dot", query_bias=True)
 #: From this many queries for each relation, activating the table per relation beats doing so per query.
-_QUERIES_TO_GROUP = 8
+_QUERIES_TO_GROUP = 16
 
 
 @projection
@@ -79,10 +79,15 @@ class ProjEInteraction(Interaction):
     def head_query(self, r: Rows, t: Rows) -> Query:
         shift, bias, form = self._shift(r), vector(self.b_p), activated_form("hidden", self.inner_activation)
         query = hidden_query(self.inner_activation, shift, t, bias)
-        if form is not None and shift.size >= _QUERIES_TO_GROUP * shift.table.shape[0]:
+        if form is not None and _has_large_groups(shift):
             hidden = Projection("proje_hidden", t.width, f"{form.variant} {literal(form.parameter)}")
             query = Grouped(_BIASED_DOT, concat(t, bias), hidden, shift, pairwise=query)
         return self._outer(query)
+
+    def triple_scores(self, h: Sequence[Rows], r: Sequence[Rows], t: Sequence[Rows]) -> Tensor:
+        combined = h[0] * vector(self.d_e) + self._shift(r[0])
+        query = hidden_query(self.inner_activation, combined, t[0], vector(self.b_p))
+        return self._outer(query).paired([zeros(combined.size, t[0])])
 
     def transform_candidates(self, heads: bool, entities: Rows) -> Sequence[Tensor]:
         return [(entities * vector(self.d_e)).evaluate()]
@@ -91,6 +96,13 @@ class ProjEInteraction(Interaction):
         if type(self.outer_activation) is nn.Identity:
             return query
         return Mapped(query, lambda scores: activate(self.outer_activation, scores.unsqueeze(-1)).squeeze(-1))
+
+
+def _has_large_groups(relations: Rows) -> bool:
+    ids = relations.ids
+    if ids is None or not ids.is_cpu or not has_values(ids) or ids.shape[0] < _QUERIES_TO_GROUP:
+        return False
+    return ids.shape[0] >= _QUERIES_TO_GROUP * ids.unique().shape[0]
 
 
 define_score_op(

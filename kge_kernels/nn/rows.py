@@ -108,6 +108,12 @@ def constant(value: float, width: int, like: Rows) -> Rows:
     return Rows(like.table.new_full((1, width), value, dtype=COMPUTE_DTYPES.get(like.table.dtype)))
 
 
+def zeros(size: int, like: Rows) -> Rows:
+    """Candidates at the origin, for a query that holds the whole triple."""
+    table = constant(0.0, like.width, like).table
+    return Rows(table, table.new_zeros(1, dtype=torch.int64).expand(size))
+
+
 def widen(x: Tensor) -> Tensor:
     """``x`` in the dtype that kernels compute in."""
     dtype = COMPUTE_DTYPES.get(x.dtype, x.dtype)
@@ -119,6 +125,12 @@ def stack(first: Rows, second: Rows) -> Rows | None:
     if first.table is not second.table or first.ids is None or second.ids is None:
         return None
     return Rows(first.table, torch.cat([first.ids, second.ids]))
+
+
+def unstack(both: Rows) -> tuple[Rows, Rows]:
+    """The two halves of the rows, still in one table."""
+    ids = both.row_ids().view(2, both.size // 2)
+    return Rows(both.table, ids[0]), Rows(both.table, ids[1])
 
 
 def split_rows(rows: Rows, pieces: list[slice], rows_each: int = 1) -> list[Rows]:

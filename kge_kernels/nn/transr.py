@@ -1,13 +1,12 @@
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from .grouped import Grouped
 from .interaction import NormBasedInteraction
 from .projections import Projection, projection
 from .query import Query
-from .rows import Expression, Rows, literal, relation_matmul, stack
+from .rows import Expression, Rows, literal, relation_matmul, stack, unstack
 from .score_ops import define_score_op
 
 
@@ -49,9 +48,7 @@ class TransRInteraction(NormBasedInteraction):
         if entities is None or twice is None:
             head, tail = relation_matmul(h[0], matrices), relation_matmul(t[0], matrices)
         else:
-            both = relation_matmul(entities, twice).table
-            ids = torch.arange(both.shape[0], device=both.device).view(2, matrices.size)
-            head, tail = Rows(both, ids[0]), Rows(both, ids[1])
+            head, tail = unstack(relation_matmul(entities, twice))
         return self.negative_norm(head.then(self._clamp) + translation - tail.then(self._clamp), translation)
 
 

@@ -5,7 +5,6 @@ import torch
 
 import kge_kernels as kk
 from kge_kernels import driver, ops
-from kge_kernels.nn import grouped
 from tests.graphs import ENTITIES, RELATIONS, Watch, make_model, random_triples, small_chunks, tying_model
 
 CALLS = {
@@ -90,19 +89,20 @@ def test_entities_are_encoded_and_transformed_once(call, monkeypatch):
     assert [heads for heads, _ in transforms] == ([True, False] if call is CALLS["evaluate"] else [False])
 
 
-def test_candidates_are_projected_about_once_for_each_relation(monkeypatch):
+def test_a_relations_queries_stay_together_so_that_it_projects_about_once(monkeypatch):
     small_chunks(monkeypatch)
-    projections = count_calls(monkeypatch, grouped, "_project")
-    kk.rank(make_model("TransR"), random_triples(10 * driver.CPU_CHUNK))
-    assert RELATIONS <= len(projections) < RELATIONS + 10
+    model = make_model("TransR")
+    queries = count_calls(monkeypatch, model, "query")
+    kk.rank(model, random_triples(10 * driver.CPU_CHUNK))
+    assert RELATIONS <= sum(len(relations.unique()) for _, _, relations in queries) < RELATIONS + 10
 
 
 def test_kernel_calls_shorten_as_the_table_grows(monkeypatch):
-    monkeypatch.setattr(driver, "CALL_WORK", 5 * 4000 * 64 // torch.get_num_threads() + 1)
+    monkeypatch.setattr(driver, "CALL_WORK", 5 * 4000 * 48 // torch.get_num_threads() + 1)
     calls, triples = count_calls(monkeypatch, ops, "sweep_rank"), random_triples(128)
     for entities in (40, 4000):
         kk.rank(tying_model(entities), triples)
-    assert [len(arguments[0]) for arguments in calls] == [128, 64, 64]
+    assert [len(arguments[0]) for arguments in calls] == [128, 48, 48, 32]
 
 
 @every_call

@@ -5,7 +5,7 @@ from typing import Unpack
 from .. import nn
 from .constraints import clamp_norm_, unit_norm_
 from .embedding import DefaultPenalty, EntityRelationEmbeddingModel, Options
-from .tables import Table, check_sizes
+from .tables import Table, check_sizes, xavier
 
 
 class DistMult(EntityRelationEmbeddingModel):
@@ -37,7 +37,7 @@ class ComplEx(EntityRelationEmbeddingModel):
 class RESCAL(EntityRelationEmbeddingModel):
     """``h^T R t`` (Nickel et al., 2011)."""
 
-    default_penalty = DefaultPenalty("lp", 10, {"normalize": True})
+    default_penalty = DefaultPenalty("lp", 0.1, {"normalize": True})
 
     def __init__(
         self, num_entities: int, num_relations: int, embedding_dim: int = 50, **options: Unpack[Options]
@@ -54,14 +54,15 @@ class HolE(EntityRelationEmbeddingModel):
         self, num_entities: int, num_relations: int, embedding_dim: int = 200, **options: Unpack[Options]
     ) -> None:
         check_sizes(embedding_dim=embedding_dim)
-        interaction, entities = nn.HolEInteraction(), Table(embedding_dim, constraint=clamp_norm_)
-        super().__init__(num_entities, num_relations, interaction, entities, embedding_dim, **options)
+        interaction = nn.HolEInteraction()
+        entities, relations = Table(embedding_dim, xavier(0.1), clamp_norm_), Table(embedding_dim, xavier(4))
+        super().__init__(num_entities, num_relations, interaction, entities, relations, **options)
 
 
 class SimplE(EntityRelationEmbeddingModel):
     """PyKEEN's reading of Kazemi and Poole (2018): the mean of DistMult on two sets of tables."""
 
-    default_penalty = DefaultPenalty("powersum", 20, {"normalize": True})
+    default_penalty = DefaultPenalty("powersum", 0.03, {"normalize": True})
 
     def __init__(
         self,
@@ -103,4 +104,5 @@ class TuckER(EntityRelationEmbeddingModel):
         interaction = nn.TuckERInteraction(
             embedding_dim, relation_dim, dropout_0, dropout_1, dropout_2, apply_batch_normalization
         )
-        super().__init__(num_entities, num_relations, interaction, embedding_dim, relation_dim, **options)
+        entities = Table(embedding_dim, xavier(0.1))
+        super().__init__(num_entities, num_relations, interaction, entities, relation_dim, **options)

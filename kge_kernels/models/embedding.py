@@ -118,7 +118,7 @@ class EntityEmbeddingModel(Model):
             given = f"regularizer_weight={weight}" if weight else f"regularizer_kwargs={kwargs}"
             raise ValueError(f"this {type(self).__name__} has no regularizer, but got {given}")
         try:
-            self.regularizer = regularizer_resolver.make_safe(hint, kwargs)
+            self.regularizer = None if hint is None else regularizer_resolver.make(hint, kwargs)
         except KeyError:
             choices = ", ".join(sorted(regularizer_resolver.options))
             raise ValueError(f"regularizer must be one of {choices}, default or None, got {hint!r}") from None

@@ -27,7 +27,7 @@ class Model(nn.Module, ABC):
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Only here are the arguments of the outermost constructor in view, so subclasses get config for free.
         model = super().__new__(cls)
-        model._arguments = args, kwargs
+        model._arguments = args, {name: dict(x) if isinstance(x, dict) else x for name, x in kwargs.items()}
         return model
 
     def __init__(

@@ -1,16 +1,14 @@
 """Models that score by a neural network."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, Unpack
 
 from .. import nn
-from ..init import embedding_normal_
 from ..nn.activations import Activation
 from .embedding import DefaultPenalty, EntityEmbeddingModel, EntityRelationEmbeddingModel, Options
-from .tables import Table, check_sizes
+from .tables import Table, check_sizes, xavier
 
-_zeros = partial(embedding_normal_, std=0.0)
+_zeros = xavier(0)
 
 
 class NTN(EntityEmbeddingModel):
@@ -63,7 +61,8 @@ class ProjE(EntityRelationEmbeddingModel):
             outer_non_linearity,
             outer_non_linearity_kwargs,
         )
-        super().__init__(num_entities, num_relations, interaction, embedding_dim, embedding_dim, **options)
+        vectors = Table(embedding_dim, xavier(0.1))
+        super().__init__(num_entities, num_relations, interaction, vectors, vectors, **options)
 
 
 class ERMLP(EntityRelationEmbeddingModel):
@@ -162,7 +161,7 @@ class ConvE(EntityRelationEmbeddingModel):
         )
         d = interaction.shape_info.embedding_dim
         entities = {
-            "entity_embeddings": Table(d),
+            "entity_embeddings": Table(d, xavier(0.1)),
             "entity_biases": Table(1, _zeros, dropout=False),
         }
         super().__init__(num_entities, num_relations, interaction, entities, d, **options)

@@ -136,5 +136,6 @@ class OrthogonalityRegularizer(Regularizer):
 
 
 regularizer_resolver: ClassResolver[Regularizer] = ClassResolver(
-    [LpRegularizer, PowerSumRegularizer, N3Regularizer, OrthogonalityRegularizer], base=Regularizer
+    [LpRegularizer, PowerSumRegularizer, N3Regularizer, OrthogonalityRegularizer],
+    base=Regularizer,  # type: ignore[type-abstract]
 )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +27,10 @@ class Table:
     @property
     def sizes(self) -> tuple[int, ...]:
         return self.shape if isinstance(self.shape, tuple) else (self.shape,)
+
+
+def xavier(gain: float) -> Callable[[nn.Embedding], object]:
+    return partial(embedding_xavier_uniform_, gain=gain)
 
 
 def check_sizes(**sizes: int) -> None:

@@ -14,7 +14,7 @@ from ..nn.pairre import NormalizedPairREInteraction
 from ..nn.rotate import UnitRotatEInteraction
 from .constraints import clamp_, clamp_norm_, constrain_all, unit_modulus_, unit_norm_
 from .embedding import DefaultPenalty, EntityEmbeddingModel, EntityRelationEmbeddingModel, Options
-from .tables import Table, check_sizes
+from .tables import Table, check_sizes, xavier
 
 
 class TransE(EntityRelationEmbeddingModel):
@@ -51,7 +51,8 @@ class UM(EntityEmbeddingModel):
     ) -> None:
         check_sizes(embedding_dim=embedding_dim)
         interaction = nn.UMInteraction(scoring_fct_norm, power_norm)
-        super().__init__(num_entities, num_relations, interaction, embedding_dim, **options)
+        entities = Table(embedding_dim, xavier(4))
+        super().__init__(num_entities, num_relations, interaction, entities, **options)
 
 
 class SE(EntityEmbeddingModel):
@@ -69,10 +70,8 @@ class SE(EntityEmbeddingModel):
     ) -> None:
         check_sizes(embedding_dim=embedding_dim)
         interaction = nn.SEInteraction(scoring_fct_norm, power_norm)
-        entities, matrices = (
-            Table(embedding_dim, constraint=unit_norm_),
-            Table((embedding_dim, embedding_dim)),
-        )
+        entities = Table(embedding_dim, constraint=unit_norm_)
+        matrices = Table((embedding_dim, embedding_dim), xavier(math.sqrt(embedding_dim / 8)))
         relations = {"relation_head_projections": matrices, "relation_tail_projections": matrices}
         super().__init__(num_entities, num_relations, interaction, entities, relations, **options)
 
@@ -188,12 +187,8 @@ class PairRE(EntityEmbeddingModel):
     ) -> None:
         check_sizes(embedding_dim=embedding_dim)
         interaction = NormalizedPairREInteraction(p, power_norm)
-        entities = Table(
-            embedding_dim, partial(embedding_uniform_, low=-14 / embedding_dim, high=14 / embedding_dim)
-        )
-        scales = Table(
-            embedding_dim, partial(embedding_uniform_, low=-7 / embedding_dim, high=7 / embedding_dim)
-        )
+        entities = Table(embedding_dim, xavier(0.1))
+        scales = Table(embedding_dim, xavier(0.5))
         relations = {"relation_head_scales": scales, "relation_tail_scales": scales}
         super().__init__(num_entities, num_relations, interaction, entities, relations, **options)
 

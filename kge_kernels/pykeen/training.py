@@ -29,7 +29,7 @@ def penalty_arguments(model: Any, representations: dict[str, Any], lost: list[st
     # On a representation, this flag penalises only the first of a step's lookups.
     fits = not any(regularizer.apply_only_once for _, regularizer in used)
     names = {id(p): name for name, p in model.interaction.named_parameters(prefix="interaction")}
-    used += [(names.get(id(p)), r) for r in model.weight_regularizers for p in r.tracked_parameters]
+    used += [(names.get(id(p), ""), r) for r in model.weight_regularizers for p in r.tracked_parameters]
     used = [(name, r) for name, r in used if not isinstance(r, regularizers.NoRegularizer)]
     if not used:
         return {"regularizer": None}

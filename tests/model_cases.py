@@ -1,0 +1,65 @@
+"""Small models of every kind, and batches for them."""
+
+import torch
+
+import kge_kernels as kk
+
+ENTITIES, RELATIONS, DIM = 13, 4, 12
+NAMES = list(kk.models.MODELS)
+
+#: Small ragged sizes, under the names that PyKEEN's models take too.
+SIZES = {
+    "ConvE": {"output_channels": 3, "kernel_height": 2},
+    "ConvKB": {"num_filters": 3},
+    "ERMLP": {"hidden_dim": 7},
+    "ERMLPE": {"hidden_dim": 7},
+    "NTN": {"num_slices": 3},
+    "TransD": {"relation_dim": 5},
+    "TransR": {"relation_dim": 5},
+    "TuckER": {"relation_dim": 5},
+}
+
+
+def arguments_of(name):
+    return {"embedding_dim": DIM, **SIZES.get(name, {})}
+
+
+@torch.no_grad()
+def perturb(model):
+    """Move everything off its initial value, where biases are zero and filters are equal."""
+    for parameter in model.parameters():
+        parameter.add_(0.2 * torch.randn_like(parameter))
+    for name, buffer in model.named_buffers():
+        if "running" in name:
+            buffer.add_(0.3 * torch.rand_like(buffer))
+    model.post_parameter_update()
+    return model
+
+
+def make(name, **options):
+    """A float64 model in eval mode."""
+    model = kk.models.get_model_cls(name)(ENTITIES, RELATIONS, **arguments_of(name) | options)
+    return perturb(model.double()).eval()
+
+
+def triples(count=7, device="cpu"):
+    return torch.stack([torch.randint(n, (count,)) for n in (ENTITIES, RELATIONS, ENTITIES)], 1).to(device)
+
+
+def all_scores(model, hrt):
+    """Triples, the three sweeps, and shared and per-query candidates."""
+    hr, rt, ht = hrt[:, :2], hrt[:, 1:], hrt[:, ::2]
+    shared = torch.tensor([3, 0, 3], device=hrt.device)
+    own = (hrt[:, :1] + shared) % RELATIONS
+    return [model.score_hrt(hrt)] + [
+        score(pairs, ids)
+        for score, pairs in ((model.score_t, hr), (model.score_h, rt), (model.score_r, ht))
+        for ids in (None, shared, own)
+    ]
+
+
+def gradients(outputs, parameters):
+    """Dense gradients of a fixed weighted sum of the outputs."""
+    parameters = list(parameters)
+    loss = sum((x.flatten() * torch.arange(x.numel(), device=x.device).cos()).sum() for x in outputs)
+    return [g.to_dense() for g in torch.autograd.grad(loss, parameters, materialize_grads=True)]

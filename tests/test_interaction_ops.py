@@ -201,3 +201,15 @@ def test_an_op_takes_no_random_numbers():
     state = torch.get_rng_state()
     call(case, interaction, sides, ids)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@each(MAIN)
+def test_tables_that_do_not_fit(case):
+    interaction = case.make()
+    for layout in ("triples", "tails", "heads"):
+        sides, ids = draw(case, interaction, LAYOUTS[layout])
+        arguments = tables(interaction, sides)
+        for i in range(sum(map(len, sides))):
+            wider = torch.nn.functional.pad(arguments[i], (0, 1))
+            with pytest.raises(ValueError):
+                case.op(*arguments[:i], wider, *arguments[i + 1 :], *ids, **case.scalars)

@@ -163,3 +163,19 @@ def test_pickling(case):
     interaction = case.make()
     inputs = representations(interaction, case.draw(interaction, TRIPLES))
     assert torch.equal(pickle.loads(pickle.dumps(interaction))(*inputs), interaction(*inputs))
+
+
+@each(CASES)
+def test_autocast_and_inference_mode(case, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 2000)
+    interaction = case.make(torch.float32)
+    for shapes in (TRIPLES, HEADS, TAILS):
+        inputs = representations(interaction, case.draw(interaction, shapes, torch.float32))
+        expected = interaction(*inputs)
+        with torch.inference_mode():
+            torch.testing.assert_close(interaction(*inputs), expected)
+        with torch.autocast("cpu", torch.bfloat16):
+            scores = interaction(*inputs)
+        scores.sum().backward()
+        # Only torch's own layers run in bfloat16.
+        torch.testing.assert_close(scores, expected, rtol=0, atol=0.03 * expected.abs().max().item())

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .distinct import distinct
 from .interaction import Interaction
+from .layers import check_widths
 from .query import Dot
 from .rows import Expression, Rows, stack, unstack, widen
 from .score_ops import define_score_op
@@ -14,13 +15,16 @@ class HolEInteraction(Interaction):
     """``<r, h star t>`` with circular correlation (Nickel et al., 2016): ComplEx on the vectors' spectra."""
 
     def tail_query(self, h: Rows, r: Rows) -> Dot:
+        check_widths(h.width, r)
         return Dot(_signal(_spectrum(h).complex_multiply(_spectrum(r)), h.width))
 
     def head_query(self, r: Rows, t: Rows) -> Dot:
+        check_widths(t.width, r)
         return Dot(_signal(_spectrum(t).complex_multiply(_spectrum(r).conjugate()), t.width))
 
     def triple_scores(self, h: Sequence[Rows], r: Sequence[Rows], t: Sequence[Rows]) -> Tensor:
         """By Parseval's theorem no transform goes back, so each distinct entity needs only one."""
+        check_widths(h[0].width, r[0], t[0])
         both = stack(h[0], t[0])
         if both is None:
             heads, tails = _spectrum(h[0]), _spectrum(t[0])

@@ -53,6 +53,9 @@ def _arguments(case):
     split = "last_column" if form.candidate_bias else "whole"
     link = "sigmoid" if option == "sigmoid" else "softmax"
     args = cases.arguments(op, "cpu", form, size, dtype, split, link)
+    if form.name == "slices" and op != "paired":
+        # With four slices, a query loads as vectors wherever a candidate does.
+        args[0] = torch.randn(size.queries, 4 * (size.d + 2)).to(dtype)
     rows, ids = torch.randn(size.candidates, size.d).to(dtype), torch.zeros(size.queries, dtype=torch.int32)
     if option.startswith("row"):
         count = option.split().count("row")
@@ -158,6 +161,7 @@ SAMPLE = [
     Case("sweep_loss", GIVEN),
     Case("sweep_loss", L2, SINGLE, F64),
     Case("sweep_topk", SLICES, SINGLE, F16, "10"),
+    Case("sweep_rank", DOT, SINGLE),
     Case("sweep_rank", Form("complex_distance", "norm", 1.0), SINGLE),
     Case("sweep_rank", Form("distance", "norm", 1.5), dtype=F64),
     Case("sweep_rank", Form("hidden", "gelu")),

@@ -170,9 +170,8 @@ def _contract(
     queries: bool,
     sparse: bool = False,
 ) -> None:
-    products = work.endswith("product")
-    tile = choose_tile(f"contraction {'product' if products else work}", planes.dtype)
-    if products:
+    tile = choose_tile(f"contraction {work}", planes.dtype)
+    if work == "product":
         kernel = contract_products_kernel
         chunks = blocks(scoring.e_width, tile.columns) * (scoring.slices if queries else 1)
     else:

@@ -26,10 +26,11 @@ SWEEP_CANDIDATES = 64
 #: For each kind of work, its tiles from large to small. ``product`` work runs on tensor cores. Other
 #: formulas are ``light`` or ``heavy`` by the registers that one element takes.
 TILES = {
-    "sweep product": (Tile(128, 64, 16, 8, 3), Tile(16, 64, 32, 4, 2)),
-    "sweep heavy product": (Tile(128, 32, 16, 8, 3), Tile(16, 64, 16, 4, 3)),
+    "sweep product": (Tile(128, 32, 16, 8, 3), Tile(16, 64, 32, 8, 2)),
+    # Rows that do not load as vectors take a pointer for each element, which leaves slices too few registers.
+    "sweep ragged slices": (Tile(32, 64, 16, 8, 3),),
     "sweep light": (Tile(16, 64, 8), Tile(2, 64, 32)),
-    "sweep heavy": (Tile(8, 64, 8, 8), Tile(2, 64, 16, 8)),
+    "sweep heavy": (Tile(8, 32, 8, 8), Tile(2, 64, 16, 8)),
     "contraction product": (Tile(64, 16, 64, 4, 3),),
     "contraction light": (Tile(32, 8, 32),),
     "contraction heavy": (Tile(16, 8, 32, 8),),
@@ -43,7 +44,7 @@ TILES = {
 #: A float64 takes two registers.
 FLOAT64_TILES = TILES | {
     "sweep product": (Tile(16, 64, 16, 8),),
-    "sweep heavy product": (Tile(16, 64, 16, 8),),
+    "sweep ragged slices": (Tile(16, 64, 16, 8),),
     "sweep light": (Tile(4, 64, 8, 8),),
     "sweep heavy": (Tile(2, 64, 8, 8),),
     "contraction product": (Tile(32, 16, 32),),
@@ -66,6 +67,12 @@ def choose_tile(kind: str, dtype: torch.dtype, rows: int = 0) -> Tile:
     """The largest tile that ``rows`` fill by more than a quarter, or else the smallest."""
     tiles = (FLOAT64_TILES if dtype == torch.float64 else TILES)[kind]
     return next((tile for tile in tiles if 4 * rows > tile.rows), tiles[-1])
+
+
+def sweep_tile(work: str, queries: Tensor, candidates: list[Tensor], sliced: bool) -> Tile:
+    vectors = all(table.stride(0) % 4 == table.shape[1] % 4 == 0 for table in (queries, *candidates))
+    kind = "sweep ragged slices" if sliced and not vectors else f"sweep {work}"
+    return choose_tile(kind, queries.dtype, queries.shape[0])
 
 
 def dot_precision(dtype: torch.dtype) -> str:

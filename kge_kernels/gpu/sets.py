@@ -36,7 +36,7 @@ def seek(sets: Sets, b: tl.tensor, live: tl.tensor, first: tl.tensor) -> tl.tupl
 @triton.jit
 def take(sets: Sets, cursor: tl.tensor, end: tl.tensor, first: tl.tensor, LANES: tl.constexpr) -> tl.tuple:
     """The word of each query's members among ``LANES`` candidates, and the cursors after them."""
-    word = tl.full(cursor.shape, 0, tl.int64)
+    word = narrow(tl.full(cursor.shape, 0, tl.int32), LANES)
     most = tl.full((), _WINDOW, tl.int32)
     while most == _WINDOW:
         at = cursor + tl.arange(0, _WINDOW)[None, :]
@@ -51,11 +51,20 @@ def take(sets: Sets, cursor: tl.tensor, end: tl.tensor, first: tl.tensor, LANES:
 
 
 @triton.jit
+def narrow(bits: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    """Words take no more registers than their lanes need."""
+    return bits.to(tl.int64 if LANES > 32 else tl.int32)
+
+
+@triton.jit
 def only(lane: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
     """The word with this lane's bit, or with none if the tile has no such lane."""
-    return ((lane >= 0) & (lane < LANES)).to(tl.int64) << (lane & (LANES - 1))
+    return narrow((lane >= 0) & (lane < LANES), LANES) << narrow(lane & (LANES - 1), LANES)
 
 
 @triton.jit
 def as_mask(word: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
-    return (word >> tl.arange(0, LANES)[None, :].to(tl.int64)).to(tl.int32) & 1 != 0
+    lane = tl.arange(0, LANES)[None, :]
+    if LANES > 32:
+        word = (word >> (lane & 32).to(tl.int64)).to(tl.int32)
+    return (word >> (lane & 31)) & 1 != 0

@@ -18,9 +18,9 @@ from . import forms
 from .checks import check_sets
 from .constant import Constant
 from .formula import Formula, Pairs, Scoring, Side, score
-from .launch import SWEEP_CANDIDATES, Tile, blocks, choose_tile, dot_precision, launch, split
+from .launch import SWEEP_CANDIDATES, Tile, blocks, dot_precision, launch, split, sweep_tile
 from .rows import load, select
-from .sets import Sets, as_mask, only, seek, take
+from .sets import Sets, as_mask, narrow, only, seek, take
 from .tables import Table, operands, widths
 
 
@@ -106,7 +106,7 @@ def sweep_kernel(
     while position < last:
         lane, filled = tl.arange(0, LANES), tl.minimum(last - position, LANES)
         ids, exists, origin = position + lane, lane < filled.to(tl.int32), position
-        live = tl.where(block.live, ~(tl.full((), -2, tl.int64) << (filled - 1)), 0)
+        live = tl.where(block.live, narrow(~(tl.full((), -2, tl.int64) << (filled - 1)), LANES), 0)
         if REDUCTION.targets:
             # The very instructions that score the other candidates score the targets, so they round alike.
             leading, query = position < first, first_query + position - (first - LEAD)
@@ -117,7 +117,7 @@ def sweep_kernel(
             own_lane = tl.where((own_target >= 0) & (own_target < arguments.candidates), b - query, -1)
             live = tl.where(leading, only(own_lane, LANES), live)
             origin = tl.where(leading, own_target - own_lane, position)
-        members = tl.full((1, 1), 0, tl.int64)
+        members = narrow(tl.full((1, 1), 0, tl.int32), LANES)
         if sets is not None:
             members, cursor = take(sets, cursor, cursor_end, position, LANES)
         e = select(candidates, ids[:, None], exists[:, None])
@@ -165,7 +165,7 @@ class Sweep:
             widths([self.queries, *self.candidates]) if candidates else (),
             0 if weights is None else weights.shape[0],
             dtype,
-            choose_tile(f"sweep {work}", dtype, queries.shape[0]),
+            sweep_tile(work, queries, candidates, form.name == "slices"),
             dot_precision(dtype),
         )
         self.work = work

@@ -143,5 +143,5 @@ EXPANDED = Formula(
     measure=_measure_expanded,
     coefficients=_expanded_coefficients,
     planes=2,
-    work="heavy product",
+    work="product",
 )

@@ -72,4 +72,4 @@ def _sweep_backward(
 
 
 SLICES = Formula(_value, backward=_paired_backward)
-PRODUCTS = Formula(_value, backward=_sweep_backward, work="heavy product")
+PRODUCTS = Formula(_value, backward=_sweep_backward, work="product")

@@ -1,7 +1,7 @@
 """Registration: one implementation per op, handed to the back end of its tensors' device."""
 
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 LIBRARY = torch.library.Library("kge_kernels", "DEF")
+_DEVICE_KEYS = (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
+_KERNELS: dict[Any, Callable[..., Any]] = {}
 
 #: Gets the op's arguments, its statistics, its results' gradients and ``slots``; returns a gradient per slot.
 Backward = Callable[[tuple[Any, ...], tuple[Tensor, ...], tuple[Tensor, ...], list[int]], Sequence[Tensor]]
@@ -37,10 +39,12 @@ def define(schema: str, allocate: Callable[..., Any], launch: Callable[..., None
         return results
 
     name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    for key in ("CPU", "CUDA"):
-        LIBRARY.impl(name, kernel, key)
+    for key in _DEVICE_KEYS:
+        LIBRARY.impl(name, kernel, key.name)
     torch.library.register_fake(f"kge_kernels::{name}", allocate, lib=LIBRARY)
-    return getattr(torch.ops.kge_kernels, name).default
+    op = getattr(torch.ops.kge_kernels, name).default
+    _KERNELS[op] = kernel
+    return op
 
 
 def no_gradient(op: Any) -> None:
@@ -63,16 +67,22 @@ def differentiable(op: Any, tables: int, backward: Backward, statistics: bool = 
     batch's kernels, and cannot return None for a list of optional ids.
     """
 
-    def below_autograd(keyset: torch.DispatchKeySet, args: tuple[Any, ...]) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return op.redispatch(keyset & torch._C._after_autograd_keyset, *args)
+    plain = _KERNELS[op]
 
-    def forward(ctx: Any, keyset: torch.DispatchKeySet, args: tuple[Any, ...], *distinct: Tensor) -> Any:
+    def below_autograd(keyset: torch.DispatchKeySet, args: tuple[Any, ...]) -> Any:
+        below = keyset & torch._C._after_autograd_keyset
+        with torch._C._AutoDispatchBelowAutograd():
+            # With no mode or subclass in between, a second trip through the dispatcher would only cost time.
+            return (
+                plain(*args) if below.highestPriorityTypeId() in _DEVICE_KEYS else op.redispatch(below, *args)
+            )
+
+    def forward(
+        ctx: Any, keyset: torch.DispatchKeySet, args: tuple[Any, ...], slots: list[int], *_: Tensor
+    ) -> Any:
         results = below_autograd(keyset, args)
-        position = {id(table): i for i, table in enumerate(distinct)}
-        ctx.slots = [position.get(id(table), -1) for table in _tensors(args[:tables])]
-        saved = _tensors(args)
-        ctx.template = _replace(args, Tensor, iter([_Saved()] * len(saved)))
+        saved: list[Tensor] = []
+        ctx.slots, ctx.template = slots, _without_tensors(args, saved)
         if statistics:
             saved += results[1:]
             ctx.mark_non_differentiable(*results[1:])
@@ -85,8 +95,8 @@ def differentiable(op: Any, tables: int, backward: Backward, statistics: bool = 
         if statistics and grads[0] is None:
             return (None,) * len(ctx.needs_input_grad)
         saved = iter(ctx.saved_tensors)
-        args = _replace(ctx.template, _Saved, saved)
-        return None, None, *backward(args, tuple(saved), grads, ctx.slots)
+        args = _with_tensors(ctx.template, saved)
+        return None, None, None, *backward(tuple(args), tuple(saved), grads, ctx.slots)
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(run_backward)}
     function: Any = type(op._opname.title().replace("_", ""), (torch.autograd.Function,), methods)
@@ -95,9 +105,9 @@ def differentiable(op: Any, tables: int, backward: Backward, statistics: bool = 
         if torch.autograd.forward_ad._current_level >= 0:
             raise NotImplementedError("kge_kernels' ops have no forward-mode derivative")
         if torch.is_grad_enabled():
-            distinct = {id(table): table for table in _tensors(args[:tables]) if table.requires_grad}
+            distinct, slots = gradient_slots(args[:tables])
             if distinct:
-                return function.apply(keyset, args, *distinct.values())
+                return function.apply(keyset, args, slots, *distinct)
         return below_autograd(keyset, args)
 
     LIBRARY.impl(op, kernel, "Autograd", with_keyset=True)
@@ -119,16 +129,37 @@ def optional(tensor: Tensor | None) -> list[Tensor]:
     return [] if tensor is None else [tensor]
 
 
-class _Saved:
-    """Marks where a saved tensor goes back into the arguments."""
+def gradient_slots(arguments: Sequence[Any]) -> tuple[list[Tensor], list[int]]:
+    """The distinct tensors that require gradients, and each tensor's position among them or -1."""
+    distinct: list[Tensor] = []
+    slots = []
+    for argument in arguments:
+        for table in argument if type(argument) is list else optional(argument):
+            slot = -1
+            if table.requires_grad:
+                slot = len(distinct)
+                for i, other in enumerate(distinct):
+                    slot = i if other is table else slot
+                if slot == len(distinct):
+                    distinct.append(table)
+            slots.append(slot)
+    return distinct, slots
 
 
-def _tensors(args: Sequence[Any]) -> list[Tensor]:
-    return [x for arg in args for x in (arg if type(arg) is list else (arg,)) if isinstance(x, Tensor)]
+# Ellipsis marks where a saved tensor goes back. isinstance(x, Tensor) is slow to say no, hence the set.
+_PLAIN = {type(None), bool, int, float, str}
 
 
-def _replace(args: Sequence[Any], kind: type, values: Any) -> tuple[Any, ...]:
-    def swap(x: Any) -> Any:
-        return next(values) if isinstance(x, kind) else x
+def _without_tensors(args: Sequence[Any], saved: list[Tensor]) -> list[Any]:
+    template = list(args)
+    for i, arg in enumerate(args):
+        if type(arg) is list:
+            template[i] = _without_tensors(arg, saved)
+        elif type(arg) not in _PLAIN and isinstance(arg, Tensor):
+            saved.append(arg)
+            template[i] = ...
+    return template
 
-    return tuple([[swap(x) for x in arg] if type(arg) is list else swap(arg) for arg in args])
+
+def _with_tensors(template: list[Any], saved: Iterator[Tensor]) -> list[Any]:
+    return [next(saved) if x is ... else _with_tensors(x, saved) if type(x) is list else x for x in template]

@@ -10,7 +10,15 @@ import torch
 from torch import Tensor
 
 from .checks import check_like
-from .library import allocate_gradients, backend, define, differentiable, no_second_derivative, optional
+from .library import (
+    allocate_gradients,
+    backend,
+    define,
+    differentiable,
+    gradient_slots,
+    no_second_derivative,
+    optional,
+)
 from .sweep import ARGUMENTS, COMMON, check_sets, check_sweep, kernel_arguments
 
 
@@ -96,12 +104,7 @@ differentiable(sweep_loss_gradients, 3, _scale_gradients, statistics=True)
 
 def sweep_loss_sum(queries: Tensor, candidates: list[Tensor], weights: Tensor | None, *rest: Any) -> Tensor:
     """``sweep_loss(...)[0].sum()``. Where gradients are on, it expects that backward will follow."""
-    distinct: list[Tensor] = []
-    slots = []
-    for table in (queries, *candidates, *optional(weights)):
-        if table.requires_grad and not any([table is other for other in distinct]):
-            distinct.append(table)
-        slots.append(max([-1] + [i for i, other in enumerate(distinct) if table is other]))
+    distinct, slots = gradient_slots((queries, candidates, weights))
     if not distinct or not torch.is_grad_enabled():
         return sweep_loss(queries, candidates, weights, *rest)[0].sum()
     return sweep_loss_gradients(queries, candidates, weights, *rest, slots)[0]

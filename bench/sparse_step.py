@@ -10,7 +10,6 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from tabulate import tabulate
 from torch.nn import functional
 
 import kge_kernels as kk
@@ -49,18 +48,17 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--dim", type=int, default=64)
     parser.add_argument("--steps", type=int, default=20)
     arguments = parser.parse_args(argv)
-    rows: list[list[Any]] = []
-    for count in arguments.entities:
-        model = arguments.model(count, RELATIONS, arguments.dim, sparse=True)
-        for name, make in OPTIMIZERS.items():
-            optimizer = make(model.parameters(), lr=0.01)
-            rows.append(
-                [name, f"{count:,}", *measure(model, optimizer, min(arguments.entities), arguments.steps)]
+    print(
+        "| optimiser | entities | scores and penalty, ms | backward, ms | optimiser, ms | constraints, ms |"
+    )
+    print("| --- " * 6 + "|")
+    for name, make in OPTIMIZERS.items():
+        for count in arguments.entities:
+            model = arguments.model(count, RELATIONS, arguments.dim, sparse=True)
+            times = measure(
+                model, make(model.parameters(), lr=0.01), min(arguments.entities), arguments.steps
             )
-            del optimizer  # Its state is as large as the tables.
-    rows.sort(key=lambda row: list(OPTIMIZERS).index(row[0]))
-    headers = ["optimiser", "entities", "forward, ms", "backward, ms", "optimiser, ms", "constraints, ms"]
-    print(tabulate(rows, headers, tablefmt="github", floatfmt=".1f"))
+            print(f"| {name} | {count:,} |", *[f"{stage:.1f} |" for stage in times])
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ FLOAT64_TILES = TILES | {
     "sweep product": (Tile(16, 64, 16, 8),),
     "sweep ragged slices": (Tile(16, 64, 16, 8),),
     "sweep light": (Tile(4, 64, 8, 8),),
-    "sweep heavy": (Tile(2, 64, 8, 8),),
+    "sweep heavy": (Tile(8, 16, 8, 8),),
     "contraction product": (Tile(32, 16, 32),),
     "contraction light": (Tile(16, 8, 32, 8),),
     "contraction heavy": (Tile(8, 4, 32, 8),),

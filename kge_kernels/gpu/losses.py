@@ -18,33 +18,33 @@ from .sweep_gradients import Planes, differentiate_sweep, store_planes
 _INFINITY = tl.constexpr(math.inf)
 
 
-class _Labels(NamedTuple):
-    """The bits of two float64 values: Triton would round float arguments to float32."""
-
-    on: Any
-    off: Any
-
-
 class _Loss(NamedTuple):
     #: ``(3, B, spans)`` in float64: the largest score, the sum of exponentials, and the sum of other terms.
     sums: Any
     size: Any
-    labels: Any
+    on: Any
+    off: Any
+
+
+class _Saved(NamedTuple):
+    grad: Any
+    normalizers: Any
+    on: Any
+    off: Any
 
 
 class _LossGradient(NamedTuple):
-    grad: Any
-    normalizers: Any
-    labels: Any
+    saved: Any
     planes: Any
 
 
-def _labels_of(on: float, off: float) -> _Labels:
-    return _Labels(*struct.unpack("qq", struct.pack("dd", on, off)))
+def _bits(on: float, off: float) -> tuple[int, int]:
+    """Labels travel as the bits of a float64, because Triton rounds float arguments to float32."""
+    return struct.unpack("qq", struct.pack("dd", on, off))
 
 
 @triton.jit
-def _labels(tile: Scored, labels: _Labels, F: tl.constexpr) -> tl.tensor:
+def _labels(tile: Scored, labels: tl.tuple, F: tl.constexpr) -> tl.tensor:
     on = tl.cast(labels.on, tl.int64).to(tl.float64, bitcast=True).to(F.dtype)
     off = tl.cast(labels.off, tl.int64).to(tl.float64, bitcast=True).to(F.dtype)
     return tl.where(as_mask(tile.members, F.tile.others), on, off)
@@ -65,7 +65,7 @@ def _start(loss: _Loss, block: Block, F: tl.constexpr) -> tl.tuple:
 @triton.jit
 def _softmax(state: tl.tuple, tile: Scored, loss: _Loss, block: Block, F: tl.constexpr) -> tl.tuple:
     before, exponentials, terms = state
-    scores, live, labels = tile.scores, tile.pairs.live, _labels(tile, loss.labels, F)
+    scores, live, labels = tile.scores, tile.pairs.live, _labels(tile, loss, F)
     largest = tl.maximum(before, tl.max(tl.where(live, scores, -_INFINITY), 1, keep_dims=True))
     shift = tl.where(largest == -_INFINITY, 0.0, largest)
     exponentials = exponentials * tl.exp(before - shift) + _row_sums(tl.exp(scores - shift), live)
@@ -76,7 +76,7 @@ def _softmax(state: tl.tuple, tile: Scored, loss: _Loss, block: Block, F: tl.con
 def _sigmoid(state: tl.tuple, tile: Scored, loss: _Loss, block: Block, F: tl.constexpr) -> tl.tuple:
     largest, exponentials, terms = state
     # softplus(s) = max(s, 0) + log1p(exp(-|s|)), and the label's term joins the first before either is large.
-    slope = (tile.scores > 0).to(F.dtype) - _labels(tile, loss.labels, F)
+    slope = (tile.scores > 0).to(F.dtype) - _labels(tile, loss, F)
     small = decay(tile.scores)
     rounded = (1 + small) - 1
     log1p = tl.where(rounded == 0, small, tl.log(1 + small) * (small / rounded))
@@ -96,7 +96,9 @@ def _finish(state: tl.tuple, loss: _Loss, block: Block, F: tl.constexpr) -> None
 def _store_gradient(
     probabilities: tl.tensor, tile: Scored, loss: _LossGradient, block: Block, F: tl.constexpr
 ) -> None:
-    grad = tl.load(loss.grad + block.b, block.live, 0.0) * (probabilities - _labels(tile, loss.labels, F))
+    grad = tl.load(loss.saved.grad + block.b, block.live, 0.0) * (
+        probabilities - _labels(tile, loss.saved, F)
+    )
     store_planes(grad, tile, loss.planes, block, F)
 
 
@@ -104,8 +106,8 @@ def _store_gradient(
 def _softmax_gradient(
     state: tl.tuple, tile: Scored, loss: _LossGradient, block: Block, F: tl.constexpr
 ) -> tl.tuple:
-    largest = tl.load(loss.normalizers + 2 * block.b, block.live, 0.0)
-    exponentials = tl.load(loss.normalizers + 2 * block.b + 1, block.live, 1.0)
+    largest = tl.load(loss.saved.normalizers + 2 * block.b, block.live, 0.0)
+    exponentials = tl.load(loss.saved.normalizers + 2 * block.b + 1, block.live, 1.0)
     _store_gradient(tl.exp(tile.scores - largest) / exponentials, tile, loss, block, F)
     return state
 
@@ -127,7 +129,7 @@ def sweep_loss(losses: Tensor, normalizers: Tensor, *arguments: Any) -> None:
     problem = Sweep(*arguments[:COMMON]).with_sets(spans, members)
     queries = losses.shape[0]
     sums = losses.new_empty(3, queries, problem.spans(queries, problem.count)[0], dtype=torch.float64)
-    problem.run(_LOSSES[link], _Loss(sums, sums.stride(0), _labels_of(on, off)))
+    problem.run(_LOSSES[link], _Loss(sums, sums.stride(0), *_bits(on, off)))
     maxima, exponentials, terms = sums
     total = terms.sum(1)
     if link == "softmax":
@@ -144,10 +146,12 @@ def sweep_loss_backward(
     grads: list[Tensor], slots: list[int], grad: Tensor, normalizers: Tensor, *arguments: Any
 ) -> None:
     spans, members, link, on, off = arguments[COMMON:]
-    problem, labels = Sweep(*arguments[:COMMON]).with_sets(spans, members), _labels_of(on, off)
+    problem, labels = Sweep(*arguments[:COMMON]).with_sets(spans, members), _bits(on, off)
 
     def fill(planes: Planes, rows: slice, ids: slice) -> None:
-        problem.run(_GRADIENTS[link], _LossGradient(grad[rows], normalizers[rows], labels, planes), rows, ids)
+        problem.run(
+            _GRADIENTS[link], _LossGradient(_Saved(grad[rows], normalizers[rows], *labels), planes), rows, ids
+        )
 
     differentiate_sweep(problem, grads, slots, fill)
 

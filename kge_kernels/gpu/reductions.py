@@ -21,6 +21,7 @@ class Matrix(NamedTuple):
 
 @triton.jit
 def pointers(matrix: Matrix, tile: Scored, block: Block) -> tl.tensor:
+    """``matrix`` is any record with a start and a stride."""
     lanes = tl.arange(0, tile.pairs.live.shape[1])[None, :]
     return matrix.start + block.b * matrix.stride + (tile.position - block.begin) + lanes
 

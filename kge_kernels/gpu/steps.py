@@ -7,7 +7,7 @@ formulas: their arguments are the query's parts, and in backward the candidate i
 import triton
 import triton.language as tl
 
-from . import norms
+from . import activations, norms
 from .formula import Columns, Formula, Pairs, total
 from .rows import Step, join_complex, split_complex
 
@@ -112,6 +112,26 @@ def _derive_precision(variance: tl.tensor, grad: tl.tensor) -> tl.tensor:
     return tl.where(passes, -grad / clamped / clamped, 0.0)
 
 
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    return activations.tanh(x, 0.0)[0]
+
+
+@triton.jit
+def _derive_tanh(x: tl.tensor, grad: tl.tensor) -> tl.tensor:
+    return grad * activations.tanh(x, 0.0)[1]
+
+
+@triton.jit
+def _relu(x: tl.tensor) -> tl.tensor:
+    return activations.relu(x, 0.0)[0]
+
+
+@triton.jit
+def _derive_relu(x: tl.tensor, grad: tl.tensor) -> tl.tensor:
+    return grad * activations.relu(x, 0.0)[1]
+
+
 ELEMENTWISE_STEPS = {
     "add": Step(_add, _derive_add),
     "subtract": Step(_subtract, _derive_subtract),
@@ -120,6 +140,8 @@ ELEMENTWISE_STEPS = {
     "conjugate": Step(_conjugate, _derive_conjugate, complex=True),
     "unit": Step(_unit, _derive_unit, complex=True),
     "precision": Step(_precision, _derive_precision),
+    "tanh": Step(_tanh, _derive_tanh),
+    "relu": Step(_relu, _derive_relu),
 }
 
 

@@ -59,6 +59,11 @@ def _no_result(state: tl.tuple, arguments: tl.tuple, block: Block, F: tl.constex
 
 
 class Reduction(Constant):
+    """Its ``arguments`` are a record of values or a record of records.
+
+    In one that mixes the two, Triton 3.6 loses the inner constants, such as a stride of 1.
+    """
+
     #: ``(state, Scored, arguments, Block, F)`` to the next state.
     consume: Any
     #: ``(arguments, Block, F)`` to the first state.

@@ -24,9 +24,10 @@ from .tables import Table
 
 
 class Planes(NamedTuple):
-    first: Any
+    start: Any
+    stride: Any
     step: Any
-    #: Where the gradient of the scores goes, if the biases need it and it is no plane already.
+    #: The plane for the gradient of the scores, if the biases need it and it is no coefficient.
     score_grads: Any = None
 
 
@@ -38,7 +39,7 @@ class _Given(NamedTuple):
 @triton.jit
 def store_planes(grad: tl.tensor, tile: Scored, planes: Planes, block: Block, F: tl.constexpr) -> None:
     # Whole tiles are stored as vectors, into padded rows. Given scores have their gradient as the plane.
-    at, live = pointers(planes.first, tile, block), tile.pairs.live if planes.step is None else block.live
+    at, live = pointers(planes, tile, block), tile.pairs.live if planes.step is None else block.live
     if F.formula.backward is not None:
         F.formula.backward(tile.pairs, grad, at, planes.step, live, F)
     else:
@@ -46,7 +47,7 @@ def store_planes(grad: tl.tensor, tile: Scored, planes: Planes, block: Block, F:
         for i in tl.static_range(len(coefficients)):
             tl.store(at + i * planes.step if i > 0 else at, coefficients[i], live)
     if planes.score_grads is not None:
-        tl.store(pointers(planes.score_grads, tile, block), grad, live)
+        tl.store(at + planes.score_grads * planes.step, grad, live)
 
 
 @triton.jit
@@ -97,9 +98,7 @@ def differentiate_sweep(
     if not grads:
         return
     if not problem.candidates:
-        return fill(
-            Planes(Matrix(grads[0], grads[0].stride(0)), None), slice(0, size), slice(0, problem.count)
-        )
+        return fill(Planes(grads[0], grads[0].stride(0), None), slice(0, size), slice(0, problem.count))
 
     for each in grads:
         each.zero_()
@@ -125,8 +124,8 @@ def differentiate_sweep(
                 count + (biased and not passes), rows.stop - rows.start, whole_tiles(width)
             )
             planes = planes[..., :width]
-            extra = Matrix(planes[-1], planes.stride(1)) if len(planes) > count else None
-            fill(Planes(Matrix(planes, planes.stride(1)), planes.stride(0), extra), rows, ids)
+            extra = count if len(planes) > count else None
+            fill(Planes(planes, planes.stride(1), planes.stride(0), extra), rows, ids)
         some = [table.part(ids) for table in candidates]
         _add_chunk(problem, planes[:count], planes[-1], queries.part(rows), some, weights)
 

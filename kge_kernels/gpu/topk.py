@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..ops.sweep import COMMON
 from .launch import CHUNK_ELEMENTS, chunks
-from .reductions import Matrix, is_nan, pointers, raise_flag
+from .reductions import is_nan, pointers, raise_flag
 from .sets import as_mask
 from .sweep import Block, Reduction, Scored, Sweep
 
@@ -34,7 +34,8 @@ class _Best(NamedTuple):
 
 
 class _Chunk(NamedTuple):
-    keys: Any
+    start: Any
+    stride: Any
     nan: Any
     floor: Any
 
@@ -86,7 +87,7 @@ def _finish_best(state: tl.tuple, best: _Best, block: Block, F: tl.constexpr) ->
 @triton.jit
 def _store_keys(state: tl.tuple, tile: Scored, chunk: _Chunk, block: Block, F: tl.constexpr) -> tl.tuple:
     keys = tl.where(_eligible(tile, chunk.floor), 0.0 - tile.scores, float("nan"))
-    tl.store(pointers(chunk.keys, tile, block), keys, tile.pairs.live)
+    tl.store(pointers(chunk, tile, block), keys, tile.pairs.live)
     raise_flag(chunk.nan, is_nan(tile))
     return state
 
@@ -118,7 +119,7 @@ def sweep_topk(values: Tensor, ids: Tensor, nan: Tensor, *arguments: Any) -> Non
         # The sort takes several times the memory of its keys.
         for rows, some in chunks(queries, problem.count, CHUNK_ELEMENTS // 4):
             offered = values.new_empty(rows.stop - rows.start, some.stop - some.start)
-            problem.run(_KEYS, _Chunk(Matrix(offered, offered.stride(0)), nan, floor), rows, some)
+            problem.run(_KEYS, _Chunk(offered, offered.stride(0), nan, floor), rows, some)
             offered_ids = torch.arange(some.start, some.stop, device=ids.device).expand_as(offered)
             merged = torch.cat([keys[rows], offered], 1), torch.cat([found[rows], offered_ids], 1)
             keys[rows], found[rows] = _first(*merged, k)

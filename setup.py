@@ -35,12 +35,13 @@ FLAGS = [
     "-fno-math-errno",
     "-fno-wrapv",
 ]
+KERNEL_SOURCES = ["csrc/kernels.cpp", "csrc/messages.cpp"]
 # The stable ABI as of torch 2.10, so that one build serves every later torch.
 BINDING_FLAGS = ["-DTORCH_TARGET_VERSION=0x020a000000000000", "-DPy_LIMITED_API=0x030B0000"]
 
 
 class BuildKernels(build_ext):
-    """Compiles kernels.cpp once for each instruction set and compute type, in parallel."""
+    """Compiles the kernels once for each instruction set and compute type, in parallel."""
 
     def build_extension(self, extension: Extension) -> None:
         def compile_unit(name: str, source: str, flags: list[str]) -> str:
@@ -55,7 +56,7 @@ class BuildKernels(build_ext):
             for real in ("float", "double"):
                 target = f"{instruction_set}_{real}"
                 macros = [f"-DKGE_TARGET={target}", f"-DKGE_DOUBLE={int(real == 'double')}"]
-                units.append((target, "csrc/kernels.cpp", flags + macros))
+                units += [(target, source, flags + macros) for source in KERNEL_SOURCES]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = list(pool.map(lambda unit: compile_unit(*unit), units))
         self.compiler.link_shared_object(
@@ -72,7 +73,7 @@ setup(
     ext_modules=[
         Extension(
             "kge_kernels._C",
-            sources=["csrc/bindings.cpp", "csrc/kernels.cpp"],
+            sources=["csrc/bindings.cpp", *KERNEL_SOURCES],
             depends=[str(header) for header in Path("csrc").rglob("*.h")],
             py_limited_api=True,
         )

@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <algorithm>
 #include <memory>
 #include <optional>
 
@@ -155,6 +156,21 @@ int64_t count_candidates(const Tensor& queries, const Tensors& candidates) {
   return candidates.empty() ? queries.size(1) : candidates[0].size(0);
 }
 
+Ids sorted_ids(Call& call, const char* name, const Tensor& tensor, int64_t limit) {
+  const Ids ids = call.ids(name, tensor, limit);
+  const int64_t *end = ids.data + tensor.numel(), *fall = std::is_sorted_until(ids.data, end);
+  if (fall == end) return ids;
+  throw std::invalid_argument(std::string(name) + " must be sorted, got " + std::to_string(fall[0]) +
+                              " after " + std::to_string(fall[-1]));
+}
+
+Bundles bundles(Call& call, const Tensor& relations, const Tensor& starts, const Tensor& nodes,
+                const Tensor& weights, int64_t relation_count, int64_t node_count) {
+  return {relations.numel(), sorted_ids(call, "relations", relations, relation_count),
+          sorted_ids(call, "starts", starts, nodes.numel() + 1), call.ids("nodes", nodes, node_count),
+          weights.data_ptr()};
+}
+
 // The argument lists that several ops share: their parameters, their conversion, and their schema.
 #define FORM_PARAMETERS \
   std::string form, std::string variant, double parameter, bool query_bias, bool candidate_bias
@@ -181,6 +197,16 @@ int64_t count_candidates(const Tensor& queries, const Tensors& candidates) {
 #define LOSS_ARGS \
   SWEEP_ARGS, { sets(spans, members, count_candidates(queries, candidates)), link == "softmax", on, off }
 #define LOSS_SCHEMA SWEEP_SCHEMA ", Tensor spans, Tensor members, str link, float on, float off"
+
+#define MESSAGE_PARAMETERS                                                                          \
+  Tensor x, Tensor matrices, Optional coefficients, Tensor relations, Tensor starts, Tensor nodes, \
+      Tensor weights, int64_t count
+#define MESSAGE_ARGS                                                         \
+  {call.operand(x), call.operand(matrices), call.weights(coefficients), count, \
+   bundles(call, relations, starts, nodes, weights, count, x.size(0))}
+#define MESSAGE_SCHEMA                                                                                  \
+  "Tensor x, Tensor matrices, Tensor? coefficients, Tensor relations, Tensor starts, Tensor nodes, " \
+  "Tensor weights, int count"
 
 void fold(Tensor out, Tensors operands, Optionals ids, std::string program) {
   Call call;
@@ -217,6 +243,21 @@ void relation_outer(Tensor out, Tensor x, Tensor y, Optional x_ids, Optional y_i
   kernels_for(out).relation_outer(call.operand(x, "x_ids", x_ids), call.operand(y, "y_ids", y_ids),
                                   call.ids("relation_ids", relation_ids, out.size(0)),
                                   x_ids.value_or(x).size(0), slices, result(out));
+}
+
+const MessageKernels& message_kernels_for(const Tensor& tensor) {
+  const InstructionSet& set = *chosen_instruction_set();
+  return *(tensor.scalar_type() == ScalarType::Double ? set.messages_for_double : set.messages_for_float);
+}
+
+void propagate(Tensor out, MESSAGE_PARAMETERS) {
+  Call call;
+  message_kernels_for(out).propagate(MESSAGE_ARGS, result(out));
+}
+
+void propagate_backward(Tensors grads, Slots slots, Tensor grad, MESSAGE_PARAMETERS) {
+  Call call(grads, slots);
+  message_kernels_for(grad).propagate_backward(MESSAGE_ARGS, table(grad));
 }
 
 void sweep(Tensor out, SWEEP_PARAMETERS) {
@@ -280,6 +321,8 @@ double fma_peak() { return chosen_instruction_set().load()->for_float->fma_peak(
   OP(relation_outer,                                                                                         \
      "(Tensor(a!) out, Tensor x, Tensor y, Tensor? x_ids, Tensor? y_ids, Tensor? relation_ids, int slices) " \
      "-> ()")                                                                                                \
+  OP(propagate, "(Tensor(a!) out, " MESSAGE_SCHEMA ") -> ()")                                                \
+  OP(propagate_backward, "(" BACKWARD_SCHEMA MESSAGE_SCHEMA ") -> ()")                                       \
   OP(sweep, "(Tensor(a!) out, " SWEEP_SCHEMA ") -> ()")                                                      \
   OP(sweep_backward, "(" BACKWARD_SCHEMA SWEEP_SCHEMA ") -> ()")                                             \
   OP(sweep_rank, "(Tensor(a!) counts, Tensor(b!) any_nan, " SWEEP_SCHEMA                                     \

@@ -5,17 +5,16 @@
 #include <cstdlib>
 #include <stdexcept>
 
-#include "kernels.h"
+#include "messages.h"
 
 namespace kge {
 
-#define KGE_DECLARE(name)          \
-  namespace name##_float {         \
-    extern const Kernels kKernels; \
-  }                                \
-  namespace name##_double {        \
-    extern const Kernels kKernels; \
+#define KGE_DECLARE_UNIT(target)                 \
+  namespace target {                             \
+    extern const Kernels kKernels;               \
+    extern const MessageKernels kMessageKernels; \
   }
+#define KGE_DECLARE(name) KGE_DECLARE_UNIT(name##_float) KGE_DECLARE_UNIT(name##_double)
 KGE_DECLARE(baseline)
 KGE_DECLARE(avx2)
 KGE_DECLARE(avx512)
@@ -23,7 +22,11 @@ KGE_DECLARE(avx512)
 struct InstructionSet {
   std::string name;
   const Kernels *for_float, *for_double;
+  const MessageKernels *messages_for_float, *messages_for_double;
 };
+#define KGE_SET(name)                                                                          \
+  {#name, &name##_float::kKernels, &name##_double::kKernels, &name##_float::kMessageKernels, \
+   &name##_double::kMessageKernels}
 
 // Best first.
 inline const std::vector<InstructionSet>& instruction_sets() {
@@ -34,11 +37,11 @@ inline const std::vector<InstructionSet>& instruction_sets() {
     const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-      found.push_back({"avx512", &avx512_float::kKernels, &avx512_double::kKernels});
+      found.push_back(KGE_SET(avx512));
     }
-    if (avx2) found.push_back({"avx2", &avx2_float::kKernels, &avx2_double::kKernels});
+    if (avx2) found.push_back(KGE_SET(avx2));
 #endif
-    found.push_back({"baseline", &baseline_float::kKernels, &baseline_double::kKernels});
+    found.push_back(KGE_SET(baseline));
     return found;
   }();
   return sets;

@@ -3,6 +3,7 @@
 from .fold import fold, fold_backward
 from .losses import sweep_loss, sweep_loss_backward, sweep_loss_gradients
 from .paired import paired, paired_backward
+from .propagate import propagate, propagate_backward
 from .reductions import sweep, sweep_rank
 from .relation_matmul import relation_matmul, relation_outer
 from .sweep_gradients import sweep_backward
@@ -13,6 +14,8 @@ __all__ = [
     "fold_backward",
     "paired",
     "paired_backward",
+    "propagate",
+    "propagate_backward",
     "relation_matmul",
     "relation_outer",
     "sweep",

@@ -39,6 +39,7 @@ TILES = {
     "filter weights": (Tile(4, 16, 32, 8),),
     "relation matmul": (Tile(64, 64, 16, 4, 3), Tile(16, 64, 32, 4, 2)),
     "relation outer": (Tile(64, 32, 64),),
+    "bundles": (Tile(16, 1, 64),),
     "checks": (Tile(256, 1, 1),),
 }
 #: A float64 takes two registers.

@@ -5,6 +5,7 @@ from .fold import fold
 from .forms import Form
 from .losses import sweep_loss, sweep_loss_sum
 from .paired import paired
+from .propagate import propagate
 from .relation_matmul import relation_matmul
 from .sweep import sweep, sweep_rank, sweep_topk
 
@@ -13,6 +14,7 @@ __all__ = [
     "cpu",
     "fold",
     "paired",
+    "propagate",
     "relation_matmul",
     "sweep",
     "sweep_loss",

@@ -1,0 +1,221 @@
+// The block-diagonal matrices of a few relations at a time, and their gradients.
+//
+// Mixing bases for one relation would read them all from memory, and mixing for all relations would write
+// the results to memory. A window is large enough for a matrix product, and small enough for the cache.
+#pragma once
+
+#include "gemm.h"
+#include "messages.h"
+#include "workers.h"
+
+namespace kge::KGE_TARGET {
+
+// A matrix of d rows, each with the k entries of its block, padded to whole vectors. Products then need no
+// masks: what a block writes past its end, the next one overwrites, and rows have room for the last one's.
+struct Blocks {
+  Blocks(int64_t d, int64_t k)
+      : d(d), k(k), stride(k == 1 ? 1 : round_up(k, kLanes)), size(round_up(d * stride, kLanes)) {}
+
+  int64_t row_room() const { return round_up(d, k) + kLanes; }
+
+  template <class F>
+  KGE_INLINE void each(const F& f) const {
+    for (int64_t first = 0; first < d; first += k) f(first, std::min(k, d - first));
+  }
+
+  void pad(T* to, const T* from, bool transpose) const {
+    each([&](int64_t first, int64_t n) {
+      for (int64_t i = 0; i < n; ++i) {
+        T* row = to + (first + i) * stride;
+        if (!transpose) copy_row(row, from + (first + i) * k, n);
+        for (int64_t j = 0; transpose && j < n; ++j) row[j] = from[(first + j) * k + i];
+      }
+    });
+  }
+
+  void add_unpadded(T* to, const T* from) const {
+    each([&](int64_t first, int64_t n) {
+      for (int64_t i = first; i < first + n; ++i) add_row(to + i * k, from + i * stride, n);
+    });
+  }
+
+  // out = rows matrix
+  void multiply(int64_t count, Matrix rows, T* matrix, Matrix out) const {
+    if (k == 1) {
+      for (int64_t i = 0; i < count; ++i)
+        along(size, [&](auto at) KGE_LAMBDA { at.store(out[i], at.load(rows[i]) * at.load(matrix)); });
+      return;
+    }
+    each([&](int64_t first, int64_t n) {
+      gemm(count, stride, n, {rows.from_column(first)}, {matrix + first * stride, stride},
+           out.from_column(first), Write::kAssign);
+    });
+  }
+
+  // matrix = or += the blocks of left^T right
+  void outer(int64_t count, Matrix left, Matrix right, T* matrix, Write write) const {
+    if (k == 1) {
+      return along(size, [&](auto at) KGE_LAMBDA {
+        Vec sum{};
+        for (int64_t i = 0; i < count; ++i) sum = fma(at.load(left[i]), at.load(right[i]), sum);
+        write == Write::kAdd ? at.add(matrix, sum) : at.store(matrix, sum);
+      });
+    }
+    each([&](int64_t first, int64_t n) {
+      gemm(n, stride, count, transposed(left.from_column(first)), right.from_column(first),
+           {matrix + first * stride, stride}, write);
+    });
+  }
+
+  int64_t d, k, stride, size;
+};
+
+// c (rows x columns) += a (rows x depth) b^T, where depth is whole vectors.
+inline void add_dots(int64_t rows, int64_t columns, int64_t depth, Matrix a, Matrix b, Matrix c) {
+  constexpr int M = 4, N = kTileVectors;
+  for (int64_t i = 0; i < rows; i += M) {
+    for (int64_t j = 0; j < columns; j += N) {
+      const T *left[M], *right[N];
+      unroll<M>([&](auto m) KGE_LAMBDA { left[m] = a[std::min(i + m, rows - 1)]; });
+      unroll<N>([&](auto n) KGE_LAMBDA { right[n] = b[std::min(j + n, columns - 1)]; });
+      Vec sums[M][N] = {};
+      for (int64_t at = 0; at < depth; at += kLanes) {
+        unroll<M * N>([&](auto s) KGE_LAMBDA {
+          sums[s / N][s % N] = fma(load(left[s / N] + at), load(right[s % N] + at), sums[s / N][s % N]);
+        });
+      }
+      unroll<M * N>([&](auto s) KGE_LAMBDA {
+        if (i + s / N < rows && j + s % N < columns) c[i + s / N][j + s % N] += lane_sum(sums[s / N][s % N])[0];
+      });
+    }
+  }
+}
+
+// The backward pass has the matrices transposed.
+class RelationWindow {
+ public:
+  RelationWindow(const MessageArgs& args, bool backward)
+      : blocks(args.x.table.width, args.matrices.table.width / args.x.table.width),
+        capacity(std::min(args.relations, round_up(std::max<int64_t>(kElements / blocks.size, 12), 12))),
+        wants_values(!backward || args.x.grad.data),
+        wants_grads(args.matrices.grad.data || args.coefficients.grad.data),
+        args_(args),
+        backward_(backward),
+        base_count_(args.coefficients.table.width) {
+    if (wants_values) values_ = zeros(capacity);
+    if (wants_grads) grads_ = zeros(capacity);
+    if (wants_values) bases_ = zeros(base_count_);
+    if (args.coefficients.grad.data) plain_bases_ = zeros(base_count_);
+    if (args.matrices.grad.data) base_grads_ = zeros(base_count_);
+  }
+
+  T* value(int64_t relation) const { return values_[relation - relations_.begin]; }
+  T* grad(int64_t relation) const { return grads_[relation - relations_.begin]; }
+
+  // Calls `use` for each window of one direction's relations. It must fill their gradients, if wanted.
+  template <class F>
+  void slide(int direction, const F& use) {
+    read(bases_, direction * base_count_, base_count_, backward_);
+    read(plain_bases_, direction * base_count_, base_count_, false);
+    for (int64_t first = 0; first < args_.relations; first += capacity) {
+      relations_ = {first, std::min(args_.relations, first + capacity)};
+      const int64_t row = direction * args_.relations + first;
+      if (base_count_) {
+        const Matrix mix = view_rows(args_.coefficients.table, {}, row, relations_.size(), widened_);
+        if (wants_values) mix_bases(mix);
+        use(relations_);
+        if (wants_grads) unmix_grads(mix, row);
+      } else {
+        read(values_, row, relations_.size(), backward_);
+        use(relations_);
+        write(grads_, row, relations_.size());
+      }
+    }
+    write(base_grads_, direction * base_count_, base_count_);
+  }
+
+  const Blocks blocks;
+  const int64_t capacity;
+  const bool wants_values, wants_grads;
+
+ private:
+  static constexpr int64_t kElements = 1 << 19;
+  // Columns of all the bases that stay in the first-level cache.
+  static constexpr int64_t kStrip = 512;
+
+  // Rows a power of two apart would share their places in the cache.
+  Matrix zeros(int64_t count) {
+    return count ? buffers_.emplace_back().zeros(count, (blocks.size / kLanes | 1) * kLanes) : Matrix{};
+  }
+
+  template <class F>
+  void for_matrices(Matrix padded, int64_t count, const F& f) const {
+    if (!padded.data) return;
+    const int workers = workers_for(count, kTrafficCost * count * blocks.size);
+    in_parallel(workers, [&](int worker) { f(share(count, worker, workers)); });
+  }
+
+  void read(Matrix to, int64_t first, int64_t count, bool transpose) const {
+    for_matrices(to, count, [&](Range part) {
+      Buffer widened;
+      for (int64_t i = part.begin; i < part.end; ++i)
+        blocks.pad(to[i], view_rows(args_.matrices.table, {}, first + i, 1, widened).data, transpose);
+    });
+  }
+
+  // Moves padded gradients to the result, and leaves zeros.
+  void write(Matrix from, int64_t first, int64_t count) const {
+    for_matrices(from, count, [&](Range part) {
+      for (int64_t i = part.begin; i < part.end; ++i) {
+        blocks.add_unpadded(matrix(args_.matrices.grad)[first + i], from[i]);
+        zero_row(from[i], blocks.size);
+      }
+    });
+  }
+
+  int mixing_workers() const {
+    return workers_for(ceil_div(blocks.size, kStrip), 1.0 * relations_.size() * base_count_ * blocks.size);
+  }
+
+  template <class F>
+  void for_strips(const F& f) const {
+    const int workers = mixing_workers();
+    in_parallel(workers, [&](int worker) {
+      const Range part = share(blocks.size, worker, workers, kStrip);
+      for (int64_t j = part.begin; j < part.end; j += kStrip) f(worker, j, std::min(kStrip, part.end - j));
+    });
+  }
+
+  void mix_bases(Matrix mix) const {
+    for_strips([&](int, int64_t j, int64_t width) {
+      gemm(relations_.size(), width, base_count_, {mix}, bases_.from_column(j), values_.from_column(j),
+           Write::kAssign);
+    });
+  }
+
+  void unmix_grads(Matrix mix, int64_t row) const {
+    const int64_t count = relations_.size();
+    Buffer buffer;
+    const Matrix shares = buffer.zeros(mixing_workers() * count, base_count_);
+    for_strips([&](int worker, int64_t j, int64_t width) {
+      const Matrix grads = grads_.from_column(j);
+      if (base_grads_.data)
+        gemm(base_count_, width, count, transposed(mix), grads, base_grads_.from_column(j), Write::kAdd);
+      if (plain_bases_.data)
+        add_dots(count, base_count_, width, grads, plain_bases_.from_column(j), shares.from_row(worker * count));
+    });
+    for (int64_t i = 0; plain_bases_.data && i < mixing_workers() * count; ++i)
+      add_row(matrix(args_.coefficients.grad)[row + i % count], shares[i], base_count_);
+  }
+
+  const MessageArgs& args_;
+  const bool backward_;
+  // Zero where each relation has a matrix of its own.
+  const int64_t base_count_;
+  Range relations_{};
+  std::vector<Buffer> buffers_;
+  Buffer widened_;
+  Matrix values_, grads_, bases_, plain_bases_, base_grads_;
+};
+
+}  // namespace kge::KGE_TARGET

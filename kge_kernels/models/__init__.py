@@ -4,9 +4,12 @@ import re
 
 from .bilinear import RESCAL, ComplEx, DistMult, HolE, SimplE, TuckER
 from .embedding import DefaultPenalty, EntityEmbeddingModel, EntityRelationEmbeddingModel
+from .encoder import EncoderModel
 from .model import Model
+from .multimodal import ComplExLiteral, DistMultLiteral, MultimodalModel
 from .neural import ERMLP, ERMLPE, NTN, ConvE, ConvKB, ProjE
 from .regularizers import Regularizer
+from .rgcn import RGCN
 from .tables import Table
 from .translational import KG2E, SE, UM, PairRE, RotatE, TransD, TransE, TransH, TransR
 
@@ -17,17 +20,22 @@ __all__ = [
     "MODELS",
     "NTN",
     "RESCAL",
+    "RGCN",
     "SE",
     "UM",
     "ComplEx",
+    "ComplExLiteral",
     "ConvE",
     "ConvKB",
     "DefaultPenalty",
     "DistMult",
+    "DistMultLiteral",
+    "EncoderModel",
     "EntityEmbeddingModel",
     "EntityRelationEmbeddingModel",
     "HolE",
     "Model",
+    "MultimodalModel",
     "PairRE",
     "ProjE",
     "Regularizer",

@@ -1,7 +1,7 @@
 """Models whose representations are rows of ``nn.Embedding`` tables."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypedDict, Unpack
 
 import torch
@@ -167,6 +167,9 @@ class EntityEmbeddingModel(Model):
         ]
 
     def penalty(self, hrt: Tensor) -> Tensor:
+        return self.penalty_of(self.lookup, hrt)
+
+    def penalty_of(self, lookup: Callable[..., list[list[Rows]]], hrt: Tensor) -> Tensor:
         h, r, t = columns("hrt", hrt, 3)
         entities = torch.stack([h, t], dim=1)
         assert_range("hrt", "entity", entities, self.num_entities)
@@ -177,7 +180,7 @@ class EntityEmbeddingModel(Model):
         relations = torch.stack([2 * r, 2 * r + 1], dim=1) if self.inverse_relations else r.unsqueeze(1)
         batch: dict[str, Rows] = {}
         for names, ids in ((self.entity_table_names, entities), (self.relation_table_names, relations)):
-            batch.update(zip(names, self.lookup(names, [ids])[0], strict=True))
+            batch.update(zip(names, lookup(names, [ids])[0], strict=True))
         return self.regularizer_weight * self.regularizer(self, batch)
 
     def post_parameter_update(self) -> None:

@@ -47,7 +47,8 @@ def run_layers(layers: Iterable[nn.Module | None], x: Tensor, dtype: torch.dtype
     for layer in layers:
         # A single row would not repay the packing of the weights.
         if type(layer) is nn.Linear and x.shape[0] != 1:
-            x = linear(Rows(x), layer.weight).table.add_(layer.bias)
+            x = linear(Rows(x), layer.weight).table
+            x = x if layer.bias is None else x.add_(layer.bias)
         elif layer is not None:
             x = call_widened(layer, x) if dtype.itemsize < 4 else layer(x)
     return x

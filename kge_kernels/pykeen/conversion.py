@@ -14,6 +14,7 @@ from .. import models
 from ..models.constraints import unit_norm_
 from ..ops.checks import COMPUTE_DTYPES
 from .arguments import COUNTERPARTS
+from .encoders import read_encoder
 from .inspection import CannotConvert, check_unchanged, same_effect
 from .training import compare_constraints, dropout_arguments, penalty_arguments
 
@@ -41,34 +42,40 @@ def _convert(model: Any, lost: list[str]) -> models.Model:
     if known is None:
         raise CannotConvert(f"no model has the interaction {type(model.interaction).__name__}")
     check_unchanged("the interaction", model.interaction, known)
-    _check_plain(model)
-    cls, read_arguments = COUNTERPARTS[known]
+    encoder = read_encoder(model, known, lost)
+    tables = {
+        "entity": [encoder.table] if encoder else model.entity_representations,
+        "relation": model.relation_representations,
+    }
+    _check_plain(model, tables)
+    cls, read_arguments = (encoder.cls, lambda _: encoder.arguments) if encoder else COUNTERPARTS[known]
     arguments = {
         "num_relations": model.num_real_relations,
-        "embedding_dim": model.entity_representations[0].shape[-1],
+        "embedding_dim": tables["entity"][0].shape[-1],
         "inverse_relations": model.use_inverse_triples,
         **read_arguments(model),
     }
 
     # A model of one entity shows which tables the arguments make.
-    outline = cls(num_entities=1, **arguments)
-    representations = _match_tables(model, outline)
-    arguments |= dropout_arguments(model, outline, lost) | penalty_arguments(model, representations, lost)
+    outline = cls(num_entities=1, **arguments | (encoder.outline if encoder else {}))
+    representations = _match_tables(tables, outline)
+    penalised = representations | {"entity_embeddings": model.entity_representations[0]}
+    arguments |= dropout_arguments(model, outline, lost) | penalty_arguments(model, penalised, lost)
     converted = cls(num_entities=model.num_entities, **arguments)
     _check_layers(model.interaction, converted.interaction)
     compare_constraints(representations, converted, lost)
-    _copy_state(model, representations, converted)
+    _copy_state(model, representations, encoder.state if encoder else {}, converted)
     if cls is models.RotatE:
         _check_rotations(converted.relation_embeddings.weight)
     return converted
 
 
-def _check_plain(model: Any) -> None:
+def _check_plain(model: Any, tables: dict[str, Any]) -> None:
     if not model.entity_representations:
         raise CannotConvert("it has no entity representation")
     weights = set()
     for kind, count in (("entity", model.num_entities), ("relation", model.num_relations)):
-        for i, representation in enumerate(getattr(model, f"{kind}_representations")):
+        for i, representation in enumerate(tables[kind]):
             description = f"{kind} representation {i}"
             check_unchanged(description, representation, Embedding)
             check_unchanged(f"the table of {description}", representation._embeddings, nn.Embedding)
@@ -84,11 +91,11 @@ def _check_plain(model: Any) -> None:
         raise CannotConvert(f"its tables differ in dtype or device: {sorted(map(str, formats))}")
 
 
-def _match_tables(model: Any, ours: models.EntityEmbeddingModel) -> dict[str, Any]:
+def _match_tables(tables: dict[str, Any], ours: models.EntityEmbeddingModel) -> dict[str, Any]:
     """PyKEEN's representation for each of our tables."""
     matched = {}
     for kind in ("entity", "relation"):
-        names, given = getattr(ours, f"{kind}_table_names"), getattr(model, f"{kind}_representations")
+        names, given = getattr(ours, f"{kind}_table_names"), tables[kind]
         if len(names) != len(given):
             raise CannotConvert(f"it has {len(given)} {kind} representations, not {len(names)}")
         for i, (name, representation) in enumerate(zip(names, given, strict=True)):
@@ -127,17 +134,18 @@ def _check_layers(theirs: nn.Module, ours: nn.Module) -> None:
         check_unchanged(f"interaction.{name}", given[name], type(made[name]))
 
 
-def _copy_state(model: Any, representations: dict[str, Any], ours: models.Model) -> None:
+def _copy_state(model: Any, representations: dict[str, Any], more: dict[str, Any], ours: models.Model) -> None:
     tables = {name: representation._embeddings for name, representation in representations.items()}
     source = nn.ModuleDict({"interaction": model.interaction, **tables})
     weight = tables["entity_embeddings"].weight
     ours.to(weight.device, weight.dtype)
+    state = source.state_dict(keep_vars=True) | more
     try:
-        ours.load_state_dict(source.state_dict())
+        ours.load_state_dict(state)
     except RuntimeError as error:
         raise CannotConvert(f"its parameters differ from ours: {error}") from None
     for name, parameter in ours.named_parameters():
-        parameter.requires_grad_(source.get_parameter(name).requires_grad)
+        parameter.requires_grad_(state[name].requires_grad)
     ours.train(model.training)
     for name, layer in _torch_layers(model.interaction).items():
         ours.interaction.get_submodule(name).train(layer.training)

@@ -11,6 +11,8 @@ _SCORING = (
     "__call__",
     "forward",
     "_plain_forward",
+    "_real_forward_all",
+    "forward_vertically_stacked",
     "_get_representations",
     "_get_entity_representations_from_inductive_mode",
     "_prepare_batch",

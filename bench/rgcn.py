@@ -63,8 +63,7 @@ def _pykeen(model: RGCN, triples: Tensor) -> Side:
 
 
 def _pyg(model: RGCN, triples: Tensor) -> Side:
-    """A convolution for each direction, as each has its own bases. PyG takes no edge weights: its mean is our
-    inverse in-degree towards the tails, and towards the heads that weight goes on the senders' messages."""
+    """A convolution for each direction, as each has its own bases. A subclass brings in the edge weights."""
     from torch_geometric.nn import RGCNConv  # type: ignore
 
     from kge_kernels.reference.encoders import edge_weights

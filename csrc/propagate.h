@@ -46,7 +46,7 @@ class Propagation {
 
  private:
   // Bundles for each worker in a chunk, and in one product. Entries are listed in batches.
-  static constexpr int64_t kChunk = 1024, kPiece = 16 * kTileRows, kBatch = 1024, kAhead = 6;
+  static constexpr int64_t kChunk = 1024, kPiece = 16 * kTileRows, kBatch = 1024, kAhead = 10;
   // Rows come from all over their tables, so moving an element costs this many multiply-adds.
   static constexpr double kEntryCost = 16;
 

@@ -47,8 +47,9 @@ struct Blocks {
       return;
     }
     each([&](int64_t first, int64_t n) {
-      gemm(count, stride, n, {rows.from_column(first)}, {matrix + first * stride, stride},
-           out.from_column(first), Write::kAssign);
+      const Matrix x = rows.from_column(first), y = out.from_column(first), block{matrix + first * stride, stride};
+      if (k > kSmall) return gemm(count, stride, n, {x}, block, y, Write::kAssign);
+      with_constant<kSmall>(n, [&](auto N) KGE_LAMBDA { multiply_small<N>(count, x, block, y); });
     });
   }
 
@@ -68,6 +69,21 @@ struct Blocks {
   }
 
   int64_t d, k, stride, size;
+
+ private:
+  // A block this small stays in registers; gemm's tiles would cost more to set up than to compute.
+  static constexpr int kSmall = std::min(kLanes, 8);
+
+  template <int N>
+  static void multiply_small(int64_t count, Matrix x, Matrix block, Matrix y) {
+    Vec lines[N];
+    unroll<N>([&](auto i) KGE_LAMBDA { lines[i] = load(block[i]); });
+    for (; count > 0; --count, x.data += x.stride, y.data += y.stride) {
+      Vec sum{};
+      unroll<N>([&](auto i) KGE_LAMBDA { sum = fma(splat(x.data[i]), lines[i], sum); });
+      store(y.data, sum);
+    }
+  }
 };
 
 // c (rows x columns) += a (rows x depth) b^T, where depth is whole vectors.
@@ -96,7 +112,7 @@ class RelationWindow {
  public:
   RelationWindow(const MessageArgs& args, bool backward)
       : blocks(args.x.table.width, args.matrices.table.width / args.x.table.width),
-        capacity(std::min(args.relations, round_up(std::max<int64_t>(kElements / blocks.size, 12), 12))),
+        capacity(std::min(args.relations, std::max(kElements / blocks.size, kFewest))),
         wants_values(!backward || args.x.grad.data),
         wants_grads(args.matrices.grad.data || args.coefficients.grad.data),
         args_(args),
@@ -139,13 +155,14 @@ class RelationWindow {
   const bool wants_values, wants_grads;
 
  private:
-  static constexpr int64_t kElements = 1 << 19;
+  static constexpr int64_t kElements = 1 << 19, kFewest = 4 * kTileRows;
   // Columns of all the bases that stay in the first-level cache.
   static constexpr int64_t kStrip = 512;
 
   // Rows a power of two apart would share their places in the cache.
   Matrix zeros(int64_t count) {
-    return count ? buffers_.emplace_back().zeros(count, (blocks.size / kLanes | 1) * kLanes) : Matrix{};
+    const int64_t width = (blocks.size / kLanes | 1) * kLanes;
+    return count ? buffers_.emplace_back().zeros(count, width) : Matrix{};
   }
 
   template <class F>
@@ -186,9 +203,20 @@ class RelationWindow {
     });
   }
 
+  // c = or += a b, for a small a. All rows of b and c are streams: too many for the hardware's prefetcher.
+  static void stream(int64_t rows, int64_t width, int64_t depth, const Left& a, Matrix b, Matrix c, Write write) {
+    for (int64_t j = 0; j < width; j += kPanel) {
+      for (int64_t at = j + 2 * kPanel; at < j + 3 * kPanel; at += kCacheLine / sizeof(T)) {
+        for (int64_t i = 0; i < depth; ++i) __builtin_prefetch(b[i] + at);
+        for (int64_t i = 0; i < rows; ++i) __builtin_prefetch(c[i] + at, 1);
+      }
+      gemm(rows, std::min<int64_t>(kPanel, width - j), depth, a, b.from_column(j), c.from_column(j), write);
+    }
+  }
+
   void mix_bases(Matrix mix) const {
     for_strips([&](int, int64_t j, int64_t width) {
-      gemm(relations_.size(), width, base_count_, {mix}, bases_.from_column(j), values_.from_column(j),
+      stream(relations_.size(), width, base_count_, {mix}, bases_.from_column(j), values_.from_column(j),
            Write::kAssign);
     });
   }
@@ -200,7 +228,7 @@ class RelationWindow {
     for_strips([&](int worker, int64_t j, int64_t width) {
       const Matrix grads = grads_.from_column(j);
       if (base_grads_.data)
-        gemm(base_count_, width, count, transposed(mix), grads, base_grads_.from_column(j), Write::kAdd);
+        stream(base_count_, width, count, transposed(mix), grads, base_grads_.from_column(j), Write::kAdd);
       if (plain_bases_.data)
         add_dots(count, base_count_, width, grads, plain_bases_.from_column(j), shares.from_row(worker * count));
     });

@@ -1,5 +1,6 @@
 """R-GCN: message passing over the training graph, then an interaction."""
 
+import copy
 import inspect
 import math
 import re
@@ -74,15 +75,12 @@ class RGCN(EncoderModel):
         self.edge_weighting = _choice("edge_weighting", edge_weighting, EDGE_WEIGHTINGS)
         dim = self.entity_embeddings.embedding_dim
         shape = _decompose(decomposition, decomposition_kwargs or {}, dim, self.num_relations)
-        self.layers = torch.nn.ModuleList()
-        for i in range(num_layers):
-            between = None
-            if activation is not None:
-                between = make_activation(activation, activation_kwargs, torch.nn.ReLU)
-            last = i == num_layers - 1
-            self.layers.append(
-                RGCNLayer(self.num_relations, dim, *shape, use_bias, self_loop_dropout, None if last else between)
-            )
+        between = None if activation is None else make_activation(activation, activation_kwargs, torch.nn.ReLU)
+        # An activation may have weights, and each layer learns its own.
+        activations = [*(copy.deepcopy(between) for _ in range(num_layers - 1)), None]
+        self.layers = torch.nn.ModuleList(
+            RGCNLayer(self.num_relations, dim, *shape, use_bias, self_loop_dropout, own) for own in activations
+        )
         device = self.entity_embeddings.weight.device
         self.graph = BundledGraph(triples, self.num_entities, self.num_relations).to(device)
 

@@ -82,7 +82,8 @@ def run(name: str, ours: bool, seed: int = 0, epochs: int = EPOCHS) -> tuple[flo
     if ours:
         torch.manual_seed(seed)
         cls: Any = kk.models.get_model_cls(name)
-        model = cls(data.num_entities, data.num_relations, **arguments)
+        graph = {"triples": data.train} if name == "RGCN" else {}
+        model = cls(data.num_entities, data.num_relations, **arguments, **graph)
     else:
         factory = CoreTriplesFactory(data.train, data.num_entities, data.num_relations)
         model = model_resolver.make(name, arguments, triples_factory=factory, random_seed=seed)
@@ -116,7 +117,10 @@ def main() -> None:
     parser.add_argument(
         "models", nargs="*", type=kk.models.get_model_cls, metavar="MODEL", help="default: all"
     )
-    names = [cls.__name__ for cls in parser.parse_args().models] or list(kk.models.MODELS)
+    classes = parser.parse_args().models or kk.models.MODELS.values()
+    names = [cls.__name__ for cls in classes if not issubclass(cls, kk.models.MultimodalModel)]
+    if not names:
+        parser.error("UMLS has no literals")
     logging.getLogger("pykeen").setLevel(logging.ERROR)
     torch.set_num_threads(1)
     print(HEADER, end="")

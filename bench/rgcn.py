@@ -170,13 +170,19 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     torch.set_num_threads(options.threads)
     device = torch.device(options.device)
-    graph = graphs.read(Path(options.data)) if options.data else graphs.synthetic(options.entities, options.relations)
+    graph = (
+        graphs.read(Path(options.data))
+        if options.data
+        else graphs.synthetic(options.entities, options.relations)
+    )
     triples, peak = graph.train.to(device), limits.measure(device, torch.float32).flops
     hardware = results.setup(Settings(options.device), graph)["hardware"]
     print(f"{graph.name}, {len(triples):,} edges, d={options.dim}, float32; {hardware}\n")
     print("| decomposition | side | seconds | against ours | peak MB | error |\n|" + " --- |" * 6)
 
-    runs = [("bases", "num_bases", n) for n in options.bases] + [("block", "num_blocks", n) for n in options.blocks]
+    runs = [("bases", "num_bases", n) for n in options.bases] + [
+        ("block", "num_blocks", n) for n in options.blocks
+    ]
     for decomposition, argument, count in runs:
         torch.manual_seed(0)
         model = RGCN(
@@ -202,7 +208,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 if not error <= TOLERANCE["float32"]:
                     raise SystemExit(f"{name} disagrees with float64: relative error {error:.2g}")
                 megabytes = "" if held is None else f"{held / 1e6:,.0f}"
-                print(f"{label} {name} | {time:.3g} | {time / ours:.1f}x | {megabytes} | {error:.0e} |", flush=True)
+                print(
+                    f"{label} {name} | {time:.3g} | {time / ours:.1f}x | {megabytes} | {error:.0e} |",
+                    flush=True,
+                )
         least = 2 * _multiply_adds(model) / peak
         print(f"{label} FMA peak | {least:.3g} | {least / ours:.2f}x | | |")
 

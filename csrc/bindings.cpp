@@ -9,7 +9,6 @@
 
 #include <algorithm>
 #include <functional>
-#include <algorithm>
 #include <memory>
 #include <optional>
 
@@ -198,13 +197,13 @@ Bundles bundles(Call& call, const Tensor& relations, const Tensor& starts, const
   SWEEP_ARGS, { sets(spans, members, count_candidates(queries, candidates)), link == "softmax", on, off }
 #define LOSS_SCHEMA SWEEP_SCHEMA ", Tensor spans, Tensor members, str link, float on, float off"
 
-#define MESSAGE_PARAMETERS                                                                          \
+#define MESSAGE_PARAMETERS                                                                         \
   Tensor x, Tensor matrices, Optional coefficients, Tensor relations, Tensor starts, Tensor nodes, \
       Tensor weights, int64_t count
-#define MESSAGE_ARGS                                                         \
+#define MESSAGE_ARGS                                                           \
   {call.operand(x), call.operand(matrices), call.weights(coefficients), count, \
    bundles(call, relations, starts, nodes, weights, count, x.size(0))}
-#define MESSAGE_SCHEMA                                                                                  \
+#define MESSAGE_SCHEMA                                                                               \
   "Tensor x, Tensor matrices, Tensor? coefficients, Tensor relations, Tensor starts, Tensor nodes, " \
   "Tensor weights, int count"
 

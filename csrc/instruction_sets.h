@@ -9,10 +9,10 @@
 
 namespace kge {
 
-#define KGE_DECLARE_UNIT(target)                 \
-  namespace target {                             \
-    extern const Kernels kKernels;               \
-    extern const MessageKernels kMessageKernels; \
+#define KGE_DECLARE_UNIT(target)               \
+  namespace target {                           \
+  extern const Kernels kKernels;               \
+  extern const MessageKernels kMessageKernels; \
   }
 #define KGE_DECLARE(name) KGE_DECLARE_UNIT(name##_float) KGE_DECLARE_UNIT(name##_double)
 KGE_DECLARE(baseline)
@@ -24,7 +24,7 @@ struct InstructionSet {
   const Kernels *for_float, *for_double;
   const MessageKernels *messages_for_float, *messages_for_double;
 };
-#define KGE_SET(name)                                                                          \
+#define KGE_SET(name)                                                                        \
   {#name, &name##_float::kKernels, &name##_double::kKernels, &name##_float::kMessageKernels, \
    &name##_double::kMessageKernels}
 

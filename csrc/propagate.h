@@ -1,8 +1,8 @@
 // Relational message passing: one product for each bundle of edges and direction.
 //
-// Bundles go by in chunks. First each worker sums the senders of its share of a chunk, and multiplies the sums
-// by their relations' matrices. Then each adds the chunk's messages to the nodes that it owns. The backward
-// pass is the same walk against the messages, with transposed matrices.
+// Bundles go by in chunks. First each worker sums the senders of its share of a chunk, and multiplies the
+// sums by their relations' matrices. Then each adds the chunk's messages to the nodes that it owns. The
+// backward pass is the same walk against the messages, with transposed matrices.
 #pragma once
 
 #include "relation_window.h"
@@ -80,7 +80,8 @@ class Propagation {
       live_.push_back(b);
       ++firsts_[bundles_.relations[b] + 1];
       // Only one side's entries are read, and which one alternates.
-      costs_.push_back(costs_.back() + blocks_.d * (blocks_.stride + kEntryCost / 2 * (tails.end - heads.begin)));
+      costs_.push_back(costs_.back() +
+                       blocks_.d * (blocks_.stride + kEntryCost / 2 * (tails.end - heads.begin)));
     }
     for (int64_t r = 0; r < args_.relations; ++r) firsts_[r + 1] += firsts_[r];
   }
@@ -91,7 +92,8 @@ class Propagation {
     const auto boundary = [&](int worker) -> int64_t {
       if (worker == workers) return chunk.end;
       const auto begin = costs_.begin();
-      return std::lower_bound(begin + chunk.begin, begin + chunk.end, first + cost * worker / workers) - begin;
+      return std::lower_bound(begin + chunk.begin, begin + chunk.end, first + cost * worker / workers) -
+             begin;
     };
     in_parallel(workers, [&](int worker) {
       transform(states_[worker], chunk, {boundary(worker), boundary(worker + 1)});

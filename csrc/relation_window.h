@@ -47,7 +47,8 @@ struct Blocks {
       return;
     }
     each([&](int64_t first, int64_t n) {
-      const Matrix x = rows.from_column(first), y = out.from_column(first), block{matrix + first * stride, stride};
+      const Matrix x = rows.from_column(first), y = out.from_column(first),
+                   block{matrix + first * stride, stride};
       if (k > kSmall) return gemm(count, stride, n, {x}, block, y, Write::kAssign);
       with_constant<kSmall>(n, [&](auto N) KGE_LAMBDA { multiply_small<N>(count, x, block, y); });
     });
@@ -101,7 +102,8 @@ inline void add_dots(int64_t rows, int64_t columns, int64_t depth, Matrix a, Mat
         });
       }
       unroll<M * N>([&](auto s) KGE_LAMBDA {
-        if (i + s / N < rows && j + s % N < columns) c[i + s / N][j + s % N] += lane_sum(sums[s / N][s % N])[0];
+        if (i + s / N < rows && j + s % N < columns)
+          c[i + s / N][j + s % N] += lane_sum(sums[s / N][s % N])[0];
       });
     }
   }
@@ -204,7 +206,8 @@ class RelationWindow {
   }
 
   // c = or += a b, for a small a. All rows of b and c are streams: too many for the hardware's prefetcher.
-  static void stream(int64_t rows, int64_t width, int64_t depth, const Left& a, Matrix b, Matrix c, Write write) {
+  static void stream(int64_t rows, int64_t width, int64_t depth, const Left& a, Matrix b, Matrix c,
+                     Write write) {
     for (int64_t j = 0; j < width; j += kPanel) {
       for (int64_t at = j + 2 * kPanel; at < j + 3 * kPanel; at += kCacheLine / sizeof(T)) {
         for (int64_t i = 0; i < depth; ++i) __builtin_prefetch(b[i] + at);
@@ -217,7 +220,7 @@ class RelationWindow {
   void mix_bases(Matrix mix) const {
     for_strips([&](int, int64_t j, int64_t width) {
       stream(relations_.size(), width, base_count_, {mix}, bases_.from_column(j), values_.from_column(j),
-           Write::kAssign);
+             Write::kAssign);
     });
   }
 
@@ -230,7 +233,8 @@ class RelationWindow {
       if (base_grads_.data)
         stream(base_count_, width, count, transposed(mix), grads, base_grads_.from_column(j), Write::kAdd);
       if (plain_bases_.data)
-        add_dots(count, base_count_, width, grads, plain_bases_.from_column(j), shares.from_row(worker * count));
+        add_dots(count, base_count_, width, grads, plain_bases_.from_column(j),
+                 shares.from_row(worker * count));
     });
     for (int64_t i = 0; plain_bases_.data && i < mixing_workers() * count; ++i)
       add_row(matrix(args_.coefficients.grad)[row + i % count], shares[i], base_count_);

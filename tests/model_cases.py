@@ -3,9 +3,12 @@
 import torch
 
 import kge_kernels as kk
+from tests.graphs import data_for
 
 ENTITIES, RELATIONS, DIM = 13, 4, 12
-NAMES = list(kk.models.MODELS)
+ALL_NAMES = list(kk.models.MODELS)
+#: The models whose entities are plain tables. test_encoders.py has what is particular to the others.
+NAMES = [name for name, cls in kk.models.MODELS.items() if not issubclass(cls, kk.models.EncoderModel)]
 
 #: Small ragged sizes, under the names that PyKEEN's models take too.
 SIZES = {
@@ -38,7 +41,8 @@ def perturb(model):
 
 def make(name, **options):
     """A float64 model in eval mode."""
-    model = kk.models.get_model_cls(name)(ENTITIES, RELATIONS, **arguments_of(name) | options)
+    arguments = arguments_of(name) | data_for(name, ENTITIES, RELATIONS) | options
+    model = kk.models.get_model_cls(name)(ENTITIES, RELATIONS, **arguments)
     return perturb(model.double()).eval()
 
 

@@ -44,7 +44,9 @@ def check_against_reference(model, device, vectors_of):
     names = [name for name, _ in model.named_parameters()]
 
     def reference(dtype):
-        state = {name: x.to("cpu", dtype, copy=True).requires_grad_() for name, x in model.state_dict().items()}
+        state = {
+            name: x.to("cpu", dtype, copy=True).requires_grad_() for name, x in model.state_dict().items()
+        }
         x, w = vectors_of(state), state["relation_embeddings.weight"]
         if model.interaction.is_complex:
             x, w = (torch.view_as_complex(table.unflatten(1, (-1, 2))) for table in (x, w))
@@ -61,7 +63,9 @@ def check_against_reference(model, device, vectors_of):
     plain = reference(torch.float32)
     if (dtype := model.entity_embeddings.weight.dtype) != torch.float32:
         plain[3:] = [x.to(dtype) for x in plain[3:]]
-    for name, *values in zip(["hrt", "all", "own", *names], results, reference(torch.float64), plain, strict=True):
+    for name, *values in zip(
+        ["hrt", "all", "own", *names], results, reference(torch.float64), plain, strict=True
+    ):
         assert_accurate(*values, name)
 
 
@@ -99,15 +103,16 @@ def test_rgcn_options(fast_device, options):
 @pytest.mark.parametrize("options", [{}, {"sparse": True}])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
-    ("name", "formula"), [("DistMultLiteral", encoders.distmult_literal), ("ComplExLiteral", encoders.complex_literal)]
+    ("name", "formula"),
+    [("DistMultLiteral", encoders.distmult_literal), ("ComplExLiteral", encoders.complex_literal)],
 )
 def test_literal_models_match_the_reference(fast_device, name, formula, dtype, options):
     check_against_reference(make(name, **options).to(dtype), fast_device, formula)
 
 
 DECODERS = {
-    **{name: {} for name in "ComplEx DistMult ERMLP ERMLPE HolE NTN ProjE RESCAL RotatE TuckER".split()},
-    **{name: {"p": 2} for name in "PairRE SE TransE TransH TransR UM".split()},
+    **{name: {} for name in ["ComplEx", "DistMult", "ERMLP", "ERMLPE", "HolE", "NTN", "ProjE", "RESCAL", "RotatE", "TuckER"]},
+    **{name: {"p": 2} for name in ["PairRE", "SE", "TransE", "TransH", "TransR", "UM"]},
     "ConvKB": {"num_filters": 3},
 }
 
@@ -166,9 +171,42 @@ def test_entities_are_never_stale(name):
     check()
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_empty_batches_and_bad_ids(name):
+    model = make(name, regularizer="lp").train()
+    outputs = [model(batch(0)), model.score_t(batch(0)[:, :2]), model.penalty(batch(0))]
+    assert [x.shape for x in outputs] == [(0, 1), (0, ENTITIES), ()]
+    assert not any(grad.any() for grad in gradients(outputs, model.parameters()))
+    for scorer in (model, model.encoded()):
+        with pytest.raises(IndexError, match="hrt holds the entity id -1"):
+            scorer(torch.tensor([[0, 0, -1]]))
+
+
+@pytest.mark.parametrize("count", [2, 30])
+def test_literal_models_have_sparse_gradients(count):
+    model = make("DistMultLiteral", sparse=True)
+    model(batch(count) % 3).sum().backward()
+    assert model.entity_embeddings.weight.grad.coalesce().indices().max() < 3
+
+
+def test_state_dict_keys_are_stable():
+    def keys(name, **options):
+        return {key for key in make(name, **options).state_dict() if "embeddings" not in key}
+
+    layer = {f"layers.0.{key}" for key in ("matrices", "self_loop.weight", "self_loop.bias")}
+    assert keys("RGCN", num_layers=1, **BLOCKS) == layer
+    assert keys("RGCN", num_layers=1) == layer | {"layers.0.coefficients"}
+    assert keys("DistMultLiteral") == {"literals", "projection.0.weight", "projection.0.bias"}
+    assert keys("ComplExLiteral") == {"literals"} | {
+        f"{part}_projection.0.{key}" for part in ("real", "imaginary") for key in ("weight", "bias")
+    }
+
+
 def step(scorer, hrt):
     negatives = scorer.score_t(hrt[:, :2], hrt[:, ::2])
-    return (negatives - scorer(hrt)).sum() + kk.losses.cross_entropy(scorer, hrt, "head") + scorer.penalty(hrt)
+    return (
+        (negatives - scorer(hrt)).sum() + kk.losses.cross_entropy(scorer, hrt, "head") + scorer.penalty(hrt)
+    )
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -245,7 +283,12 @@ def test_the_defaults_learn(name):
         ("DistMultLiteral", {"literals": torch.zeros(13)}, ValueError, "literals must have shape"),
         ("DistMultLiteral", {"literals": [[0.0]] * 13}, TypeError, "literals must be a tensor"),
         ("ComplExLiteral", {"literals": torch.full((13, 2), torch.nan)}, ValueError, r"got nan at \[0, 0\]"),
-        ("ComplExLiteral", {"literals": torch.full((13, 1), 1e300, dtype=torch.float64)}, ValueError, "finite"),
+        (
+            "ComplExLiteral",
+            {"literals": torch.full((13, 1), 1e300, dtype=torch.float64)},
+            ValueError,
+            "finite",
+        ),
         ("ComplExLiteral", {"input_dropout": 1}, ValueError, "input_dropout"),
     ],
 )
@@ -279,7 +322,9 @@ def pykeen_model(name, **options):
         factory = copy.copy(NationsLiteral().training)
         # Areas and populations would saturate every tanh.
         factory.numeric_literals = factory.numeric_literals / factory.numeric_literals.max(0)
-    return perturb(model_resolver.make(name, triples_factory=factory, embedding_dim=DIM, random_seed=0, **options))
+    return perturb(
+        model_resolver.make(name, triples_factory=factory, embedding_dim=DIM, random_seed=0, **options)
+    )
 
 
 @pytest.mark.parametrize(
@@ -289,9 +334,21 @@ def pykeen_model(name, **options):
         ("RGCN", {**BLOCKS, "activation": "prelu", "num_layers": 3, "edge_weighting": "inverse_in_degree"}),
         ("RGCN", {"decomposition": "block", "edge_weighting": "inverse_out_degree", "use_bias": False}),
         ("RGCN", {"regularizer": "lp", "interaction": "TransE", "interaction_kwargs": {"p": 1}}),
-        ("RGCN", {"interaction": "ERMLP", "interaction_kwargs": {"embedding_dim": DIM, "activation": "tanh"}}),
-        ("RGCN", {"interaction": "ProjE", "interaction_kwargs": {"embedding_dim": DIM, "inner_activation": "relu"}}),
-        ("RGCN", {"interaction": "TuckER", "interaction_kwargs": {"embedding_dim": DIM, "head_dropout": 0.1}}),
+        (
+            "RGCN",
+            {"interaction": "ERMLP", "interaction_kwargs": {"embedding_dim": DIM, "activation": "tanh"}},
+        ),
+        (
+            "RGCN",
+            {
+                "interaction": "ProjE",
+                "interaction_kwargs": {"embedding_dim": DIM, "inner_activation": "relu"},
+            },
+        ),
+        (
+            "RGCN",
+            {"interaction": "TuckER", "interaction_kwargs": {"embedding_dim": DIM, "head_dropout": 0.1}},
+        ),
         ("DistMultLiteral", {"input_dropout": 0.3}),
         ("ComplExLiteral", {}),
     ],
@@ -316,7 +373,9 @@ def test_convert(name, options):
 
     (scores, grads), (expected, expected_grads) = results(ours), results(theirs)
     torch.testing.assert_close(scores, expected, rtol=1e-4, atol=1e-5 * expected[1].abs().max().item())
-    torch.testing.assert_close(grads, expected_grads, rtol=1e-4, atol=1e-5 * expected_grads.abs().max().item())
+    torch.testing.assert_close(
+        grads, expected_grads, rtol=1e-4, atol=1e-5 * expected_grads.abs().max().item()
+    )
     if "regularizer" in options:
         theirs.post_parameter_update()
         for module in theirs.modules():
@@ -338,10 +397,20 @@ def test_convert_keeps_dropout_and_frozen_weights():
     ("name", "options", "change", "message"),
     [
         ("RGCN", {"interaction": "ComplEx"}, lambda e: None, "is real"),
-        ("RGCN", {"decomposition": "block", "decomposition_kwargs": {"num_blocks": 4}}, lambda e: None, "divide"),
+        (
+            "RGCN",
+            {"decomposition": "block", "decomposition_kwargs": {"num_blocks": 4}},
+            lambda e: None,
+            "divide",
+        ),
         ("RGCN", {}, lambda e: setattr(e, "edge_weighting", None), "edge weighting is None"),
         ("RGCN", {}, lambda e: setattr(e.layers[1], "activation", torch.nn.Tanh()), "no activation"),
-        ("DistMultLiteral", {}, lambda e: e.combination.projection.append(torch.nn.ReLU()), "its combination"),
+        (
+            "DistMultLiteral",
+            {},
+            lambda e: e.combination.projection.append(torch.nn.ReLU()),
+            "its combination",
+        ),
     ],
 )
 def test_convert_names_what_it_cannot_represent(name, options, change, message):
@@ -349,3 +418,11 @@ def test_convert_names_what_it_cannot_represent(name, options, change, message):
     change(theirs.entity_representations[0])
     with pytest.raises(ValueError, match=message):
         kk.pykeen.convert(theirs)
+
+
+def test_the_benchmark_runs_and_its_sides_agree(capsys):
+    from bench import rgcn
+
+    options = "--entities 20 --relations 3 --dim 4 --bases 2 --blocks 2 --budget 0.001"
+    rgcn.main([*options.split(), "--threads", str(torch.get_num_threads())])
+    assert capsys.readouterr().out.count("| expert |") == 2

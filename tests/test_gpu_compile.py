@@ -22,6 +22,7 @@ from kge_kernels.ops.forms import ACTIVATIONS
 from tests import op_cases as cases
 from tests.op_cases import DOT, FILTERS, GIVEN, HIDDEN, KL, L1, L2, LIKELIHOOD, SLICES, Size
 from tests.op_oracle import outcome
+from tests.test_propagate import arguments as propagate_arguments
 
 triton = pytest.importorskip("triton")
 
@@ -50,6 +51,9 @@ class Kernel(NamedTuple):
 
 def _arguments(case):
     op, form, size, dtype, option = case
+    if op == "propagate":
+        k = 5 if option == "blocks" else size.d
+        return propagate_arguments("cpu", size.d, k, 0, dtype)[0]
     split = "last_column" if form.candidate_bias else "whole"
     link = "sigmoid" if option == "sigmoid" else "softmax"
     args = cases.arguments(op, "cpu", form, size, dtype, split, link)
@@ -178,6 +182,9 @@ SAMPLE = [
     Case("relation_matmul"),
     Case("relation_matmul", size=SINGLE, dtype=BF16, option="transpose"),
     Case("relation_matmul", dtype=F64),
+    Case("propagate", option="deterministic"),
+    Case("propagate", dtype=BF16, option="blocks"),
+    Case("propagate", size=SINGLE, dtype=F64, option="blocks"),
 ]
 SHAPES = [(BATCH, torch.float32), (SINGLE, torch.float32), (BATCH._replace(d=51), BF16), (BATCH, F64)]
 PRODUCT = [
@@ -218,7 +225,7 @@ def test_kernels_compile_and_fit_the_card(worker, case, architecture):
         # Only some cards have matrix instructions for float64.
         if case.dtype != F64:
             assert (kernel.matrix_instructions > 0) == _on_tensor_cores(case, kernel), kernel
-    if case.op != "sweep":
+    if case.op not in ("sweep", "propagate"):
         assert any(kernel.asserts for kernel in kernels), "no kernel checks the ids"
 
 

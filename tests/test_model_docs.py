@@ -20,7 +20,7 @@ def test_the_examples_run():
     assert names["scores"].shape == (1, 135)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, "RGCN"])
 def test_every_model_learns_with_its_defaults(name):
     pytest.importorskip("pykeen")
     from bench import learning

@@ -11,7 +11,7 @@ import kge_kernels as kk
 from kge_kernels.reference import interactions as formulas
 from kge_kernels.reference import networks
 from kge_kernels.reference.forms import as_complex
-from tests.model_cases import ENTITIES, NAMES, RELATIONS, all_scores, gradients, make, triples
+from tests.model_cases import ALL_NAMES, ENTITIES, NAMES, RELATIONS, all_scores, gradients, make, triples
 
 #: Where a model's defaults are not the reference function of its name with that function's defaults.
 REFERENCES = {
@@ -56,7 +56,7 @@ def every_triple(model, device):
     return model(torch.cartesian_prod(*ids)).view(ENTITIES, RELATIONS, ENTITIES)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ALL_NAMES)
 def test_directions_and_candidates_agree(name, fast_device):
     model, hrt = make(name).to(fast_device), triples(device=fast_device)
     cube, (h, r, t) = every_triple(model, fast_device), hrt.T
@@ -72,7 +72,7 @@ def test_directions_and_candidates_agree(name, fast_device):
     assert_close(all_scores(model, hrt[:1]), [rows[:1] for rows in expected])
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ALL_NAMES)
 def test_inverse_relations_are_the_odd_rows(name):
     model, hrt = make(name, inverse_relations=True), triples()
     doubled = type(model)(**model.config | {"num_relations": 2 * RELATIONS, "inverse_relations": False})
@@ -86,7 +86,7 @@ def test_inverse_relations_are_the_odd_rows(name):
         assert_close(model.score_h(hrt[:, 1:], heads), doubled.score_t(backward[:, :2], heads))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ALL_NAMES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_narrow_tables_give_float32_scores(name, dtype, fast_device):
     model, hrt = make(name, regularizer="n3").to(fast_device, dtype), triples(device=fast_device)
@@ -174,7 +174,7 @@ def test_rotate_takes_only_the_angles_of_relations():
 
 def compiled_cases():
     inductor = pytest.param("ComplEx", "inductor", marks=pytest.mark.exhaustive)
-    return [*((name, "aot_eager") for name in NAMES), inductor]
+    return [*((name, "aot_eager") for name in ALL_NAMES), inductor]
 
 
 @pytest.mark.parametrize(("name", "backend"), compiled_cases())
@@ -198,7 +198,7 @@ def test_one_graph_serves_changing_batch_sizes(name, backend, fast_device):
 
 
 @pytest.mark.parametrize(
-    "name", ["NTN", *(pytest.param(n, marks=pytest.mark.exhaustive) for n in NAMES if n != "NTN")]
+    "name", ["NTN", *(pytest.param(n, marks=pytest.mark.exhaustive) for n in ALL_NAMES if n != "NTN")]
 )
 def test_every_way_of_scoring_compiles_in_training(name):
     model = make(name, inverse_relations=name == "NTN", entity_dropout=0.2, relation_dropout=0.2).train()

@@ -54,10 +54,14 @@ def check(args, edges):
     def formula(x, matrices, coefficients):
         coefficients = None if coefficients is None else coefficients.unflatten(0, (2, -1))
         blocks = matrices.unflatten(1, (x.shape[1], -1)).unflatten(0, (2, -1))
-        return encoders.messages(x, encoders.relation_matrices(blocks, coefficients), edges[0], edges[1].to(x))
+        return encoders.messages(
+            x, encoders.relation_matrices(blocks, coefficients), edges[0], edges[1].to(x)
+        )
 
     def reference(dtype):
-        tables = [t if t is None else t.detach().to("cpu", dtype).requires_grad_(t.requires_grad) for t in args[:3]]
+        tables = [
+            t if t is None else t.detach().to("cpu", dtype).requires_grad_(t.requires_grad) for t in args[:3]
+        ]
         return outcome(formula, tables)
 
     actual, exact, plain = ours(args), reference(torch.float64), reference(args[6].dtype)

@@ -35,7 +35,9 @@ class Encoder:
         bundles, sides = lists // 2, lists % 2
         # Row b carries bundle b's message to its tails, and row count + b that to its heads.
         sent, received = bundles + sides * count, bundles + (1 - sides) * count
-        self.collect, self.collect_back = (_Sparse(row, nodes, weights, 2 * count) for row in (sent, received))
+        self.collect, self.collect_back = (
+            _Sparse(row, nodes, weights, 2 * count) for row in (sent, received)
+        )
         self.deliver, self.deliver_back = (
             _Sparse(nodes, row, weights, model.num_entities) for row in (received, sent)
         )

@@ -61,7 +61,10 @@ class MultimodalModel(EncoderModel, EntityRelationEmbeddingModel):
             wanted, places = wanted.unique(return_inverse=True)
         ((embeddings,),) = EntityRelationEmbeddingModel.lookup(self, self.entity_table_names, [wanted])
         vectors = self.combine(embeddings.gather(), Rows(self.literals, wanted).gather())
-        return [Rows(vectors, part.view(some.shape)) for part, some in zip(places.split(sizes), given, strict=True)]
+        return [
+            Rows(vectors, part.view(some.shape))
+            for part, some in zip(places.split(sizes), given, strict=True)
+        ]
 
     def project(self, layers: Sequential, *parts: Tensor) -> Tensor:
         """Apply layers to rows laid side by side, in the dtype that kernels compute in."""

@@ -75,11 +75,14 @@ class RGCN(EncoderModel):
         self.edge_weighting = _choice("edge_weighting", edge_weighting, EDGE_WEIGHTINGS)
         dim = self.entity_embeddings.embedding_dim
         shape = _decompose(decomposition, decomposition_kwargs or {}, dim, self.num_relations)
-        between = None if activation is None else make_activation(activation, activation_kwargs, torch.nn.ReLU)
+        between = (
+            None if activation is None else make_activation(activation, activation_kwargs, torch.nn.ReLU)
+        )
         # An activation may have weights, and each layer learns its own.
         activations = [*(copy.deepcopy(between) for _ in range(num_layers - 1)), None]
         self.layers = torch.nn.ModuleList(
-            RGCNLayer(self.num_relations, dim, *shape, use_bias, self_loop_dropout, own) for own in activations
+            RGCNLayer(self.num_relations, dim, *shape, use_bias, self_loop_dropout, own)
+            for own in activations
         )
         device = self.entity_embeddings.weight.device
         self.graph = BundledGraph(triples, self.num_entities, self.num_relations).to(device)
@@ -157,7 +160,9 @@ def _decoder(hint: Any, kwargs: Mapping[str, Any] | None, dim: int) -> nn.Intera
 def _relation_tables(decoder: nn.Interaction, dim: int, given: Mapping[str, int]) -> dict[str, Table]:
     letters, sizes = set("".join(decoder.relation_shape)) - {"d"}, {"d": dim, "e": dim, "k": 4, **given}
     if not set(given) <= letters <= set(sizes):
-        raise ValueError(f"relation_sizes must give {sorted(letters)} for this interaction, got {dict(given)}")
+        raise ValueError(
+            f"relation_sizes must give {sorted(letters)} for this interaction, got {dict(given)}"
+        )
     return {
         "relation_embeddings" + (f"_{i}" if i else ""): Table(tuple(sizes[letter] for letter in shape) or 1)
         for i, shape in enumerate(decoder.relation_shape)

@@ -37,7 +37,10 @@ class BundledGraph(nn.Module):
             draws = torch.rand(self.nodes.shape, device=self.nodes.device, dtype=torch.float32)
             kept = ((draws >= dropout) | self.is_centre).int()
         degrees = [
-            torch.zeros_like(kept).scatter_add_(0, self.groups[end], kept).gather(0, self.groups[end]).to(dtype)
+            torch.zeros_like(kept)
+            .scatter_add_(0, self.groups[end], kept)
+            .gather(0, self.groups[end])
+            .to(dtype)
             for end in EDGE_WEIGHTINGS[weighting]
         ]
         mean = degrees[0] if len(degrees) == 1 else (degrees[0] * degrees[1]).sqrt()
@@ -99,7 +102,10 @@ def _bundle(triples: Tensor, num_entities: int, num_relations: int) -> dict[str,
     nodes[is_centre], nodes[~is_centre] = ends[side[opens], firsts], ends[1 - side, order]
     # Each centre is alone in its groups, and so has degree 1.
     entry_groups = starts.new_empty(2, len(nodes))
-    entry_groups[:, is_centre], entry_groups[:, ~is_centre] = count + _range(len(firsts), side), groups[:, order]
+    entry_groups[:, is_centre], entry_groups[:, ~is_centre] = (
+        count + _range(len(firsts), side),
+        groups[:, order],
+    )
     return {
         "relations": relations[firsts],
         "starts": starts,

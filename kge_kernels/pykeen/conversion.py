@@ -134,7 +134,9 @@ def _check_layers(theirs: nn.Module, ours: nn.Module) -> None:
         check_unchanged(f"interaction.{name}", given[name], type(made[name]))
 
 
-def _copy_state(model: Any, representations: dict[str, Any], more: dict[str, Any], ours: models.Model) -> None:
+def _copy_state(
+    model: Any, representations: dict[str, Any], more: dict[str, Any], ours: models.Model
+) -> None:
     tables = {name: representation._embeddings for name, representation in representations.items()}
     source = nn.ModuleDict({"interaction": model.interaction, **tables})
     weight = tables["entity_embeddings"].weight

@@ -143,10 +143,14 @@ def _decoder(model: Any, interaction: type, dim: int) -> Arguments:
     shallow = cls(1, 1, dim, **given)
     decoder = shallow.interaction
     if tuple(decoder.entity_shape) != ("d",):
-        raise CannotConvert(f"its R-GCN makes one vector for each entity, but {interaction.__name__} takes two")
+        raise CannotConvert(
+            f"its R-GCN makes one vector for each entity, but {interaction.__name__} takes two"
+        )
     # An activation of the user's own class has no name, and stays an object.
     with contextlib.suppress(TypeError):
-        given = {name: value for name, value in shallow.config.items() if name.removesuffix("_kwargs") in given}
+        given = {
+            name: value for name, value in shallow.config.items() if name.removesuffix("_kwargs") in given
+        }
     accepted, kwargs = inspect.signature(type(decoder)).parameters, {}
     for name, value in given.items():
         stem = name.removesuffix("_kwargs")
@@ -165,7 +169,9 @@ def _decoder(model: Any, interaction: type, dim: int) -> Arguments:
 
 def _literals(model: Any, entities: Any, interaction: type, lost: list[str]) -> Encoder:
     if len(entities.base) != 2:
-        raise CannotConvert(f"it combines {len(entities.base)} representations, not an embedding and literals")
+        raise CannotConvert(
+            f"it combines {len(entities.base)} representations, not an embedding and literals"
+        )
     table, fixed = entities.base
     literals = _plain_weight("the table of literals", fixed)
     if fixed.is_complex:
@@ -177,7 +183,10 @@ def _literals(model: Any, entities: Any, interaction: type, lost: list[str]) -> 
     if interaction is modules.ComplExInteraction:
         check_unchanged("the combination", combined, combination.ComplexSeparatedCombination)
         cls, activation = models.ComplExLiteral, nn.Tanh
-        parts = {"real_projection": combined.real_combination, "imaginary_projection": combined.imag_combination}
+        parts = {
+            "real_projection": combined.real_combination,
+            "imaginary_projection": combined.imag_combination,
+        }
     elif interaction is modules.DistMultInteraction:
         cls, activation, parts = models.DistMultLiteral, nn.Identity, {"projection": combined}
     else:

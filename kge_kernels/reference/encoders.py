@@ -48,7 +48,9 @@ def rgcn(
 
 
 def distmult_literal(weights: Weights) -> Tensor:
-    return linear(weights, "projection.0", torch.cat([weights["entity_embeddings.weight"], weights["literals"]], 1))
+    return linear(
+        weights, "projection.0", torch.cat([weights["entity_embeddings.weight"], weights["literals"]], 1)
+    )
 
 
 def complex_literal(weights: Weights) -> Tensor:

@@ -64,7 +64,8 @@ def _pykeen(model: RGCN, triples: Tensor) -> Side:
 
 def _pyg(model: RGCN, triples: Tensor) -> Side:
     """A convolution for each direction, as each has its own bases. A subclass brings in the edge weights."""
-    from torch_geometric.nn import RGCNConv  # type: ignore
+    from torch_geometric.nn import RGCNConv
+    from torch_geometric.typing import OptTensor
 
     from kge_kernels.reference.encoders import edge_weights
 
@@ -72,12 +73,12 @@ def _pyg(model: RGCN, triples: Tensor) -> Side:
     weights = edge_weights(triples, model.edge_weighting, table.dtype).unsqueeze(1)
     by_relation = [weights[r == i] for i in range(model.num_relations)]
 
-    class Weighted(RGCNConv):  # type: ignore
+    class Weighted(RGCNConv):
         def forward(self, x: Tensor, edges: Tensor) -> Tensor:
             self.weights = iter(by_relation)
             return super().forward(x, edges, r)
 
-        def message(self, x_j: Tensor, edge_type_ptr: Tensor | None) -> Tensor:
+        def message(self, x_j: Tensor, edge_type_ptr: OptTensor) -> Tensor:
             return x_j * next(self.weights)
 
     def convolution(layer: Any, direction: int) -> Any:
@@ -133,9 +134,10 @@ def _multiply_adds(model: RGCN) -> float:
     return 3 * len(model.layers) * (products + mixing + 2 * len(graph.nodes) * d)
 
 
-def _pykeen_bytes(model: RGCN) -> int:
-    """It keeps a relations x entities x d array for each layer and direction, and works on two more."""
-    return (2 * len(model.layers) + 2) * model.num_relations * model.entity_embeddings.weight.nbytes
+def _gigabytes(name: str, model: RGCN) -> float:
+    """Both keep a relations x entities x d array for each layer and direction, and more on the side."""
+    arrays = {"pykeen": 6, "pyg": 10}[name]
+    return arrays * model.num_relations * model.entity_embeddings.weight.nbytes / 1e9
 
 
 def _row(name: str, model: RGCN, triples: Tensor, grad: Tensor, options: Any) -> tuple[float, Any, Any]:
@@ -166,7 +168,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--device", default="cpu")
     add("--threads", type=int, default=torch.get_num_threads())
     add("--budget", type=float, default=2.0, help="seconds of repeated calls for each side")
-    add("--memory", type=float, default=4.0, help="GB; PyKEEN is left out where it would need more")
+    add("--memory", type=float, default=4.0, help="GB; a library that would need more is left out")
     options = parser.parse_args(arguments)
     torch.set_num_threads(options.threads)
     device = torch.device(options.device)
@@ -200,7 +202,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         for name in options.sides:
             if name in _PACKAGES and not importlib.util.find_spec(_PACKAGES[name]):
                 print(f"{label} {name} | not installed | | | |")
-            elif name == "pykeen" and (needed := _pykeen_bytes(model) / 1e9) > options.memory:
+            elif name in _PACKAGES and (needed := _gigabytes(name, model)) > options.memory:
                 print(f"{label} {name} | needs about --memory {math.ceil(needed)} | | | |")
             else:
                 time, held, outcome = _row(name, model, triples, grad, options)

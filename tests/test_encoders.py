@@ -110,11 +110,9 @@ def test_literal_models_match_the_reference(fast_device, name, formula, dtype, o
     check_against_reference(make(name, **options).to(dtype), fast_device, formula)
 
 
-DECODERS = {
-    **{name: {} for name in ["ComplEx", "DistMult", "ERMLP", "ERMLPE", "HolE", "NTN", "ProjE", "RESCAL", "RotatE", "TuckER"]},
-    **{name: {"p": 2} for name in ["PairRE", "SE", "TransE", "TransH", "TransR", "UM"]},
-    "ConvKB": {"num_filters": 3},
-}
+PLAIN = ["ComplEx", "DistMult", "ERMLP", "ERMLPE", "HolE", "NTN", "ProjE", "RESCAL", "RotatE", "TuckER"]
+NORMS = ["PairRE", "SE", "TransE", "TransH", "TransR", "UM"]
+DECODERS = dict.fromkeys(PLAIN) | {name: {"p": 2} for name in NORMS} | {"ConvKB": {"num_filters": 3}}
 
 
 @pytest.mark.parametrize("name", DECODERS)

@@ -22,7 +22,6 @@ from kge_kernels.ops.forms import ACTIVATIONS
 from tests import op_cases as cases
 from tests.op_cases import DOT, FILTERS, GIVEN, HIDDEN, KL, L1, L2, LIKELIHOOD, SLICES, Size
 from tests.op_oracle import outcome
-from tests.test_propagate import arguments as propagate_arguments
 
 triton = pytest.importorskip("triton")
 
@@ -52,8 +51,10 @@ class Kernel(NamedTuple):
 def _arguments(case):
     op, form, size, dtype, option = case
     if op == "propagate":
-        k = 5 if option == "blocks" else size.d
-        return propagate_arguments("cpu", size.d, k, 0, dtype)[0]
+        widths = size.d, size.d * (5 if option == "blocks" else size.d)
+        edge = [torch.tensor(ids) for ids in ([0], [0, 1, 2], [0, 1])]
+        tables = [torch.randn(2, width).to(dtype) for width in widths]
+        return [*tables, None, *edge, torch.ones(2, dtype=COMPUTE_DTYPES[dtype]), 1]
     split = "last_column" if form.candidate_bias else "whole"
     link = "sigmoid" if option == "sigmoid" else "softmax"
     args = cases.arguments(op, "cpu", form, size, dtype, split, link)

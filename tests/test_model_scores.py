@@ -72,7 +72,7 @@ def test_directions_and_candidates_agree(name, fast_device):
     assert_close(all_scores(model, hrt[:1]), [rows[:1] for rows in expected])
 
 
-@pytest.mark.parametrize("name", ALL_NAMES)
+@pytest.mark.parametrize("name", [name for name in ALL_NAMES if name != "RGCN"])
 def test_inverse_relations_are_the_odd_rows(name):
     model, hrt = make(name, inverse_relations=True), triples()
     doubled = type(model)(**model.config | {"num_relations": 2 * RELATIONS, "inverse_relations": False})

@@ -79,9 +79,8 @@ def _checked(literals: Tensor, table: Tensor) -> Tensor:
         raise ValueError(f"literals must have shape ({table.shape[0]}, L > 0), got {tuple(literals.shape)}")
     copy = literals.detach().to(table, copy=True)
     for row, column in (~copy.isfinite()).nonzero()[:1].tolist():
-        raise ValueError(
-            f"literals must be finite in {table.dtype}, got {literals[row, column].item()} at [{row}, {column}]"
-        )
+        value = literals[row, column].item()
+        raise ValueError(f"literals must be finite in {table.dtype}, got {value} at [{row}, {column}]")
     return copy
 
 

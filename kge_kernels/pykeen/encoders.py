@@ -78,6 +78,7 @@ def _plain_weight(description: str, table: Any) -> Tensor:
 
 
 def _decomposition(part: Any, dim: int) -> tuple[Arguments, dict[str, Tensor]]:
+    weights: dict[str, Tensor]
     if isinstance(part, message_passing.BlockDecomposition):
         check_unchanged("the decomposition", part, message_passing.BlockDecomposition)
         if dim % part.num_blocks:
@@ -105,7 +106,8 @@ def _rgcn(model: Any, entities: Any, interaction: type, lost: list[str]) -> Enco
     if table.dropout is not None or table.regularizer is not None:
         lost.append("dropout or regulariser on the embeddings under the R-GCN")
 
-    state, decompositions = {}, []
+    state: dict[str, Tensor] = {}
+    decompositions: list[Arguments] = []
     for i, layer in enumerate(layers):
         check_unchanged(f"R-GCN layer {i}", layer, message_passing.RGCNLayer)
         state |= _linear(f"layers.{i}.self_loop", layer.self_loop)
@@ -180,6 +182,8 @@ def _literals(model: Any, entities: Any, interaction: type, lost: list[str]) -> 
         lost.append("training of the literals")
 
     combined = entities.combination
+    cls: type
+    activation: type
     if interaction is modules.ComplExInteraction:
         check_unchanged("the combination", combined, combination.ComplexSeparatedCombination)
         cls, activation = models.ComplExLiteral, nn.Tanh

@@ -32,7 +32,7 @@ TILES = {
     "sweep light": (Tile(16, 64, 8), Tile(2, 64, 32)),
     "sweep heavy": (Tile(8, 32, 8, 8), Tile(2, 64, 16, 8)),
     "contraction product": (Tile(64, 16, 64, 4, 3),),
-    "contraction light": (Tile(32, 8, 32),),
+    "contraction light": (Tile(32, 8, 32, 8),),
     "contraction heavy": (Tile(16, 8, 32, 8),),
     "triples": (Tile(16, 1, 64, 8),),
     "candidates": (Tile(1, 16, 64),),
@@ -46,7 +46,7 @@ TILES = {
 FLOAT64_TILES = TILES | {
     "sweep product": (Tile(16, 64, 16, 8),),
     "sweep ragged slices": (Tile(16, 64, 16, 8),),
-    "sweep light": (Tile(4, 64, 8, 8),),
+    "sweep light": (Tile(8, 16, 8, 8),),
     "sweep heavy": (Tile(8, 16, 8, 8),),
     "contraction product": (Tile(32, 16, 32),),
     "contraction light": (Tile(16, 8, 32, 8),),

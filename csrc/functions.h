@@ -37,33 +37,34 @@ KGE_INLINE Vec polynomial(Vec x, T first, Rest... rest) {
   }
 }
 
-// exp(x) = scale (1 + excess), with scale a power of two. Needs -88 <= x <= 88.3.
-struct Exponential {
-  Vec scale, excess;
+// Adding this rounds to an integer n, and leaves n + 127 in the low bits.
+constexpr T kRounder = 12582912.f + 127.f;
+KGE_INLINE Vec power_of_two(Vec rounded) {
+  typedef uint32_t Bits __attribute__((vector_size(kVectorBytes)));
+  return (Vec)((Bits)rounded << kMantissaBits);
+}
 
-  KGE_INLINE explicit Exponential(Vec x) {
-    // Adding this rounds to an integer n, and leaves n + 127 in the low bits.
-    const Vec magic = splat(12582912.f + 127.f);
-    const Vec shifted = fma(x, splat(1.44269504f), magic), n = shifted - magic;
-    const Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
-    typedef uint32_t Bits __attribute__((vector_size(kVectorBytes)));
-    scale = (Vec)((Bits)shifted << kMantissaBits);
-    excess = fma(r * r,
-                 polynomial(r, 0.499999982f, 0.166665435f, 0.0416672004f, 0.0083665384f, 0.00138825183f), r);
-  }
-};
+// (2^r - 1) / r, for |r| <= 1/2.
+KGE_INLINE Vec growth(Vec r) {
+  return polynomial(r, 0.693147188f, 0.240226498f, 0.0555035739f, 0.00961823758f, 0.00133907587f,
+                    0.000154035127f);
+}
 
 // Results below the smallest normal number are zero, which spares the slow subnormal arithmetic.
 KGE_INLINE Vec exp(Vec x) {
-  const Exponential e(min(splat(88.3f), max(splat(-88.f), x)));
-  return x > 88.3f ? splat(kInfinity) : fma(e.scale, e.excess, e.scale);
+  const Vec bounded = min(splat(88.9f), max(splat(-88.f), x)),
+            rounded = fma(bounded, splat(1.44269502f), splat(kRounder));
+  // log2(e) in two parts keeps the remainder exact for large x.
+  const Vec r = fma(bounded, splat(1.92596303e-8f), fma(bounded, splat(1.44269502f), kRounder - rounded));
+  return fma(r, growth(r), splat(1)) * power_of_two(rounded);
 }
 
-// From exp(2x) - 1, which does not cancel near zero.
+// From exp(-2 |x|) - 1, which does not cancel near zero.
 KGE_INLINE Vec tanh(Vec x) {
-  const Exponential e(min(splat(20.f), max(splat(-20.f), x + x)));
-  const Vec above_one = fma(e.scale, e.excess, e.scale - 1);
-  return above_one / (above_one + 2);
+  const Vec y = max(splat(-40.f), abs(x) * -2.88539008f), rounded = y + kRounder,
+            r = y - (rounded - kRounder);
+  const Vec scale = power_of_two(rounded), below_one = fma(scale * r, growth(r), scale - 1);
+  return with_sign_of(x, abs(below_one / (below_one + 2)));
 }
 
 // For x >= 0. With x = 2^n m and m near 1, log m = 2 artanh((m - 1) / (m + 1)).

@@ -30,8 +30,8 @@ struct Ahead {
 };
 
 template <int M, int N, bool kPartial>
-__attribute__((noinline)) void gemm_tile(int64_t depth, const Left& a, Matrix b, Matrix c, int last_lanes,
-                                         Write write) {
+__attribute__((noinline)) void gemm_tile(int64_t depth, const Left& a, const Matrix& b, const Matrix& c,
+                                         int last_lanes, Write write) {
   const auto get = [&](const T* row, auto n) KGE_LAMBDA {
     return kPartial && n == N - 1 ? load(row + n * kLanes, last_lanes) : load(row + n * kLanes);
   };

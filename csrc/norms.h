@@ -10,7 +10,7 @@
 namespace kge::KGE_TARGET {
 
 // weight x / |x|
-KGE_INLINE Vec direction(Vec x, Vec weight) { return x > 0 ? weight : x < 0 ? -weight : x; }
+KGE_INLINE Vec direction(Vec x, Vec weight) { return abs(x) > 0 ? with_sign_of(x, weight) : x; }
 KGE_INLINE Complex direction(Complex x, Vec weight) {
   const Vec modulus = abs(x);
   return (modulus == 0 ? Vec{} : weight / modulus) * x;

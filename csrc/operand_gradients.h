@@ -26,7 +26,7 @@ class OperandGradients {
       copies_.emplace_back(x, workers);
       if (route == Route::kOwned && workers > 1) staged_width += x.grad.width;
       if (route != Route::kWritten && !contains(zeroed, x.grad)) {
-        zero_gradient(x.grad);
+        zero_gradient(x.grad, route == Route::kOwned);
         zeroed.push_back(x.grad);
       }
     }

@@ -30,13 +30,17 @@ inline std::vector<T> target_scores(const SweepArgs& args, Ids targets) {
   return scores;
 }
 
-// Test triples often ask the same query for different targets. Equal neighbours form a run, which is scored
-// once; this returns where each starts, and then the number of queries.
-inline std::vector<int64_t> runs_of_equal_rows(const Table& queries) {
+// Test triples often ask the same query for different targets. Neighbours with equal rows and spans form a
+// run, which is scored and filtered once. This returns where each starts, and then the number of queries.
+inline std::vector<int64_t> runs_of_equal_queries(const Table& queries, Sets sets) {
   std::vector<int64_t> starts;
   const Matrix rows = matrix(queries);
   for (int64_t b = 0; b < queries.rows; ++b) {
-    if (b == 0 || std::memcmp(rows[b - 1], rows[b], queries.width * sizeof(T))) starts.push_back(b);
+    const int64_t* span = sets.spans ? sets.spans + 2 * b : nullptr;
+    if (b == 0 || (span && !std::equal(span, span + 2, span - 2)) ||
+        std::memcmp(rows[b - 1], rows[b], queries.width * sizeof(T))) {
+      starts.push_back(b);
+    }
   }
   starts.push_back(queries.rows);
   return starts;
@@ -46,7 +50,7 @@ inline bool sweep_rank(const SweepArgs& args, Ids targets, Sets excluded, int64_
                        int64_t* counts) {
   const int64_t queries = args.queries.table.rows;
   const std::vector<T> thresholds = target_scores(args, targets);
-  const std::vector<int64_t> runs = runs_of_equal_rows(args.queries.table);
+  const std::vector<int64_t> runs = runs_of_equal_queries(args.queries.table, excluded);
   SweepArgs distinct = args;
   distinct.queries.ids = {runs.data()};
   distinct.queries.table.rows = runs.size() - 1;
@@ -60,35 +64,36 @@ inline bool sweep_rank(const SweepArgs& args, Ids targets, Sets excluded, int64_
   in_parallel(workers, [&](int worker) {
     const Range range = share(competitors, worker, workers, kPanel);
     SetCursors cursors(excluded, {0, queries}, range.begin);
-    Mask nans{};
-    const auto count = [&](int64_t b, const Block& block, const T* scores) KGE_LAMBDA {
-      // Count all, then take back the few that are filtered. Ties are counted in the upper half of a lane.
-      const T threshold = thresholds[b];
-      Mask lanes{};
+    Tally* const own = tallies.data() + worker * queries;
+    Mask largest{};
+    sweep_range(distinct, range, [&](int64_t run, const Block& block, T* scores) KGE_LAMBDA {
+      // Magnitudes order as their bits do, with NaN above all.
+      Mask seen = largest;
       along(block.count, [&](auto at) KGE_LAMBDA {
-        const Vec s = at.load(scores), valid = at.keep(s, splat(std::numeric_limits<T>::quiet_NaN()));
-        lanes = valid > threshold ? lanes + 1 : lanes;
-        lanes = valid == threshold ? lanes + (1 << 16) : lanes;
-        nans = s != s ? Mask{} + 1 : nans;
+        const Mask bits = (Mask)abs(at.load(scores));
+        seen = bits > seen ? bits : seen;
       });
-      const Int both = lane_sum(lanes)[0];
-      Tally& tally = tallies[worker * queries + b];
-      tally.above += both & 0xffff;
-      tally.tied += both >> 16;
-      const auto take_back = [&](int64_t c) {
-        tally.above -= scores[c] > threshold;
-        tally.tied -= scores[c] == threshold;
-      };
-      const int64_t target = targets[b] - block.first;
-      if (target >= 0 && target < block.count) take_back(target);
-      cursors.in_block(b, block, [&](int64_t c) {
-        if (c != target) take_back(c);
-      });
-    };
-    sweep_range(distinct, range, [&](int64_t run, const Block& block, const T* scores) KGE_LAMBDA {
-      for (int64_t b = runs[run]; b < runs[run + 1]; ++b) count(b, block, scores);
+      largest = seen;
+      // From here on, NaN marks what does not compete.
+      constexpr T kOut = std::numeric_limits<T>::quiet_NaN();
+      const int64_t padded = round_up(block.count, kLanes);
+      std::fill(scores + block.count, scores + padded, kOut);
+      cursors.in_block(runs[run], block, [&](int64_t c) { scores[c] = kOut; });
+      for (int64_t b = runs[run], end = runs[run + 1]; b < end; ++b) {
+        const T threshold = thresholds[b];
+        Mask above{}, tied{};
+        for (int64_t c = 0; c < padded; c += kLanes) {
+          above = count_lanes(above, load(scores + c) > threshold);
+          tied = count_lanes(tied, load(scores + c) == threshold);
+        }
+        const Int both = lane_sum(above + (tied << 16))[0];
+        const uint64_t target = targets[b] - block.first;
+        own[b].above += both & 0xffff;
+        own[b].tied +=
+            (both >> 16) - (target < static_cast<uint64_t>(block.count) && scores[target] == threshold);
+      }
     });
-    if (lane_sum(nans)[0]) any_nan = true;
+    if (lane_sum(largest > (Mask)splat(kInfinity))[0]) any_nan = true;
   });
 
   std::fill_n(counts, 2 * queries, 0);

@@ -138,15 +138,18 @@ class Sampled {
                                                              note(first + b, column)};
         }
       }
-      // The rows come in order, so each pair fetches its share of them, a little ahead of their use.
+      // The rows come in order, so every few pairs fetch their share of them, a little ahead of their use.
+      constexpr uint32_t kPairsPerFetch = 4;
       std::vector<Stream> streams;
       for (const Operand& x : args_.candidates) {
         for (const Table& rows : {x.table, x.grad}) {
-          if (rows.data && rows.stride <= 2 * rows.width) streams.emplace_back(rows, own, count);
+          if (rows.data && rows.stride <= 2 * rows.width)
+            streams.emplace_back(rows, own, count / kPairsPerFetch);
         }
       }
       for (uint32_t n = 0; n < count; ++n) {
-        for (Stream& stream : streams) stream.advance(sorted[n].id);
+        for (size_t i = 0; n % kPairsPerFetch == 0 && i < streams.size(); ++i)
+          streams[i].advance(sorted[n].id);
         visit(first + sorted[n].query, sorted[n].id, sorted[n].extra);
       }
     }

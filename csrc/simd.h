@@ -148,6 +148,16 @@ KGE_INLINE Vec inverse_root(Vec v) {
 
 KGE_INLINE Vec abs(Vec v) { return (Vec)((Mask)v & std::numeric_limits<Int>::max()); }
 
+// v, negated where x is negative.
+KGE_INLINE Vec with_sign_of(Vec x, Vec v) {
+  return (Vec)((Mask)v ^ ((Mask)x & std::numeric_limits<Int>::min()));
+}
+
+// counts + 1 in the lanes that a comparison holds for.
+KGE_INLINE Mask count_lanes(Mask counts, Mask holds) {
+  return kVectorBytes == 64 ? (holds ? counts + 1 : counts) : counts - holds;
+}
+
 // Bit i is set unless a[i] < b[i]: so also where either is NaN.
 KGE_INLINE uint32_t lanes_not_below(Vec a, Vec b) {
 #if defined(__AVX512F__) && KGE_DOUBLE

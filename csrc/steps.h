@@ -1,6 +1,7 @@
 // The steps of a fold, each on whole rows: see kge_kernels/reference/forms.py for their formulas.
 #pragma once
 
+#include "activations.h"
 #include "norms.h"
 
 namespace kge::KGE_TARGET {
@@ -99,6 +100,12 @@ struct Unit {
   }
 };
 
+template <class Activation>
+struct Activate {
+  static KGE_INLINE Vec forward(Vec x) { return Activation()(x); }
+  static KGE_INLINE Vec backward(Vec x, Vec g) { return g * Activation().slope(x, forward(x)); }
+};
+
 struct Precision {
   static KGE_INLINE Vec forward(Vec variance) { return 1 / max(splat(kEpsilon), variance); }
   static KGE_INLINE Vec backward(Vec variance, Vec g) {
@@ -186,6 +193,8 @@ constexpr Step kSteps[] = {
     step<Unary<Complex, Conjugate>>("conjugate", 1),
     step<Unary<Complex, Unit>>("unit", 1),
     step<Unary<Vec, Precision>>("precision", 1),
+    step<Unary<Vec, Activate<Tanh>>>("tanh", 1),
+    step<Unary<Vec, Activate<Relu>>>("relu", 1),
     step<Rescale<false>>("normalize", 1),
     step<Rescale<true>>("clamp_norm", 1),
     step<Hyperplane>("hyperplane", 2),

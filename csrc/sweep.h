@@ -10,17 +10,18 @@
 namespace kge::KGE_TARGET {
 
 // Reductions rely on this bound for their counters and products.
-constexpr int64_t kMaxBlock = 256;
+constexpr int64_t kMaxBlock = 32 * kLanes;
+// Half a second-level cache. Processors with AVX-512 have larger ones.
+constexpr int64_t kBlockBytes = (kVectorBytes == 64 ? 512 : 256) << 10;
 
 // A worker's form, and the block of candidates that it holds.
 class Sweeper {
  public:
-  explicit Sweeper(const SweepArgs& args)
+  explicit Sweeper(const SweepArgs& args, int64_t block_bytes = kBlockBytes)
       : candidates(args.candidates),
         form(make_form(args.form, args.queries.table.width, candidates.width)),
         queries_{matrix(args.queries.table).data, args.queries.table.stride, args.queries.ids} {
-    constexpr int64_t kBlockBytes = 256 << 10;
-    const int64_t fitting = kBlockBytes / (sizeof(T) * std::max<int64_t>(1, candidates.width));
+    const int64_t fitting = block_bytes / (sizeof(T) * std::max<int64_t>(1, candidates.width));
     // A single tile of queries reads each panel once, so it may as well stay in the first-level cache.
     const bool once = args.queries.table.rows <= kTileRows && candidates.width > 0;
     block_size = once ? kPanel : std::clamp<int64_t>(fitting / kPanel * kPanel, kPanel, kMaxBlock);
@@ -77,6 +78,10 @@ void sweep_range(const SweepArgs& args, Range range, const F& consume) {
     sweeper.load({}, first, std::min(sweeper.block_size, range.end - first));
     for (int64_t b = 0; b < queries; b += kTileRows) {
       const Tile tile = sweeper.tile(b, std::min<int64_t>(kTileRows, queries - b));
+      for (int64_t i = kTileRows;
+           !args.candidates.empty() && i < std::min<int64_t>(2 * kTileRows, queries - b); ++i) {
+        prefetch_row(tile.queries[i], std::min<int64_t>(args.queries.table.width, 512));
+      }
       sweeper.form->score_tile(tile);
       for (int64_t i = 0; i < tile.count; ++i) consume(b + i, sweeper.block, tile.scores[i]);
     }

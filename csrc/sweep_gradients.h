@@ -26,7 +26,8 @@ class SweepGradients {
     const int tiles = static_cast<int>(ceil_div(queries.size(), kGradientQueries));
     const int64_t width = args_.queries.table.width;
     in_parallel(workers_, [&](int worker) {
-      Sweeper sweeper(args_);
+      // The candidates' rows and gradients need room too.
+      Sweeper sweeper(args_, kBlockBytes / 2);
       Form& form = *sweeper.form;
       const Candidates& candidates = sweeper.candidates;
       const Range range = share(args_.count, worker, workers_, kPanel);

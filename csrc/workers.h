@@ -35,10 +35,13 @@ inline Range share(int64_t count, int worker, int workers, int64_t unit = 1) {
           std::min(count, units * (worker + 1) / workers * unit)};
 }
 
+constexpr int64_t kOwnedRun = 16;
+
 // The worker that alone adds to this row of a gradient. Runs of rows keep cache lines apart; the hash spreads
 // frequent ids, which tend to be neighbours.
 KGE_INLINE int owner(int64_t row, int workers) {
-  return static_cast<int>(uint64_t{static_cast<uint32_t>(row >> 2) * 2654435769u} * workers >> 32);
+  return static_cast<int>(
+      uint64_t{static_cast<uint32_t>(static_cast<uint64_t>(row) / kOwnedRun) * 2654435769u} * workers >> 32);
 }
 
 // Lists the positions among the `count` ids from `first` on that this worker owns, and returns their number.
@@ -69,12 +72,17 @@ class PerWorker {
   std::vector<std::unique_ptr<State>> states_;
 };
 
-inline void zero_gradient(const Table& grad) {
+// A row is zeroed by the worker that will add to it, so that it does not move between their caches: by its
+// owner, or else by the worker in whose share it lies.
+inline void zero_gradient(const Table& grad, bool by_owner) {
   if (!grad.data) return;
   const int workers = workers_for(grad.rows, 2.0 * grad.rows * grad.width);
   in_parallel(workers, [&](int worker) {
-    const Range rows = share(grad.rows, worker, workers);
-    zero_row(matrix(grad)[rows.begin], rows.size() * grad.width);
+    const auto zero = [&](Range rows) { zero_row(matrix(grad)[rows.begin], rows.size() * grad.width); };
+    if (!by_owner || workers == 1) return zero(share(grad.rows, worker, workers));
+    for (int64_t row = 0; row < grad.rows; row += kOwnedRun) {
+      if (owner(row, workers) == worker) zero({row, std::min(grad.rows, row + kOwnedRun)});
+    }
   });
 }
 
@@ -89,7 +97,7 @@ inline std::vector<Table> zero_gradients(std::vector<Operand> operands, std::ini
   operands.insert(operands.end(), more);
   for (const Operand& x : operands) {
     if (contains(grads, x.grad)) continue;
-    zero_gradient(x.grad);
+    zero_gradient(x.grad, x.ids.data);
     grads.push_back(x.grad);
   }
   return grads;

@@ -17,9 +17,8 @@ from .nn.query import Reduction, reduce_given
 from .ops import Form
 from .targets import Target, entity_and_relation
 
-#: Queries folded at once. A sweep costs about as much as five more queries, and a GPU needs more to fill it.
-CPU_CHUNK = 2048
-GPU_CHUNK = 8192
+#: Queries folded at once. A sweep costs about as much as ten more queries, and a GPU needs many to fill it.
+CHUNK = 8192
 #: Multiply-adds for each thread in one call of a CPU kernel, which Ctrl-C cannot stop: under a second's work.
 CALL_WORK = 1 << 35
 #: Fewer queries would take hardly less time, which then goes into reading the candidates.
@@ -71,7 +70,6 @@ class Driver:
         (self.entities,) = model.entity_rows(None)
         self.device = self.entities[0].table.device
         self.dtype = torch.promote_types(self.entities[0].table.dtype, torch.float32)
-        self.chunk = CPU_CHUNK if self.device.type == "cpu" else GPU_CHUNK
         self.nan = torch.zeros((), dtype=torch.bool, device=self.device)
 
     def select(self, ids: Tensor | None) -> Sequence[Rows]:
@@ -96,9 +94,9 @@ class Driver:
             # kernel ranks equal neighbours from one row of scores.
             entities, relations = entity_and_relation(target, pairs)
             order = (relations * self.model.num_entities + entities).argsort(stable=True)
-        for start in range(0, len(pairs), self.chunk):
-            numbers = order[start : start + self.chunk]
-            self._reduce(target, pairs[numbers], tables, self._reduction(numbers, step, most or self.chunk))
+        for start in range(0, len(pairs), CHUNK):
+            numbers = order[start : start + CHUNK]
+            self._reduce(target, pairs[numbers], tables, self._reduction(numbers, step, most or CHUNK))
 
     def _reduce(self, target: Target, pairs: Tensor, tables: Sequence[Tensor], reduction: Reduction) -> None:
         if target == "relation":
@@ -128,7 +126,7 @@ class Driver:
 def _queries_per_call(queries: Tensor, candidates: list[Tensor], weights: Tensor | None, *form: Any) -> int:
     """Estimated from shapes and not by the clock, so that the same call always does the same sums."""
     if not queries.is_cpu or not candidates:
-        return GPU_CHUNK
+        return CHUNK
     pair = _element_cost(Form(*form)) * (queries.shape[1] if weights is None else weights.numel())
     fitting = CALL_WORK * torch.get_num_threads() // max(1, pair * len(candidates[0]))
     return max(FEW, fitting // FEW * FEW)

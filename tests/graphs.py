@@ -44,7 +44,7 @@ def tying_model(entities=ENTITIES):
 
 def small_chunks(monkeypatch):
     """Make a few dozen queries take several chunks, and each chunk several calls of a kernel."""
-    for name, value in (("CPU_CHUNK", 32), ("GPU_CHUNK", 32), ("CALL_WORK", 1)):
+    for name, value in (("CHUNK", 32), ("CALL_WORK", 1)):
         monkeypatch.setattr(driver, name, value)
     monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 20 * ENTITIES)
 

@@ -93,7 +93,7 @@ def test_a_relations_queries_stay_together_so_that_it_projects_about_once(monkey
     small_chunks(monkeypatch)
     model = make_model("TransR")
     queries = count_calls(monkeypatch, model, "query")
-    kk.rank(model, random_triples(10 * driver.CPU_CHUNK))
+    kk.rank(model, random_triples(10 * driver.CHUNK))
     assert RELATIONS <= sum(len(relations.unique()) for _, _, relations in queries) < RELATIONS + 10
 
 
@@ -108,7 +108,7 @@ def test_kernel_calls_shorten_as_the_table_grows(monkeypatch):
 @every_call
 @pytest.mark.parametrize("setting", ["DistMult", "NTN", "TransR"])
 def test_holds_no_scores_and_reads_nothing_back_between_chunks(call, setting, monkeypatch):
-    monkeypatch.setattr(driver, "CPU_CHUNK", 500)
+    monkeypatch.setattr(driver, "CHUNK", 500)
     model, triples = make_model(setting, entities=1000).float(), random_triples(1500, 1000)
     known = kk.KnownTriples(triples)
     with Watch() as watch:

@@ -24,6 +24,8 @@ PROGRAMS = {
     "row clamp_norm:3:0.75": "e",
     "row clamp_norm:inf:0.5": "e",
     "row precision": "e",
+    "row tanh": "e",
+    "row relu": "e",
     "row row hyperplane": "ee",
     "row row row dynamic": "dde",
     "row row row dynamic clamp_norm:2:1 row add": "eedd",

@@ -15,6 +15,57 @@
 
 namespace kge::KGE_TARGET {
 
+// A row's Parts at position j, where real(i) gives its i-th real as a vector.
+template <class X, int Parts, class F>
+KGE_INLINE std::array<X, Parts> position(int64_t j, int64_t reals, const F& real) {
+  std::array<X, Parts> result;
+  unroll<Parts>([&](auto p) KGE_LAMBDA {
+    if constexpr (kReals<X> == 1) {
+      result[p] = real(p * reals + j);
+    } else {
+      result[p] = {real(p * reals + j), real(p * reals + j + 1)};
+    }
+  });
+  return result;
+}
+
+// M queries from i on, against kVectors vectors of candidates from c on.
+template <int M, class Term>
+__attribute__((noinline)) void score_registers(Term term, int64_t reals, const Tile& tile, int64_t i,
+                                               int64_t c) {
+  using X = typename Term::X;
+  constexpr int N = Term::kVectors;
+  const T *lines = tile.block.line(c, 0), *rows[M];
+  unroll<M>([&](auto m) KGE_LAMBDA { rows[m] = tile.queries[i + m]; });
+  typename Term::Sum sums[M][N] = {};
+  for (int64_t j = 0; j < reals; j += kReals<X>) {
+    std::array<X, Term::kCandidateParts> e[N];
+    unroll<N>([&](auto n) KGE_LAMBDA {
+      e[n] = position<X, Term::kCandidateParts>(
+          j, reals, [&](int64_t k) KGE_LAMBDA { return load(lines + k * kPanel + n * kLanes); });
+    });
+    unroll<M>([&](auto m) KGE_LAMBDA {
+      const auto q =
+          position<X, Term::kQueryParts>(j, reals, [&](int64_t k) KGE_LAMBDA { return splat(rows[m][k]); });
+      unroll<N>([&](auto n) KGE_LAMBDA { sums[m][n] = term.add(sums[m][n], q, e[n]); });
+    });
+  }
+  unroll<M>([&](auto m) KGE_LAMBDA {
+    T* out = tile.scores[i + m] + c;
+    unroll<N>([&](auto n) KGE_LAMBDA { store(out + n * kLanes, term.finish(term.total(sums[m][n]))); });
+  });
+}
+
+template <class Term>
+void score_terms(const Term& term, int64_t reals, const Tile& tile) {
+  for (int64_t c = 0; c < tile.block.count; c += Term::kVectors * kLanes) {
+    for (int64_t i = 0; i < tile.count; i += Term::kRows) {
+      with_constant<Term::kRows>(std::min<int64_t>(Term::kRows, tile.count - i),
+                                 [&](auto M) KGE_LAMBDA { score_registers<M>(term, reals, tile, i, c); });
+    }
+  }
+}
+
 template <class Term>
 class Elementwise : public Form {
  protected:
@@ -48,14 +99,7 @@ class Elementwise : public Form {
     });
   }
 
-  void score_tile(const Tile& tile) override {
-    for (int64_t c = 0; c < tile.block.count; c += Term::kVectors * kLanes) {
-      for (int64_t i = 0; i < tile.count; i += Term::kRows) {
-        with_constant<Term::kRows>(std::min<int64_t>(Term::kRows, tile.count - i),
-                                   [&](auto M) KGE_LAMBDA { score_registers<M>(tile, i, c); });
-      }
-    }
-  }
+  void score_tile(const Tile& tile) override { score_terms(term_, reals_, tile); }
 
   bool needs_scores() const override { return Term::kNeedsScores; }
 
@@ -91,44 +135,6 @@ class Elementwise : public Form {
   const int64_t reals_;
 
  private:
-  // The parts at position j, where real(i) gives a row's i-th real as a vector.
-  template <class Parts, class F>
-  KGE_INLINE Parts position(int64_t j, const F& real) const {
-    Parts result;
-    unroll<std::tuple_size_v<Parts>>([&](auto p) KGE_LAMBDA {
-      if constexpr (kReals<X> == 1) {
-        result[p] = real(p * reals_ + j);
-      } else {
-        result[p] = {real(p * reals_ + j), real(p * reals_ + j + 1)};
-      }
-    });
-    return result;
-  }
-
-  template <int M>
-  __attribute__((noinline)) void score_registers(const Tile& tile, int64_t i, int64_t c) const {
-    constexpr int N = Term::kVectors;
-    const Term term = term_;
-    const T *lines = tile.block.line(c, 0), *rows[M];
-    unroll<M>([&](auto m) KGE_LAMBDA { rows[m] = tile.queries[i + m]; });
-    Sum sums[M][N] = {};
-    for (int64_t j = 0; j < reals_; j += kReals<X>) {
-      Candidate e[N];
-      unroll<N>([&](auto n) KGE_LAMBDA {
-        e[n] = position<Candidate>(
-            j, [&](int64_t k) KGE_LAMBDA { return load(lines + k * kPanel + n * kLanes); });
-      });
-      unroll<M>([&](auto m) KGE_LAMBDA {
-        const Query q = position<Query>(j, [&](int64_t k) KGE_LAMBDA { return splat(rows[m][k]); });
-        unroll<N>([&](auto n) KGE_LAMBDA { sums[m][n] = term.add(sums[m][n], q, e[n]); });
-      });
-    }
-    unroll<M>([&](auto m) KGE_LAMBDA {
-      T* out = tile.scores[i + m] + c;
-      unroll<N>([&](auto n) KGE_LAMBDA { store(out + n * kLanes, term.finish(term.total(sums[m][n]))); });
-    });
-  }
-
   // Gradients are rows, so here the lanes run along d: N candidates stay in registers while the queries pass.
   template <int N>
   __attribute__((noinline)) void backward_registers(const Tile& tile, const TileGradients& grads,

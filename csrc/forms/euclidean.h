@@ -1,32 +1,9 @@
 // L2 distances as matrix products: |q - e|^2 = |q|^2 + |e|^2 - 2 <q, e>.
-//
-// The expansion cancels where q is close to e, so those pairs are computed directly. Which pairs they are
-// depends on the two rows alone, and so equal rows still tie.
 #pragma once
 
-#include "distance.h"
+#include "expansion.h"
 
 namespace kge::KGE_TARGET {
-
-// A squared distance, and the size of the terms that it was summed from.
-struct Expansion {
-  Vec square, size;
-
-  // Elsewhere the cancellation costs at most three bits. NaN counts as close, and so does overflow.
-  KGE_INLINE uint32_t close_lanes() const { return lanes_not_below(T{0.125} * size, square); }
-};
-
-// Writes query i's scores from expand(c), the Expansion of a vector of candidates.
-template <class F>
-KGE_INLINE void score_expanded(Form& direct, L2 norm, const Tile& tile, int64_t i, const F& expand) {
-  T* scores = tile.scores[i];
-  for (int64_t c = 0, count = tile.block.count; c < count; c += kLanes) {
-    const Expansion expansion = expand(c);
-    store(scores + c, norm.finish(expansion.square));
-    for_candidates(expansion.close_lanes(), c, count,
-                   [&](int64_t k) { scores[k] = direct.score(tile.queries[i], tile.block.rows[k]); });
-  }
-}
 
 // For a vector of candidates: does the close pairs' backward directly, and returns the others' weights w,
 // such that the gradient of a pair's difference x is w x.

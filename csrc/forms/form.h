@@ -75,7 +75,12 @@ KGE_INLINE void for_candidates(uint32_t bits, int64_t c, int64_t count, const F&
 // out[i][c] = <queries[i], elements [0, depth) of candidate c>
 inline void dot_tile(Matrix queries, int64_t count, int64_t depth, const Block& block, Matrix out) {
   for (int64_t c = 0; c < block.count; c += kPanel) {
-    gemm(count, kPanel, depth, {queries}, {block.line(c, 0), kPanel}, out.from_column(c), Write::kAssign);
+    for (int64_t i = 0; i < count; i += kTileRows) {
+      with_constant<kTileRows>(std::min<int64_t>(kTileRows, count - i), [&](auto M) KGE_LAMBDA {
+        gemm_tile<M, kTileVectors, false>(depth, {queries.from_row(i)}, {block.line(c, 0), kPanel},
+                                          out.from_row(i).from_column(c), kLanes, Write::kAssign);
+      });
+    }
   }
 }
 

@@ -6,6 +6,7 @@
 #include "filters.h"
 #include "gaussian.h"
 #include "hidden.h"
+#include "manhattan.h"
 #include "projected.h"
 #include "slices.h"
 
@@ -17,6 +18,8 @@ Form* new_distance(Norm norm, int64_t reals) {
     return new Euclidean(norm, reals);
   } else if constexpr (std::is_same_v<Norm, L2> && kReals<X> == 2) {
     return new ScaledComplexEuclidean(norm, reals);
+  } else if constexpr (std::is_same_v<Norm, L1> && !kScaled && kReals<X> == 1) {
+    return new Manhattan(reals);
   } else if constexpr (Norm::kSharesTies) {
     return new LargestDistance<X, kScaled>(reals);
   } else {

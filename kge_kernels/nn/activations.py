@@ -56,6 +56,13 @@ def activate(activation: nn.Module, x: Tensor) -> Tensor:
     return call_widened(activation, x.reshape(-1, x.shape[-1])).view(x.shape)
 
 
+def activated(activation: nn.Module, rows: Expression) -> Expression:
+    """Within the fold where it has a step for the activation."""
+    if type(activation) in (nn.Tanh, nn.ReLU):
+        return rows.then(_FUSED[type(activation)])
+    return Rows(activate(activation, rows.evaluate()))
+
+
 def hidden_query(activation: nn.Module, offsets: Expression, weights: Rows, bias: Rows) -> Query:
     """``<weights, activation(offsets + e)> + bias``."""
     rows, form = concat(offsets, weights, bias), activated_form("hidden", activation)

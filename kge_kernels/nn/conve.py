@@ -86,7 +86,7 @@ class ConvEInteraction(NetworkInteraction):
             return self.network_rows(h, r)
         halves, (used, ids) = _Halves(self), distinct(h)
         (edges, own), (seam, offsets) = halves.heads(used), halves.relations(r)
-        return Rows((halves.join([Rows(edges, ids), Rows(own, ids)], seam) + offsets).evaluate().relu_())
+        return (halves.join([Rows(edges, ids), Rows(own, ids)], seam) + offsets).then("relu")
 
     def fixed_head_query(self, r: Rows, t: Sequence[Rows]) -> Query:
         halves = _Halves(self)

@@ -21,7 +21,7 @@ _ROWS_TO_FOLD = 1024
 @projection
 def ermlpe_output(heads: Sequence[Rows], r: Rows, weights: Sequence[Tensor], setting: str) -> Rows:
     """The second layer's product, from what heads and relations add to the first layer."""
-    return linear(Rows((heads[0] + r).evaluate().relu_()), weights[0])
+    return linear(Rows((heads[0] + r).then("relu").evaluate()), weights[0])
 
 
 class ERMLPEInteraction(NetworkInteraction):

@@ -5,7 +5,15 @@ import torch
 from torch import Tensor, nn
 
 from ..ops import Form
-from .activations import Activation, activate, activated_form, fused_activation, hidden_query, make_activation
+from .activations import (
+    Activation,
+    activate,
+    activated,
+    activated_form,
+    fused_activation,
+    hidden_query,
+    make_activation,
+)
 from .distinct import distinct, has_values
 from .grouped import Grouped
 from .initializers import Initializer, make_initializer, xavier_uniform_
@@ -18,13 +26,13 @@ from .score_ops import define_score_op
 
 _BIASED_DOT = Form("dot", query_bias=True)
 #: From this many queries for each relation, activating the table per relation beats doing so per query.
-_QUERIES_TO_GROUP = 16
+_QUERIES_TO_GROUP = 6
 
 
 @projection
 def proje_hidden(entities: Sequence[Rows], shift: Rows, weights: Sequence[Tensor], activation: str) -> Rows:
     variant, slope = activation.split()
-    return Rows(fused_activation(variant, float(slope))((entities[0] + shift).evaluate()))
+    return Rows(activated(fused_activation(variant, float(slope)), entities[0] + shift).gather())
 
 
 class ProjEInteraction(Interaction):
@@ -73,8 +81,8 @@ class ProjEInteraction(Interaction):
         return Rows((used * vector(self.d_r) + vector(self.b_c)).evaluate(), ids)
 
     def tail_query(self, h: Rows, r: Rows) -> Query:
-        hidden = activate(self.inner_activation, (h * vector(self.d_e) + self._shift(r)).evaluate())
-        return self._outer(Fused(_BIASED_DOT, concat(Rows(hidden), vector(self.b_p))))
+        hidden = activated(self.inner_activation, h * vector(self.d_e) + self._shift(r))
+        return self._outer(Fused(_BIASED_DOT, concat(hidden, vector(self.b_p))))
 
     def head_query(self, r: Rows, t: Rows) -> Query:
         shift, bias, form = self._shift(r), vector(self.b_p), activated_form("hidden", self.inner_activation)

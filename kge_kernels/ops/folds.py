@@ -29,6 +29,8 @@ _STEPS = {
     "normalize": _Signature(1, lambda a: True),
     "clamp_norm": _Signature(1, lambda a: True, scalars=2),
     "precision": _Signature(1, lambda a: True),
+    "tanh": _Signature(1, lambda a: True),
+    "relu": _Signature(1, lambda a: True),
     "hyperplane": _Signature(2, lambda x, w: x == w),
     "dynamic": _Signature(3, lambda e, e_p, r_p: e == e_p),
 }

@@ -61,6 +61,8 @@ STEPS: dict[str, Callable[..., Tensor]] = {
     "normalize": lambda x: functional.normalize(x, dim=-1),
     "clamp_norm": clamp_norm,
     "precision": lambda variance: 1 / at_least_eps(variance),
+    "tanh": torch.tanh,
+    "relu": torch.relu,
     "hyperplane": hyperplane,
     "dynamic": dynamic,
 }

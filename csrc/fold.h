@@ -73,7 +73,10 @@ class Fold {
   bool has_steps() const { return nodes_.size() > operands_.size(); }
 
   KGE_INLINE void prefetch(int64_t b) const {
-    for (const Operand& x : operands_) KGE_TARGET::prefetch(x.table, x.ids[b]);
+    for (const Operand& x : operands_) {
+      prefetch_list(x.ids.data, b);
+      KGE_TARGET::prefetch(x.table, x.ids[b]);
+    }
   }
 
   int64_t width = 0;

@@ -99,7 +99,8 @@ inline void pack(Matrix rows, int64_t count, int64_t width, T* panels, int64_t d
       Vec square[kLanes];
       unroll<kLanes>([&](auto i) KGE_LAMBDA { square[i] = at.load(from[i]); });
       unroll<ceil_div(kLanes * kVectorBytes, kCacheLine)>([&](auto line) KGE_LAMBDA {
-        __builtin_prefetch(reinterpret_cast<const void*>(ahead + line * kCacheLine), 0, 2);
+        if (!rows.rows.data)
+          __builtin_prefetch(reinterpret_cast<const void*>(ahead + line * kCacheLine), 0, 2);
       });
       ahead += at.count * kLanes * sizeof(T);
       transpose(square);

@@ -25,6 +25,7 @@ struct PairWalker {
       fold.prefetch(later);
       const T* query = fold.forward(b, rows[0]);
       for (; n < count && pair(n) < (b + 1) * per_query; ++n) {
+        prefetch_list(ids.data, pair(n));
         scorer.prefetch(ids[pair(n + kLookAhead)]);
         visit(query, pair(n));
       }
@@ -87,7 +88,10 @@ inline void paired_backward(const PairedArgs& args, const Table& grad) {
     T* dq = w.rows[1];
     w.walk(
         first, {by_candidate ? w.owned.data() : nullptr}, count,
-        [&](const T* query, int64_t pair) KGE_LAMBDA { w.scorer.backward(query, w.ids[pair], g[pair], dq); },
+        [&](const T* query, int64_t pair) KGE_LAMBDA {
+          prefetch_list(g, pair);
+          w.scorer.backward(query, w.ids[pair], g[pair], dq);
+        },
         [&](int64_t b, int64_t later) KGE_LAMBDA {
           operand_grads.prefetch(worker, later);
           operand_grads.add(worker, b, [&](T* const* to) { w.fold.backward(dq, to); });

@@ -129,7 +129,10 @@ class Sampled {
         return std::min((at | outside) >> shift, others);
       };
       starts.assign(others + 2, 0);
-      for (int64_t i = 0; i < all; ++i) ++starts[run_of(ids[i]) + 1];
+      for (int64_t i = 0; i < all; ++i) {
+        prefetch_list(ids, i);
+        ++starts[run_of(ids[i]) + 1];
+      }
       std::partial_sum(starts.begin(), starts.end(), starts.begin());
       const uint32_t count = starts[others];
       for (uint32_t b = 0; b < part.size(); ++b) {
@@ -192,7 +195,11 @@ class Sampled {
       zeroed = end;
     };
     in_order_of_ids(
-        {0, queries_.rows}, own, [&](int64_t b, int64_t column) { return scores_[b][column]; },
+        {0, queries_.rows}, own,
+        [&](int64_t b, int64_t column) {
+          prefetch_list(scores_[b], column);
+          return scores_[b][column];
+        },
         [&](int64_t b, int64_t id, T g) KGE_LAMBDA {
           if (id >= zeroed) zero_to(std::min(own.end, id + 8));
           scorer.backward(queries[b], id, g, dq[b]);
@@ -208,6 +215,9 @@ class Sampled {
     for (int64_t b = own.begin; b < own.end; ++b) {
       for (int64_t first = 0; first < count_; first += kPanel) {
         sweeper.load(ids_, b * count_ + first, std::min<int64_t>(kPanel, count_ - first));
+        const int64_t next = b * count_ + first + sweeper.block.count;
+        for (int64_t pair = next; pair < std::min(next + kPanel, own.end * count_); ++pair)
+          sweeper.candidates.prefetch(ids_[pair]);
         const Tile tile = sweeper.tile(b, 1);
         sweeper.form->score_tile(tile);
         copy_row(scores_[b] + first, tile.scores[0], tile.block.count);
@@ -233,7 +243,7 @@ class Sampled {
           ids[c] = ids_[b * count_ + columns[first + c]];
           g[c] = scores_[b][columns[first + c]];
         }
-        sweeper.load({ids}, 0, count, form.needs_scores());
+        sweeper.load_rows({ids}, 0, count, form.needs_scores());
         const Tile tile = sweeper.tile(b, 1);
         if (form.needs_scores()) form.score_tile(tile);
         const Matrix de = candidate_grads.zeros(count, candidates.width);

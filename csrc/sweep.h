@@ -27,8 +27,21 @@ class Sweeper {
     block_size = once ? kPanel : std::clamp<int64_t>(fitting / kPanel * kPanel, kPanel, kMaxBlock);
   }
 
-  // Takes up candidates ids[first], ..., as rows, and as panels if tiles are to be scored.
-  void load(Ids ids, int64_t first, int64_t count, bool for_scores = true) {
+  // Takes up the candidates ids[first], ... for score_tile.
+  void load(Ids ids, int64_t first, int64_t count) {
+    if (form->needs_rows()) return load_rows(ids, first, count, true);
+    block = {first, count, candidates.width, {}, panels_.reserve(round_up(count, kPanel) * candidates.width)};
+    int64_t column = 0;
+    for (const Operand& part : candidates.parts) {
+      pack(view_rows(part.table, ids, first, count, rows_), count, part.table.width, block.line(0, column),
+           block.width);
+      column += part.table.width;
+    }
+    form->prepare(block);
+  }
+
+  // The same for backward_tile, and with `panels` for score_tile too.
+  void load_rows(Ids ids, int64_t first, int64_t count, bool panels) {
     block = {first, count, candidates.width, {}, nullptr};
     if (candidates.width == 0) return;
     if (candidates.in_place && !ids.data) {
@@ -36,11 +49,11 @@ class Sweeper {
     } else {
       block.rows = rows_.reserve(count, block.width);
       for (int64_t c = 0; c < count; ++c) {
-        if (ids.data && c + 2 * kLookAhead < count) candidates.prefetch(ids[first + c + 2 * kLookAhead]);
+        if (c + kLookAhead < count) candidates.prefetch(ids[first + c + kLookAhead]);
         candidates.read(block.rows[c], ids[first + c]);
       }
     }
-    if (!for_scores) return;
+    if (!panels) return;
     block.panels = panels_.reserve(block.padded() * block.width);
     pack(block.rows, count, block.width, block.panels, block.width);
     form->prepare(block);

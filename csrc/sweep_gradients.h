@@ -37,7 +37,7 @@ class SweepGradients {
       Buffer score_grads, query_grads, candidate_grads;
       for (int64_t first = range.begin; tiles && first < range.end; first += sweeper.block_size) {
         const int64_t count = std::min(sweeper.block_size, range.end - first);
-        sweeper.load({}, first, count, rescores || form.needs_scores());
+        sweeper.load_rows({}, first, count, rescores || form.needs_scores());
         const Matrix de = candidates.grad_in_place ? candidates.grad().from_row(first)
                                                    : candidate_grads.zeros(count, candidates.width);
         for (int n = 0; n < tiles; ++n) {

@@ -64,13 +64,22 @@ inline const char* address(const Table& table, int64_t row) {
 }
 
 // How many gathered rows ahead to ask for.
-constexpr int64_t kLookAhead = 4;
+constexpr int64_t kLookAhead = 6;
 
-// Asks for the start of a row that is needed soon; the hardware follows on from there.
+// Asks for the start of a row that is needed soon; the hardware follows on from there. The last, masked
+// vector of a row waits for all the lines that it spans.
 KGE_INLINE void prefetch(const Table& table, int64_t row) {
-  const int64_t bytes = std::min<int64_t>(table.width * (is_native(table) ? sizeof(T) : 2), 2048);
-  const char* start = address(table, row);
-  for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(start + at);
+  const int64_t bytes =
+      std::min<int64_t>(round_up(table.width, kLanes) * (is_native(table) ? sizeof(T) : 2), 2048);
+  const uintptr_t start = reinterpret_cast<uintptr_t>(address(table, row));
+  for (uintptr_t at = start & -kCacheLine; at < start + bytes; at += kCacheLine)
+    __builtin_prefetch(reinterpret_cast<const void*>(at));
+}
+
+// For a list that is read in order, but was written by another core, whose cache is slow to reach.
+template <class Element>
+KGE_INLINE void prefetch_list(const Element* list, int64_t at) {
+  if (list) __builtin_prefetch(reinterpret_cast<const char*>(list + at) + 8 * kCacheLine);
 }
 
 KGE_INLINE void prefetch_row(const T* row, int64_t width) {
@@ -136,7 +145,7 @@ inline Matrix view_rows(const Table& table, Ids ids, int64_t first, int64_t coun
 // The tables whose rows, concatenated, are the candidates.
 class Candidates {
  public:
-  explicit Candidates(const std::vector<Operand>& parts) : parts_(parts) {
+  explicit Candidates(const std::vector<Operand>& parts) : parts(parts) {
     for (const Operand& part : parts) {
       width += part.table.width;
       want_grad |= part.grad.data != nullptr;
@@ -146,7 +155,7 @@ class Candidates {
   }
 
   void read(T* to, int64_t row) const {
-    for (const Operand& part : parts_) {
+    for (const Operand& part : parts) {
       read_row(to, part.table, row);
       to += part.table.width;
     }
@@ -159,30 +168,28 @@ class Candidates {
   }
 
   void add_to_grad(int64_t row, const T* from) const {
-    for (const Operand& part : parts_) {
+    for (const Operand& part : parts) {
       if (part.grad.data) add_row(matrix(part.grad)[row], from, part.grad.width);
       from += part.table.width;
     }
   }
 
   KGE_INLINE void prefetch(int64_t row) const {
-    for (const Operand& part : parts_) KGE_TARGET::prefetch(part.table, row);
+    for (const Operand& part : parts) KGE_TARGET::prefetch(part.table, row);
   }
 
   KGE_INLINE void prefetch_grad(int64_t row) const {
-    for (const Operand& part : parts_) {
+    for (const Operand& part : parts) {
       if (part.grad.data) KGE_TARGET::prefetch(part.grad, row);
     }
   }
 
-  Matrix values() const { return matrix(parts_[0].table); }
-  Matrix grad() const { return matrix(parts_[0].grad); }
+  Matrix values() const { return matrix(parts[0].table); }
+  Matrix grad() const { return matrix(parts[0].grad); }
 
+  const std::vector<Operand>& parts;
   int64_t width = 0;
   bool want_grad = false, in_place, grad_in_place;
-
- private:
-  const std::vector<Operand>& parts_;
 };
 
 }  // namespace kge::KGE_TARGET

@@ -50,6 +50,7 @@ inline int64_t select_owned(std::vector<int64_t>& positions, Ids ids, int64_t fi
   if (static_cast<int64_t>(positions.size()) < count) positions.resize(count);
   int64_t found = 0;
   for (int64_t i = 0; i < count; ++i) {
+    prefetch_list(ids.data, first + i);
     positions[found] = i;
     found += owner(ids[first + i], workers) == worker;
   }
@@ -74,7 +75,7 @@ class PerWorker {
 
 // A row is zeroed by the worker that will add to it, so that it does not move between their caches: by its
 // owner, or else by the worker in whose share it lies.
-inline void zero_gradient(const Table& grad, bool by_owner) {
+inline void zero_gradient(const Table& grad, bool by_owner = false) {
   if (!grad.data) return;
   const int workers = workers_for(grad.rows, 2.0 * grad.rows * grad.width);
   in_parallel(workers, [&](int worker) {

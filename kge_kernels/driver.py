@@ -66,7 +66,7 @@ class Driver:
     """Runs queries against one encoding of a model's entities. ``driving`` makes it."""
 
     def __init__(self, model: Model, advance: Callable[[int], Any]) -> None:
-        self.model, self.advance = model, advance
+        self.model, self.advance, self.chunk = model, advance, CHUNK
         (self.entities,) = model.entity_rows(None)
         self.device = self.entities[0].table.device
         self.dtype = torch.promote_types(self.entities[0].table.dtype, torch.float32)

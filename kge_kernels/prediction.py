@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from . import ops
-from .driver import CHUNK, Driver, check_model, checked_batch, checked_subset, driving, sets_of
+from .driver import Driver, check_model, checked_batch, checked_subset, driving, sets_of
 from .known import KnownTriples, as_known, filter_sets
 from .models import Model
 from .nn import chunks
@@ -89,8 +89,8 @@ def topk_triples(
     with driving(model, "Top-k triples", queries, progress) as driver:
         relations = relations.to(driver.device)
         best = _BestTriples(driver, k, None if known is None else known.to(driver.device))
-        for start in range(0, queries, CHUNK):
-            numbers = torch.arange(start, min(start + CHUNK, queries), device=driver.device)
+        for start in range(0, queries, driver.chunk):
+            numbers = torch.arange(start, min(start + driver.chunk, queries), device=driver.device)
             best.search(torch.stack([numbers % entities, relations[numbers // entities]], dim=1))
         return best.result()
 

@@ -22,6 +22,8 @@ class Dot final : public Form {
     dot_tile(tile.queries, tile.count, d_, tile.block, tile.scores);
   }
 
+  bool needs_rows() const override { return false; }
+
   void backward_tile(const Tile& tile, const TileGradients& grads) override {
     dot_tile_backward(tile, grads, 0, d_, grads.scores);
   }
@@ -61,6 +63,7 @@ class Biased final : public Form {
     }
   }
 
+  bool needs_rows() const override { return inner_->needs_rows(); }
   bool needs_own_scoring() const override { return inner_->needs_scores(); }
 
   void backward_tile(const Tile& tile, const TileGradients& grads) override {

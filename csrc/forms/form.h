@@ -48,6 +48,8 @@ class Form {
   // Called once for a block, before its tiles.
   virtual void prepare(const Block&) {}
   virtual void score_tile(const Tile&) = 0;
+  // Whether score_tile reads the block's rows, and not only its panels.
+  virtual bool needs_rows() const { return true; }
   // Whether backward_tile reads the tile's scores and what `prepare` made.
   virtual bool needs_scores() const { return needs_own_scoring(); }
   // Whether it also reads what score_tile left behind, and so must come right after it.

@@ -66,6 +66,7 @@ class Slices final : public Form {
     }
   }
 
+  bool needs_rows() const override { return false; }
   bool needs_own_scoring() const override { return true; }
 
   void backward_tile(const Tile& tile, const TileGradients& grads) override {

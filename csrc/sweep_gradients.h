@@ -55,6 +55,12 @@ class SweepGradients {
             source(b + i, sweeper.block, tile.scores[i], g[i]);
             std::fill(g[i] + count, g[i] + sweeper.block.padded(), T{0});
           }
+          if (args_.candidates.empty()) {
+            // Given scores: a query's row is as long as the table, and its columns are this worker's alone.
+            const Table& grad = args_.queries.grad;
+            if (grad.data) form.backward_tile(tile, {g, matrix(grad).from_row(b), de, true, false});
+            continue;
+          }
           // Summing a block on its own keeps the rounding error from growing with N.
           const Matrix dq = query_grads.zeros(tile.count, width);
           form.backward_tile(tile, {g, dq, de, args_.queries.grad.data != nullptr, candidates.want_grad});

@@ -69,11 +69,13 @@ constexpr int64_t kLookAhead = 6;
 // Asks for the start of a row that is needed soon; the hardware follows on from there. The last, masked
 // vector of a row waits for all the lines that it spans.
 KGE_INLINE void prefetch(const Table& table, int64_t row) {
+  constexpr int64_t kStaysCached = 1 << 16;
+  if (table.rows * table.width <= kStaysCached) return;
   const int64_t bytes =
       std::min<int64_t>(round_up(table.width, kLanes) * (is_native(table) ? sizeof(T) : 2), 2048);
   const uintptr_t start = reinterpret_cast<uintptr_t>(address(table, row));
   for (uintptr_t at = start & -kCacheLine; at < start + bytes; at += kCacheLine)
-    __builtin_prefetch(reinterpret_cast<const void*>(at));
+    __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
 }
 
 // For a list that is read in order, but was written by another core, whose cache is slow to reach.

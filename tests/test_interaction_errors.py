@@ -15,7 +15,8 @@ from tests.cases import LAYOUTS, MAIN, SIZES, TRIPLES, each, representations
     [
         ("TransE", {"p": 0}, "p must be positive, got 0"),
         ("UM", {"p": math.inf}, "power_norm needs a finite p"),
-        ("TransR", {"p": 1, "max_projection_norm": 0}, "max_projection_norm must be positive, got 0"),
+        ("TransR", {"p": 1, "max_projection_norm": 0}, "max_projection_norm must be .* positive, got 0"),
+        ("TransR", {"p": 1, "max_projection_norm": math.inf}, "max_projection_norm must be finite.* got inf"),
         ("KG2E", {"similarity": "cosine"}, "similarity must be one of .* got 'cosine'"),
         ("KG2E", {"similarity": nn.CosineSimilarity()}, "got 'CosineSimilarity'"),
         ("Clamped", {"base": "DistMult", "clamp_score": (1, -1)}, r"clamp_score .* got \(1, -1\)"),

@@ -164,6 +164,7 @@ BAD_ARGUMENTS = [
     ("fold", {"fold": "row unit row row"}, r"unit.*\[19\]"),
     ("fold", {"fold": "row row row clamp_norm:2"}, "2 scalars"),
     ("fold", {"fold": "row row row clamp_norm:0:1"}, "p must"),
+    ("fold", {"fold": "row row row clamp_norm:2:inf"}, "limit of clamp_norm.*inf"),
     ("fold", {"fold": "row row row clamp_norm:two:1"}, "two"),
     ("fold", {"ids": [None]}, "ids.*3 tables, got 1"),
     ("fold", {"ids": [zero_ids(7), zero_ids(6), None]}, "ids.*7 and 6"),

@@ -1,3 +1,4 @@
+import math
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -25,8 +26,8 @@ class TransRInteraction(NormBasedInteraction):
 
     def __init__(self, p: float, power_norm: bool = True, max_projection_norm: float = 1.0) -> None:
         super().__init__(p, power_norm)
-        if not max_projection_norm > 0:
-            raise ValueError(f"max_projection_norm must be positive, got {max_projection_norm}")
+        if not 0 < max_projection_norm < math.inf:
+            raise ValueError(f"max_projection_norm must be finite and positive, got {max_projection_norm}")
         self.max_projection_norm = max_projection_norm
 
     @property

@@ -6,6 +6,7 @@ follow a step after colons. ``reference/forms.py`` states each step in plain PyT
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -66,6 +67,8 @@ def parse(fold: str) -> tuple[tuple[Node, ...], int]:
         scalars = tuple(map(float, texts))
         if step == "clamp_norm":
             check_norm(scalars[0], power=False)
+            if not 0 < scalars[1] < math.inf:
+                raise ValueError(f"the limit of clamp_norm must be finite and positive, got {scalars[1]}")
         stack[-signature.arity :] = [Node(step, tuple(stack[-signature.arity :]), scalars)]
     return tuple(stack), operands
 

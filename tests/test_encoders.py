@@ -295,6 +295,18 @@ def test_bad_arguments(name, options, error, message):
         make(name, **options)
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_config_keeps_its_own_copy_of_the_data(name):
+    ((argument, data),) = data_for(name, ENTITIES, RELATIONS).items()
+    larger = torch.cat([data, data])
+    model = make(name, **{argument: larger[: len(data)]})
+    larger.zero_()
+    kept = model.config[argument]
+    assert torch.equal(kept, data)
+    # torch.save writes a tensor's whole storage.
+    assert kept.untyped_storage().nbytes() == data.nbytes
+
+
 def test_config_refuses_an_interaction_that_it_could_not_rebuild():
     model = make("RGCN", interaction=kk.nn.ERMLPInteraction(DIM, activation="tanh"))
     with pytest.raises(TypeError, match="pass interaction as a name"):

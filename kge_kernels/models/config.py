@@ -11,6 +11,17 @@ from torch import Tensor
 _NAMED_CLASSES = ("torch.nn.modules.activation", "torch.nn.modules.linear", "kge_kernels.")
 
 
+def snapshot(argument: Any) -> Any:
+    """A copy that the caller's later changes do not reach. A slice of a tensor leaves its base behind."""
+    if isinstance(argument, Tensor):
+        return argument.detach().clone()
+    if isinstance(argument, Mapping):
+        return {key: snapshot(item) for key, item in argument.items()}
+    if type(argument) in (list, tuple):
+        return type(argument)(map(snapshot, argument))
+    return argument
+
+
 def plain_config(cls: type, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """The keyword arguments that repeat the call ``cls(*args, **kwargs)``, defaults spelled out."""
     signature = _signature(cls)

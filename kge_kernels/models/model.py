@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..nn import Interaction, Query, Rows
 from ..nn.broadcast import Batch
 from ..ops.checks import COMPUTE_DTYPES
-from .config import plain_config
+from .config import plain_config, snapshot
 from .ids import assert_range, check_candidates, check_range, columns
 from .modes import evaluating
 from .tables import check_sizes
@@ -27,7 +27,7 @@ class Model(nn.Module, ABC):
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Only here are the arguments of the outermost constructor in view, so subclasses get config for free.
         model = super().__new__(cls)
-        model._arguments = args, {name: dict(x) if isinstance(x, dict) else x for name, x in kwargs.items()}
+        model._arguments = snapshot((args, kwargs))
         return model
 
     def __init__(

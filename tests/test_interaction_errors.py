@@ -45,6 +45,12 @@ def test_unknown_names():
         kk_nn.ClampedInteraction(nn.ReLU())
 
 
+def test_a_function_as_the_activation():
+    h, t = torch.randn(2, 5, 3)
+    r = [torch.randn(5, *shape) for shape in ((2, 3, 3), (2, 3), (2, 3), (2,), (2,))]
+    torch.testing.assert_close(kk_nn.NTNInteraction(torch.tanh)(h, r, t), kk_nn.NTNInteraction()(h, r, t))
+
+
 def test_arguments_on_which_pykeen_fails():
     assert kk_nn.ClampedInteraction(kk_nn.SimplEInteraction, clamp_score=2).clamp_score == (-2, 2)
     for activation in (nn.GELU, nn.LeakyReLU):

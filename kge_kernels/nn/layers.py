@@ -1,6 +1,6 @@
 """Torch's layers inside interactions: running them, and folding them where they are fixed functions."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
@@ -29,8 +29,10 @@ def is_dynamic(layer: nn.Module | None) -> bool:
     return isinstance(layer, _DropoutNd) and layer.training and layer.p > 0
 
 
-def call_widened(layer: nn.Module, x: Tensor) -> Tensor:
+def call_widened(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Apply a layer to float32 values even where its weights have 16 bits."""
+    if not isinstance(layer, nn.Module):
+        return layer(x)
     state = [*layer.named_parameters(), *layer.named_buffers()]
     narrow = {name: value for name, value in state if value.is_floating_point() and value.dtype != x.dtype}
     if not narrow:

@@ -102,6 +102,18 @@ class KnownTriples:
         inside = (pairs[:, 0] < height) & (pairs[:, 1] < width)
         return self._indexes[target].sets(torch.where(inside, _pair_keys(pairs, height, width), -1))
 
+    def surely_holds(self, triples: Tensor) -> bool:
+        """A cheap test that all ``triples`` are known. It says no where it would not be cheap."""
+        heads, relations, tails = self._limits
+        if not 0 < len(self) <= 64 * len(triples) or heads * relations * tails >= 2**_KEY_BITS:
+            return False
+        triples = triples.to(self.device)
+        if (triples >= triples.new_tensor(self._limits)).any():
+            return False
+        keys, members = self._indexes["tail"]
+        wanted = _pair_keys(triples, heads, relations) * tails + triples[:, 2]
+        return bool(locate(wanted, keys * tails + members)[1].all())
+
     def _build(self, target: Target, triples: Tensor) -> _Index:
         parts = layout(target)
         pairs, answers = parts.split(triples.long())

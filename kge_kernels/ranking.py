@@ -94,9 +94,10 @@ def evaluate(
     triples = checked_batch(model, "triples", triples, "ere")
     candidates = checked_subset(model, "candidates", candidates, "e")
     known = None if known is None else as_known(known, model)
+    filter_own = known is not None and not known.surely_holds(triples)
     with driving(model, "Evaluating", 2 * len(triples), progress) as driver:
-        heads = _rank(driver, triples, "head", known, candidates, filter_own=True)
-        tails = _rank(driver, triples, "tail", known, candidates, filter_own=True)
+        heads = _rank(driver, triples, "head", known, candidates, filter_own)
+        tails = _rank(driver, triples, "tail", known, candidates, filter_own)
     ranks = torch.stack([heads.realistic, tails.realistic]).cpu()
     return Evaluation(ranks.flatten(), head=Metrics(ranks[0]), tail=Metrics(ranks[1]))
 

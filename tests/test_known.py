@@ -74,3 +74,13 @@ def test_keeps_no_reference_to_its_input_and_can_be_copied():
 def test_bad_triples(triples, error, message):
     with pytest.raises(error, match=message):
         kk.KnownTriples(triples)
+
+
+def test_surely_holds_only_known_triples():
+    triples = torch.tensor([[0, 0, 1], [1, 0, 0], [1, 1, 2]])
+    known = kk.KnownTriples(triples)
+    assert known.surely_holds(triples) and known.surely_holds(triples[1:])
+    # The last two would have the keys of known triples.
+    for unknown in ([0, 1, 1], [0, 2, 0], [0, 1, 3]):
+        assert not known.surely_holds(torch.cat([triples, torch.tensor([unknown])]))
+    assert not kk.KnownTriples(triples[:0]).surely_holds(triples)

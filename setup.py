@@ -34,6 +34,9 @@ FLAGS = [
     "-ffp-contract=off",
     "-fno-math-errno",
     "-fno-wrapv",
+    # GCC 12 reports its own AVX-512 intrinsics.
+    "-Wno-uninitialized",
+    "-Wno-maybe-uninitialized",
 ]
 KERNEL_SOURCES = ["csrc/kernels.cpp", "csrc/messages.cpp"]
 # The stable ABI as of torch 2.10, so that one build serves every later torch.
@@ -55,8 +58,10 @@ class BuildKernels(build_ext):
         for instruction_set, flags in INSTRUCTION_SETS.items():
             for real in ("float", "double"):
                 target = f"{instruction_set}_{real}"
-                macros = [f"-DKGE_TARGET={target}", f"-DKGE_DOUBLE={int(real == 'double')}"]
-                units += [(target, source, flags + macros) for source in KERNEL_SOURCES]
+                options = [f"-DKGE_TARGET={target}", f"-DKGE_DOUBLE={int(real == 'double')}"]
+                # float64 is there to check gradients, and not worth the build time of -O2.
+                options += ["-O1"] * (real == "double")
+                units += [(target, source, flags + options) for source in KERNEL_SOURCES]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = list(pool.map(lambda unit: compile_unit(*unit), units))
         self.compiler.link_shared_object(

@@ -19,6 +19,9 @@ KGE_INLINE Vec exp(Vec x) {
 KGE_INLINE Vec log(Vec x) {
   return each_lane(x, [](T v) { return std::log(v); });
 }
+KGE_INLINE Vec pow(Vec x, T p) {
+  return each_lane(x, [p](T v) { return std::pow(v, p); });
+}
 KGE_INLINE Vec tanh(Vec x) {
   return each_lane(x, [](T v) { return std::tanh(v); });
 }
@@ -67,13 +70,32 @@ KGE_INLINE Vec tanh(Vec x) {
   return with_sign_of(x, abs(below_one / (below_one + 2)));
 }
 
-// For x >= 0. With x = 2^n m and m near 1, log m = 2 artanh((m - 1) / (m + 1)).
+// x = 2^n m with m near 1, for finite x > 0; log m = 2 artanh((m - 1) / (m + 1)).
+struct Logarithm {
+  Vec n, log_m;
+
+  KGE_INLINE explicit Logarithm(Vec x) {
+    const Mask root_half = (Mask)splat(0.70710678f), offset = ((Mask)x & INT32_MAX) - root_half;
+    const Vec m = (Vec)((offset & kMantissaMask) + root_half), s = (m - 1) / (m + 1);
+    n = __builtin_convertvector(offset >> kMantissaBits, Vec);
+    log_m = s * polynomial(s * s, 2.f, 2.f / 3, 2.f / 5, 2.f / 7, 2.f / 9);
+  }
+};
+
+// For x >= 0.
 KGE_INLINE Vec log(Vec x) {
-  const Mask root_half = (Mask)splat(0.70710678f), offset = ((Mask)x & INT32_MAX) - root_half;
-  const Vec n = __builtin_convertvector(offset >> kMantissaBits, Vec);
-  const Vec m = (Vec)((offset & kMantissaMask) + root_half), s = (m - 1) / (m + 1);
-  const Vec result = fma(n, splat(kLn2), s * polynomial(s * s, 2.f, 2.f / 3, 2.f / 5, 2.f / 7, 2.f / 9));
-  return x == 0 ? splat(-kInfinity) : x < kInfinity ? result : x;
+  const Logarithm parts(x);
+  return x == 0 ? splat(-kInfinity) : x < kInfinity ? fma(parts.n, splat(kLn2), parts.log_m) : x;
+}
+
+// For x >= 0 and p != 0. The whole part of p n goes straight to the exponent, so the error does not grow with
+// it.
+KGE_INLINE Vec pow(Vec x, T p) {
+  const Logarithm parts(x);
+  const Vec rounded = min(splat(126), max(splat(-126), p * parts.n)) + kRounder;
+  const Vec rest = fma(fma(splat(p), parts.n, kRounder - rounded), splat(kLn2), p * parts.log_m);
+  const Vec power = exp(rest) * power_of_two(rounded);
+  return x == 0 ? splat(p > 0 ? 0 : kInfinity) : x < kInfinity ? power : p > 0 ? x : 1 / x;
 }
 
 // The tail beyond |x| is exp(-x^2 / 2) times a polynomial, fitted in t = 1 / (1 + 0.3 |x|).
@@ -88,9 +110,6 @@ KGE_INLINE Vec normal_cdf(Vec x) {
 #endif
 
 KGE_INLINE Vec sigmoid(Vec x) { return 1 / (1 + exp(-x)); }
-
-// For x >= 0 and p > 0.
-KGE_INLINE Vec pow(Vec x, T p) { return exp(p * log(x)); }
 
 // log(1 + x), corrected for the rounding of the sum.
 KGE_INLINE Vec log1p(Vec x) {

@@ -57,8 +57,9 @@ KGE_INLINE Vec growth(Vec r) {
 KGE_INLINE Vec exp(Vec x) {
   const Vec bounded = min(splat(88.9f), max(splat(-88.f), x)),
             rounded = fma(bounded, splat(1.44269502f), splat(kRounder));
-  // log2(e) in two parts keeps the remainder exact for large x.
-  const Vec r = fma(bounded, splat(1.92596303e-8f), fma(bounded, splat(1.44269502f), kRounder - rounded));
+  // log(2) in two parts keeps the remainder exact for large x, even without a fused multiply-add.
+  const Vec n = rounded - kRounder,
+            r = 1.44269502f * fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), bounded));
   return fma(r, growth(r), splat(1)) * power_of_two(rounded);
 }
 

@@ -39,6 +39,18 @@ const Kernels& kernels_for(const Tensor& tensor) {
   return *(tensor.scalar_type() == ScalarType::Double ? set.for_double : set.for_float);
 }
 
+// Reads a string argument and frees it. torch's own conversion to std::string leaks a copy on every call (as
+// of 2.13), and those few bytes pin down the freed tensors around them: megabytes for each training step.
+std::string take(StringHandle handle) {
+  size_t length;
+  const char* data;
+  TORCH_ERROR_CODE_CHECK(torch_string_length(handle, &length));
+  TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle, &data));
+  std::string text(data, length);
+  TORCH_ERROR_CODE_CHECK(torch_delete_string(handle));
+  return text;
+}
+
 Table table(const Tensor& tensor) {
   const ScalarType type = tensor.scalar_type();
   const Dtype dtype = type == ScalarType::Double     ? Dtype::kFloat64
@@ -172,15 +184,15 @@ Bundles bundles(Call& call, const Tensor& relations, const Tensor& starts, const
 
 // The argument lists that several ops share: their parameters, their conversion, and their schema.
 #define FORM_PARAMETERS \
-  std::string form, std::string variant, double parameter, bool query_bias, bool candidate_bias
-#define FORM_SPEC {form, variant, parameter, query_bias, candidate_bias, call.weights(weights)}
+  StringHandle form, StringHandle variant, double parameter, bool query_bias, bool candidate_bias
+#define FORM_SPEC {take(form), take(variant), parameter, query_bias, candidate_bias, call.weights(weights)}
 #define FORM_SCHEMA "str form, str variant, float parameter, bool query_bias, bool candidate_bias"
 
 #define PAIRED_PARAMETERS                                                                                \
   Tensors operands, Tensors candidates, Optional weights, Optionals operand_ids, Optional candidate_ids, \
-      std::string fold, FORM_PARAMETERS
-#define PAIRED_ARGS                                       \
-  {call.fold(operands, "operand_ids", operand_ids, fold), \
+      StringHandle fold, FORM_PARAMETERS
+#define PAIRED_ARGS                                             \
+  {call.fold(operands, "operand_ids", operand_ids, take(fold)), \
    call.operands(candidates, call.ids("candidate_ids", candidate_ids, candidates.at(0).size(0))), FORM_SPEC}
 #define PAIRED_SCHEMA                                                                                       \
   "Tensor[] operands, Tensor[] candidates, Tensor? weights, Tensor?[] operand_ids, Tensor? candidate_ids, " \
@@ -192,9 +204,11 @@ Bundles bundles(Call& call, const Tensor& relations, const Tensor& starts, const
 #define SWEEP_SCHEMA "Tensor queries, Tensor[] candidates, Tensor? weights, " FORM_SCHEMA
 
 #define LOSS_PARAMETERS \
-  SWEEP_PARAMETERS, Tensor spans, Tensor members, std::string link, double on, double off
-#define LOSS_ARGS \
-  SWEEP_ARGS, { sets(spans, members, count_candidates(queries, candidates)), link == "softmax", on, off }
+  SWEEP_PARAMETERS, Tensor spans, Tensor members, StringHandle link, double on, double off
+#define LOSS_ARGS                                                                                 \
+  SWEEP_ARGS, {                                                                                   \
+    sets(spans, members, count_candidates(queries, candidates)), take(link) == "softmax", on, off \
+  }
 #define LOSS_SCHEMA SWEEP_SCHEMA ", Tensor spans, Tensor members, str link, float on, float off"
 
 #define MESSAGE_PARAMETERS                                                                         \
@@ -207,15 +221,15 @@ Bundles bundles(Call& call, const Tensor& relations, const Tensor& starts, const
   "Tensor x, Tensor matrices, Tensor? coefficients, Tensor relations, Tensor starts, Tensor nodes, " \
   "Tensor weights, int count"
 
-void fold(Tensor out, Tensors operands, Optionals ids, std::string program) {
+void fold(Tensor out, Tensors operands, Optionals ids, StringHandle program) {
   Call call;
-  kernels_for(out).fold(call.fold(operands, "ids", ids, program), result(out));
+  kernels_for(out).fold(call.fold(operands, "ids", ids, take(program)), result(out));
 }
 
 void fold_backward(Tensors grads, Slots slots, Tensor grad, Tensors operands, Optionals ids,
-                   std::string program) {
+                   StringHandle program) {
   Call call(grads, slots);
-  kernels_for(grad).fold_backward(call.fold(operands, "ids", ids, program), table(grad));
+  kernels_for(grad).fold_backward(call.fold(operands, "ids", ids, take(program)), table(grad));
 }
 
 void paired(Tensor out, PAIRED_PARAMETERS) {
@@ -303,7 +317,7 @@ void sweep_loss_gradients(Tensors grads, Slots slots, Tensor losses, LOSS_PARAME
 }
 
 std::string instruction_set() { return chosen_instruction_set().load()->name; }
-void use_instruction_set(std::string name) { chosen_instruction_set() = find_instruction_set(name); }
+void use_instruction_set(StringHandle name) { chosen_instruction_set() = find_instruction_set(take(name)); }
 double fma_peak() { return chosen_instruction_set().load()->for_float->fma_peak(); }
 
 }  // namespace

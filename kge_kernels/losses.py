@@ -1,5 +1,6 @@
 """Losses over all entities, computed tile by tile with no ``B x N`` array, forward or backward."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
@@ -10,7 +11,7 @@ from .driver import check_model
 from .known import KnownTriples, Sets, as_known
 from .models import Model
 from .models.ids import assert_range, columns
-from .nn import Fused
+from .nn import Fused, Query
 from .targets import entity_and_relation, layout
 
 __all__ = ["binary_cross_entropy", "cross_entropy"]
@@ -93,20 +94,32 @@ def _losses(
 ) -> Tensor:
     """Each query's loss, summed over the entities, and reduced over the queries."""
     off = smoothing / model.num_entities
-    on = 1 - smoothing + off
+    ids, relations = entity_and_relation(target, pairs)
+    entities, candidates = model.entity_rows(ids, None)
+    query = model.query(target == "head", entities, relations)
+    tables = model.shared_candidates(target == "head", candidates)
+    return query_losses(query, tables, positives, link, 1 - smoothing + off, off, reduction)
+
+
+def query_losses(
+    query: Query,
+    tables: Sequence[Tensor],
+    positives: Sets,
+    link: str,
+    on: float,
+    off: float,
+    reduction: Reduction,
+) -> Tensor:
+    """The same for folded queries, with the label ``on`` for positives and ``off`` for other candidates."""
 
     def reduce(arguments: tuple[Any, ...], positions: slice | Tensor) -> tuple[Tensor]:
         spans = positives.spans[positions]
         return (ops.sweep_loss(*arguments, spans, positives.members, link, on, off)[0],)
 
-    ids, relations = entity_and_relation(target, pairs)
-    entities, candidates = model.entity_rows(ids, None)
-    query = model.query(target == "head", entities, relations)
-    tables = model.shared_candidates(target == "head", candidates)
     # Queries that come in parts recompute each in backward, and must not hold their gradients until then.
-    if reduction != "none" and isinstance(query, Fused) and pairs.shape[0]:
+    if reduction != "none" and isinstance(query, Fused) and positives.spans.shape[0]:
         total = ops.sweep_loss_sum(*query.arguments(tables), *positives, link, on, off)
-        return total if reduction == "sum" else total / pairs.shape[0]
+        return total if reduction == "sum" else total / positives.spans.shape[0]
     (losses,) = query.reduce(tables, reduce)
     if reduction == "none":
         return losses

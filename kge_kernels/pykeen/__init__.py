@@ -1,10 +1,57 @@
 """The bridge to PyKEEN, which is imported only when one of these functions is called."""
 
-from typing import Any
+from contextlib import ExitStack
+from typing import Any, TypeVar
 
 from ..models import Model
 
-__all__ = ["convert"]
+__all__ = ["accelerate", "convert", "explain", "patch"]
+
+#: The releases whose internals ``accelerate`` and ``patch`` reproduce.
+KNOWN_VERSIONS = ("1.11.1",)
+
+_Model = TypeVar("_Model")
+
+
+def _check_version() -> None:
+    from pykeen.version import VERSION
+
+    if VERSION not in KNOWN_VERSIONS:
+        raise RuntimeError(
+            f"kge_kernels can accelerate PyKEEN {' or '.join(KNOWN_VERSIONS)}, but {VERSION} is installed, "
+            f"whose internals may differ; install pykeen=={KNOWN_VERSIONS[-1]}"
+        )
+
+
+def accelerate(model: _Model) -> _Model:
+    """Make this PyKEEN model score with the fused kernels, and return it. Its results stay the same.
+
+    What the kernels cannot reproduce is left to PyKEEN; ``explain`` says what and why.
+    """
+    _check_version()
+    from .acceleration import accelerate_model
+
+    accelerate_model(model)
+    return model
+
+
+def patch() -> ExitStack:
+    """Accelerate every PyKEEN model, rank-based evaluation and LCWA training, from now on.
+
+    Leaving ``with patch():``, or ``close()`` on the result, restores PyKEEN. A second patch does nothing.
+    """
+    _check_version()
+    from .patching import apply_patch
+
+    return apply_patch()
+
+
+def explain(model: Any) -> None:
+    """Print what runs fused for this PyKEEN model, and why anything does not."""
+    _check_version()
+    from .explanation import explanation
+
+    print("\n".join(explanation(model)))
 
 
 def convert(model: Any) -> Model:

@@ -18,10 +18,10 @@ def _nothing(model: Any) -> Arguments:
 
 
 def _norm(model: Any) -> Arguments:
-    return {"scoring_fct_norm": _p(model), "power_norm": model.interaction.power_norm}
+    return {"scoring_fct_norm": norm_order(model), "power_norm": model.interaction.power_norm}
 
 
-def _p(model: Any) -> float:
+def norm_order(model: Any) -> float:
     p = model.interaction.p
     return 2 if p == "fro" else float(p) if isinstance(p, str) else p
 
@@ -36,23 +36,29 @@ def _transr(model: Any) -> Arguments:
 
 
 def _transd(model: Any) -> Arguments:
-    norm = {"p": _p(model), "power_norm": model.interaction.power_norm}
+    norm = {"p": norm_order(model), "power_norm": model.interaction.power_norm}
     return {**_relation_dim(model), "interaction_kwargs": norm}
 
 
 def _pairre(model: Any) -> Arguments:
-    return {"p": _p(model), "power_norm": model.interaction.power_norm}
+    return {"p": norm_order(model), "power_norm": model.interaction.power_norm}
 
 
-def _kg2e(model: Any) -> Arguments:
-    similarity = model.interaction.similarity
+def similarity_arguments(similarity: Any) -> tuple[str, Arguments]:
     likelihood = isinstance(similarity, sim.ExpectedLikelihood)
     known = sim.ExpectedLikelihood if likelihood else sim.NegativeKullbackLeiblerDivergence
     check_unchanged("the similarity", similarity, known)
+    if likelihood:
+        return "el", {"exact": similarity.exact, "reverse": True}
+    return "kl", {"exact": similarity.exact}
+
+
+def _kg2e(model: Any) -> Arguments:
+    name, kwargs = similarity_arguments(model.interaction.similarity)
     bounds = getattr(model.entity_representations[-1].constrainer, "keywords", {})
     return {
-        "dist_similarity": "el" if likelihood else "kl",
-        "dist_similarity_kwargs": {"exact": similarity.exact, **({"reverse": True} if likelihood else {})},
+        "dist_similarity": name,
+        "dist_similarity_kwargs": kwargs,
         **{f"c_{end}": bounds[end] for end in ("min", "max") if bounds.get(end)},
     }
 
@@ -154,3 +160,12 @@ COUNTERPARTS: dict[type, tuple[Any, Callable[[Any], Arguments]]] = {
     modules.TuckERInteraction: (models.TuckER, _tucker),
     modules.UMInteraction: (models.UM, _norm),
 }
+
+
+def known_interaction(interaction: Any) -> type:
+    """The class in ``COUNTERPARTS`` whose formula this interaction computes."""
+    known = next((cls for cls in type(interaction).__mro__ if cls in COUNTERPARTS), None)
+    if known is None:
+        raise CannotConvert(f"no model has the interaction {type(interaction).__name__}")
+    check_unchanged("the interaction", interaction, known)
+    return known

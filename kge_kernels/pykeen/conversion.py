@@ -6,22 +6,20 @@ from typing import Any
 
 import torch
 from pykeen.models import ERModel
-from pykeen.models import Model as PyKEENModel
 from pykeen.nn import Embedding
 from torch import nn
 
 from .. import models
 from ..models.constraints import unit_norm_
 from ..ops.checks import COMPUTE_DTYPES
-from .arguments import COUNTERPARTS
+from .arguments import COUNTERPARTS, known_interaction
 from .encoders import read_encoder
-from .inspection import CannotConvert, check_unchanged, same_effect
+from .inspection import CannotConvert, check_pykeen_model, check_unchanged, same_effect
 from .training import compare_constraints, dropout_arguments, penalty_arguments
 
 
 def convert_model(model: Any) -> models.Model:
-    if not isinstance(model, PyKEENModel):
-        raise TypeError(f"model must be a PyKEEN model, got {type(model).__name__}")
+    check_pykeen_model(model)
     lost = ["predict_with_sigmoid (scores are raw)"] if model.predict_with_sigmoid else []
     try:
         # Our constructors draw initial weights, which must not advance the user's random numbers.
@@ -38,10 +36,7 @@ def convert_model(model: Any) -> models.Model:
 
 def _convert(model: Any, lost: list[str]) -> models.Model:
     check_unchanged("the model", model, ERModel)
-    known = next((cls for cls in type(model.interaction).__mro__ if cls in COUNTERPARTS), None)
-    if known is None:
-        raise CannotConvert(f"no model has the interaction {type(model.interaction).__name__}")
-    check_unchanged("the interaction", model.interaction, known)
+    known = known_interaction(model.interaction)
     encoder = read_encoder(model, known, lost)
     tables = {
         "entity": [encoder.table] if encoder else model.entity_representations,
@@ -62,7 +57,7 @@ def _convert(model: Any, lost: list[str]) -> models.Model:
     penalised = representations | {"entity_embeddings": model.entity_representations[0]}
     arguments |= dropout_arguments(model, outline, lost) | penalty_arguments(model, penalised, lost)
     converted = cls(num_entities=model.num_entities, **arguments)
-    _check_layers(model.interaction, converted.interaction)
+    check_layers(model.interaction, converted.interaction)
     compare_constraints(representations, converted, lost)
     _copy_state(model, representations, encoder.state if encoder else {}, converted)
     if cls is models.RotatE:
@@ -126,7 +121,7 @@ def _torch_layers(interaction: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def _check_layers(theirs: nn.Module, ours: nn.Module) -> None:
+def check_layers(theirs: nn.Module, ours: nn.Module) -> None:
     given, made = _torch_layers(theirs), _torch_layers(ours)
     for name in sorted(given | made):
         if repr(given.get(name)) != repr(made.get(name)):

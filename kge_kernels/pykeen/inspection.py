@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from pykeen.models import Model
 from torch import Tensor, nn
 
 #: Every method on the way from ids to scores, in models, representations and interactions.
@@ -20,13 +21,21 @@ _SCORING = (
     "head_indices",
     "tail_indices",
     "score",
+    "predict",
     "score_h_inverse",
     *(f"{verb}_{target}" for verb in ("score", "predict") for target in ("hrt", "h", "r", "t")),
 )
+#: Our methods that an instance may carry in place of PyKEEN's, since they give the same scores.
+EQUIVALENTS: set[Callable[..., Any]] = set()
 
 
 class CannotConvert(Exception):
     """Says which part of a model has no counterpart."""
+
+
+def check_pykeen_model(model: Any) -> None:
+    if not isinstance(model, Model):
+        raise TypeError(f"model must be a PyKEEN model, got {type(model).__name__}")
 
 
 def check_unchanged(description: str, module: Any, known: type) -> None:
@@ -34,11 +43,15 @@ def check_unchanged(description: str, module: Any, known: type) -> None:
     name = type(module).__name__
     if not isinstance(module, known):
         raise CannotConvert(f"{description} is a {name}, not a {known.__name__}")
-    for method in _SCORING:
-        if method in vars(module) or getattr(type(module), method, None) is not getattr(known, method, None):
+    own, cls = vars(module), type(module)
+    for method in _SCORING if cls is not known or not own.keys().isdisjoint(_SCORING) else ():
+        replaced = method in own and getattr(own[method], "__func__", None) not in EQUIVALENTS
+        if replaced or getattr(cls, method, None) is not getattr(known, method, None):
             raise CannotConvert(f"{description} ({name}) overrides {method}")
     if isinstance(module, nn.Module) and (module._forward_hooks or module._forward_pre_hooks):
         raise CannotConvert(f"{description} ({name}) has a forward hook")
+    if isinstance(module, nn.Module) and (module._backward_hooks or module._backward_pre_hooks):
+        raise CannotConvert(f"{description} ({name}) has a backward hook")
 
 
 def same_effect(

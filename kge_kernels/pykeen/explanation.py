@@ -1,0 +1,55 @@
+"""``explain``: the checks that choose each path, in words."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..models.modes import evaluating
+from .acceleration import is_accelerated
+from .evaluation import check_rankable
+from .formulas import reordered_dropout
+from .inspection import CannotConvert, check_pykeen_model
+from .lcwa import link_of
+from .lookups import why_called
+from .patching import is_patched
+from .scoring import Scorer
+
+
+def explanation(model: Any) -> Iterator[str]:
+    check_pykeen_model(model)
+    name = type(model).__name__
+    try:
+        with evaluating(model):
+            scorer = Scorer(model)
+    except CannotConvert as reason:
+        yield f"{name} is left to PyKEEN: {reason}"
+        return
+    if is_accelerated(model):
+        yield f"{name} is accelerated"
+    else:
+        yield f"{name} is not accelerated. After accelerate() or patch():"
+    dropout = reordered_dropout(model.interaction)
+    if dropout is not None and dropout.p:
+        yield "  scores: fused in eval mode; PyKEEN's in training, so that dropout draws the same numbers"
+    else:
+        yield "  scores: fused"
+    for kind, representations in (("entity", scorer.entities), ("relation", scorer.relations)):
+        reasons = [why_called(representation, training=True) for representation in representations]
+        for i, reason_called in enumerate(reasons):
+            way = (
+                f"called as usual, since {reason_called or 'another one is'}"
+                if any(reasons)
+                else "fused gather"
+            )
+            yield f"  {kind} representation {i}: {way}"
+    when = "" if is_patched() else " under patch()"
+    yield f"  evaluation{when}: {_verdict(check_rankable, scorer, 'fused filtered rank')}"
+    if dropout is None or not dropout.p:
+        yield f"  LCWA loss{when}: {_verdict(link_of, scorer, 'fused')}"
+
+
+def _verdict(check: Callable[[Scorer], object], scorer: Scorer, fused: str) -> str:
+    try:
+        check(scorer)
+    except CannotConvert as reason:
+        return f"PyKEEN's on fused scores, since {reason}"
+    return fused

@@ -1,0 +1,138 @@
+"""PyKEEN's LCWA training with sparse labels, and with the fused loss where it is the model's."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from pykeen import losses
+from pykeen.training import LCWATrainingLoop
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from ..known import Sets
+from ..losses import query_losses
+from ..nn import Fused, Query, Rows
+from .inspection import CannotConvert, check_unchanged
+from .scoring import Scorer, scorer_of
+
+_their_loader = LCWATrainingLoop._create_training_data_loader
+_their_step = LCWATrainingLoop._process_batch
+
+
+class SparseBatch(dict[str, Tensor]):
+    """A batch whose dense ``target`` is made only for those who ask for it."""
+
+    #: A SciPy CSR matrix with a row for each pair.
+    labels: Any
+
+    def __missing__(self, key: str) -> Tensor:
+        if key != "target":
+            raise KeyError(key)
+        return self.setdefault(key, torch.from_numpy(self.labels.toarray()))
+
+
+class _SparseInstances(Dataset[Any]):
+    def __init__(self, instances: Any) -> None:
+        self.instances = instances
+
+    def __len__(self) -> int:
+        return len(self.instances)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.instances[index]
+
+    def __getitems__(self, indices: list[int]) -> SparseBatch:
+        batch = SparseBatch(pairs=torch.from_numpy(self.instances.pairs[indices]))
+        batch.labels = self.instances.compressed[indices].sorted_indices()
+        return batch
+
+
+def _whole(batch: Any) -> Any:
+    return batch
+
+
+def create_training_data_loader(self: Any, triples_factory: Any, sampler: Any, **kwargs: Any) -> Any:
+    loader: Any = _their_loader(self, triples_factory, sampler, **kwargs)
+    usual = type(self) is LCWATrainingLoop and kwargs.get("batch_size") and "collate_fn" not in kwargs
+    if not usual or loader.dataset.loss_weighter is not None:
+        return loader
+    return DataLoader(_SparseInstances(loader.dataset), collate_fn=_whole, **kwargs)
+
+
+def link_of(scorer: Scorer, smoothing: float = 0.0) -> str:
+    """The fused loss that equals the model's."""
+    loss = scorer.model.loss
+    check_unchanged("the loss", loss, type(loss))
+    if scorer.formula.size_term:
+        raise CannotConvert("its scores have a term in the batch size")
+    if "process_lcwa_scores" not in vars(loss) and loss.reduction in ("mean", "sum") and 0 <= smoothing <= 1:
+        if type(loss) is losses.CrossEntropyLoss:
+            return "softmax"
+        if type(loss) is losses.BCEWithLogitsLoss and loss.pos_weight is None:
+            return "sigmoid"
+        if type(loss) is losses.SoftplusLoss and not smoothing and loss.margin == 0:
+            activation = loss.margin_activation
+            if type(activation) is nn.Softplus and activation.beta == 1:
+                return "sigmoid"
+    raise CannotConvert(f"this {type(loss).__name__} has no fused form")
+
+
+def process_batch(
+    self: Any, batch: Any, start: int, stop: int, label_smoothing: float = 0.0, slice_size: int | None = None
+) -> Tensor:
+    model, column, smoothing = self.model, self.target, label_smoothing or 0.0
+    usual = (
+        isinstance(batch, SparseBatch)
+        and batch.keys() == {"pairs"}
+        and column != 1
+        and self.score_method == getattr(model, f"score_{'hrt'[column]}")
+        and not (slice_size and slice_size < self.num_targets)
+        # A triple that is given twice gets the label 2.
+        and (batch.labels.data == 1).all()
+    )
+    scorer = scorer_of(model, self.mode) if usual else None
+    if scorer is not None and 1 < self.num_targets == scorer.entities[0].max_id == batch.labels.shape[1]:
+        try:
+            link = link_of(scorer, smoothing)
+        except CannotConvert:
+            pass
+        else:
+            pairs, labels = batch["pairs"][start:stop].to(scorer.device), batch.labels[start:stop]
+            return _loss(scorer, column, pairs, labels, link, smoothing) + model.collect_regularization_term()
+    return _their_step(self, batch, start, stop, label_smoothing, slice_size)
+
+
+def _loss(scorer: Scorer, column: int, pairs: Tensor, labels: Any, link: str, smoothing: float) -> Tensor:
+    (size, count), heads, loss = labels.shape, column == 0, scorer.model.loss
+    sides, shapes = scorer.look_up_pairs(column, pairs, None)
+
+    def dense_loss(scores: Tensor) -> Tensor:
+        target = torch.from_numpy(labels.toarray()).to(scorer.device)
+        return loss.process_lcwa_scores(scores, target, label_smoothing=smoothing, num_entities=count)
+
+    if not scorer.fit(sides):
+        return dense_loss(scorer.scores(sides, shapes))
+    rows = [[lookup.rows() for lookup in side] for side in sides]
+    interaction = scorer.formula.for_sweep(heads, count)
+    query = interaction.query(heads, rows[2 - column], rows[1])
+    tables = interaction.shared_candidates(heads, rows[column])
+    ends, members = [
+        torch.from_numpy(x.astype(np.int64)).to(scorer.device) for x in (labels.indptr, labels.indices)
+    ]
+    positives = Sets(torch.stack([ends[:-1], ends[1:]], dim=1), members)
+    if link == "sigmoid":
+        total = query_losses(query, tables, positives, link, 1 - smoothing, smoothing / (count - 1), "sum")
+        return total / (size * count) if loss.reduction == "mean" else total
+    if not isinstance(query, Fused):
+        return dense_loss(query.sweep(tables))
+    # A pair's answers share a label of 1, so their part differs between pairs and is scored apart.
+    queries, answers = query.rows.gather(), ends.diff()
+    owners = torch.repeat_interleave(answers, output_size=len(members))
+
+    def select(ids: Tensor | None) -> Query:
+        return Fused(query.form, Rows(queries, ids), query.weights)
+
+    true = select(owners).paired([Rows(table, members) for table in tables]).squeeze(1)
+    total = query_losses(select(None), tables, positives, link, smoothing / count, smoothing / count, "sum")
+    total = total - (1 - smoothing) * (true / answers[owners]).sum()
+    return total / size if loss.reduction == "mean" else total

@@ -1,0 +1,128 @@
+"""A representation's rows for the kernels, with the side effects that calling it would have."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from pykeen import regularizers
+from pykeen.nn import Embedding
+from pykeen.utils import get_expected_norm, lp_norm, powersum_norm
+from torch import Tensor, nn
+
+from ..nn import Rows
+from ..nn.layers import is_dynamic
+from .inspection import CannotConvert, check_unchanged
+
+
+class Lookup(NamedTuple):
+    """The rows of one representation: ids into its table, or else the ``output`` of calling it."""
+
+    representation: Any
+    ids: Tensor | None
+    output: Tensor | None
+
+    def tensor(self) -> Tensor:
+        return self.representation._plain_forward(self.ids) if self.output is None else self.output
+
+    def rows(self) -> Rows:
+        if self.output is None:
+            table = self.representation._embeddings.weight
+            return Rows(table, None if self.ids is None else self.ids.flatten().to(table.device))
+        count = self.representation.max_id if self.ids is None else self.ids.numel()
+        x = self.output
+        return Rows((torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).reshape(count, -1))
+
+    def fits(self, is_complex: bool) -> bool:
+        """Whether the output is what the representation's shape promised."""
+        if self.output is None:
+            return True
+        batch = (self.representation.max_id,) if self.ids is None else self.ids.shape
+        shape = (*batch, *self.representation.shape)
+        return self.output.shape == shape and self.output.is_complex() == is_complex
+
+
+def why_called(representation: Any, training: bool = False) -> str | None:
+    """Why the kernels cannot read this representation's table themselves, now or in ``training``."""
+    try:
+        check_unchanged("it", representation, Embedding)
+        table, dropout = representation._embeddings, representation.dropout
+        check_unchanged("its table", table, nn.Embedding)
+        if dropout is not None:
+            check_unchanged("its dropout", dropout, nn.Dropout)
+    except CannotConvert as reason:
+        return str(reason)
+    if (
+        table.max_norm is not None
+        or table.padding_idx is not None
+        or table.sparse
+        or table.scale_grad_by_freq
+    ):
+        return f"its table is {table}"
+    if representation.normalizer is not None:
+        return "it has a normalizer"
+    if dropout is not None and (dropout.p > 0 if training else is_dynamic(dropout)):
+        return "it has dropout in training"
+    return None
+
+
+def look_up(sides: Sequence[tuple[Sequence[Any], Tensor | None]]) -> list[list[Lookup]]:
+    """Look up each side's ids in its representations. Regularisers and dropout act in PyKEEN's order."""
+    results = []
+    averaged: dict[Any, list[Tensor | None]] = {}
+    for representations, ids in sides:
+        # The parts of a candidate share their ids, so either all are read in place or none is.
+        if any([why_called(representation) for representation in representations]):
+            results.append([Lookup(each, ids, each(indices=ids)) for each in representations])
+            continue
+        results.append([Lookup(each, ids, None) for each in representations])
+        for lookup in results[-1]:
+            regularizer = lookup.representation.regularizer
+            if regularizer is None or type(regularizer) is regularizers.NoRegularizer:
+                continue
+            if not _averages_rows(regularizer) or not lookup.representation.shape:
+                regularizer.update(lookup.tensor())
+            elif regularizer.training and torch.is_grad_enabled():
+                averaged.setdefault(lookup.representation, []).append(ids)
+    for representation, selections in averaged.items():
+        _regularize(representation, selections)
+    return results
+
+
+def _averages_rows(regularizer: Any) -> bool:
+    return (
+        type(regularizer) in (regularizers.LpRegularizer, regularizers.PowerSumRegularizer)
+        and not {"forward", "update"} & vars(regularizer).keys()
+        and not regularizer.apply_only_once
+        and regularizer.dim == -1
+        and isinstance(regularizer.p, int | float)
+        and 1 <= regularizer.p < math.inf
+    )
+
+
+def _regularize(representation: Any, selections: list[Tensor | None]) -> None:
+    """Add each selection's mean term, with one pass over the table or over the selected rows."""
+    table, regularizer = representation._embeddings.weight, representation.regularizer
+    ids = [None if some is None else some.flatten().to(table.device) for some in selections]
+    given = [some for some in ids if some is not None]
+    sizes = [len(some) for some in given]
+    if len(given) < len(ids) or 2 * sum(sizes) >= len(table):
+        terms = _row_terms(representation, table)
+        parts: Sequence[Tensor] = [terms if some is None else terms.index_select(0, some) for some in ids]
+    else:
+        parts = _row_terms(representation, Rows(table, torch.cat(given)).gather()).split(sizes)
+    regularizer.regularization_term = regularizer.regularization_term + sum(part.mean() for part in parts)
+    regularizer.updated = True
+
+
+def _row_terms(representation: Any, rows: Tensor) -> Tensor:
+    regularizer, (*leading, dim) = representation.regularizer, representation.shape
+    x = rows.view(len(rows), *leading, -1)
+    # The L2 norm of complex numbers is that of their parts, which is far quicker to take.
+    if representation.is_complex and regularizer.p != 2:
+        x = torch.view_as_complex(x.unflatten(-1, (dim, 2)))
+    if type(regularizer) is regularizers.LpRegularizer:
+        terms = lp_norm(x, regularizer.p, -1, normalize=False)
+        return terms / get_expected_norm(p=regularizer.p, d=dim) if regularizer.normalize else terms
+    terms = powersum_norm(x, regularizer.p, -1, normalize=False)
+    return terms / dim if regularizer.normalize else terms

@@ -1,0 +1,169 @@
+"""``ERModel``'s four scoring methods on our kernels. Each is PyKEEN's own wherever they might differ."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from pykeen.models import ERModel
+from pykeen.nn import Embedding
+from torch import Tensor
+
+from ..nn.broadcast import Batch, Shape
+from .formulas import Formula
+from .inspection import EQUIVALENTS, CannotConvert, check_unchanged
+from .lookups import Lookup, look_up
+
+_THEIRS = {name: vars(ERModel)[name] for name in ("score_hrt", "score_h", "score_r", "score_t")}
+#: With 16 bits PyKEEN rounds every step, and its scores tie where ours would not.
+_DTYPES = (torch.float32, torch.float64)
+
+
+class Scorer:
+    """A model as it is right now. Raises ``CannotConvert`` if the kernels cannot score it."""
+
+    def __init__(self, model: Any) -> None:
+        check_unchanged("the model", model, ERModel)
+        self.model = model
+        self.entities = list(model.entity_representations)
+        self.relations = list(model.relation_representations)
+        if not self.entities:
+            raise CannotConvert("it has no entity representation")
+        self.formula = Formula(model)
+        self._check_representations()
+        formats = {(p.dtype, p.device) for p in model.parameters()}
+        if len(formats) != 1:
+            raise CannotConvert(f"its parameters need one dtype and device, got {sorted(map(str, formats))}")
+        ((self.dtype, self.device),) = formats
+        if self.dtype not in _DTYPES or self.device.type not in ("cpu", "cuda"):
+            raise CannotConvert(f"its parameters are {self.dtype} on {self.device}")
+        if torch.is_autocast_enabled(self.device.type):
+            raise CannotConvert("autocast is on")
+
+    def _check_representations(self) -> None:
+        interaction = self.formula.interaction
+        sizes: dict[str, int] = {}
+        for kind, given, shapes in (
+            ("entity", self.entities, interaction.entity_shape),
+            ("relation", self.relations, interaction.relation_shape),
+        ):
+            if len(given) != len(shapes):
+                raise CannotConvert(f"it has {len(given)} {kind} representations, not {len(shapes)}")
+            for i, (representation, letters) in enumerate(zip(given, shapes, strict=True)):
+                shape = representation.shape
+                if len(shape) != len(letters) or any(
+                    [sizes.setdefault(c, size) != size for c, size in zip(letters, shape, strict=True)]
+                ):
+                    raise CannotConvert(f"{kind} representation {i} has shape {shape}, not {letters!r}")
+                if representation.max_id != given[0].max_id:
+                    raise CannotConvert(f"its {kind} representations differ in max_id")
+                if (
+                    isinstance(representation, Embedding)
+                    and representation.is_complex != interaction.is_complex
+                ):
+                    raise CannotConvert(
+                        f"{kind} representation {i} is {'complex' if representation.is_complex else 'real'}"
+                    )
+
+    def look_up(self, h: Tensor | None, r: Tensor | None, t: Tensor | None) -> list[list[Lookup]]:
+        interaction = self.formula.interaction
+        heads = [self.entities[i] for i in interaction.head_indices]
+        tails = [self.entities[i] for i in interaction.tail_indices]
+        return look_up([(heads, h), (self.relations, r), (tails, t)])
+
+    def fit(self, sides: Sequence[Sequence[Lookup]]) -> bool:
+        """Whether the kernels take what the called representations returned."""
+        is_complex = self.formula.interaction.is_complex
+        return all(
+            x.output is None or (x.fits(is_complex) and x.output.dtype.to_real() == self.dtype)
+            for side in sides
+            for x in side
+        )
+
+    def scores(self, sides: list[list[Lookup]], shapes: Sequence[Shape]) -> Tensor:
+        """The scores of heads, relations and tails that are laid out in these batch shapes."""
+        pairs = list(zip(sides, shapes, strict=True))
+        if not self.fit(sides):
+            h, r, t = [_tensors(side, shape) for side, shape in pairs]
+            return self.model.interaction(h=h, r=r, t=t)
+        batches = [[Batch(lookup.rows(), shape) for lookup in side] for side, shape in pairs]
+        scores = self.formula.for_shapes(*shapes).broadcast_scores(*batches).contiguous()
+        return scores + self.formula.size_term * scores.shape[-1] if self.formula.size_term else scores
+
+    def look_up_pairs(
+        self, column: int, pairs: Tensor, candidates: Tensor | None
+    ) -> tuple[list[list[Lookup]], list[Shape]]:
+        """The sides and shapes that score ``candidates`` in this column of triples. None stands for all."""
+        ids: list[Tensor | None] = [pairs[:, :1], pairs[:, 1:2]]
+        shapes: list[Shape] = [(len(pairs), 1)] * 2
+        ids.insert(column, candidates)
+        if candidates is not None:
+            shapes.insert(column, (1, len(candidates)) if candidates.ndim == 1 else tuple(candidates.shape))
+        else:
+            given = self.relations if column == 1 else self.entities
+            shapes.insert(column, (1, given[0].max_id if given else self.model.num_relations))
+        return self.look_up(*ids), shapes
+
+
+def _tensors(side: Sequence[Lookup], shape: Shape) -> Any:
+    """A side as PyKEEN's interactions take it, where shared candidates get a leading dimension."""
+    tensors = [
+        x.tensor().unsqueeze(0) if x.ids is None or x.ids.ndim < len(shape) else x.tensor() for x in side
+    ]
+    return tensors[0] if len(tensors) == 1 else tensors
+
+
+def scorer_of(model: Any, mode: Any = None) -> Scorer | None:
+    if mode is not None or torch.compiler.is_compiling():
+        return None
+    try:
+        return Scorer(model)
+    except CannotConvert:
+        return None
+
+
+def _are_ids(ids: Any, ndims: tuple[int, ...]) -> bool:
+    return isinstance(ids, Tensor) and ids.ndim in ndims and ids.numel() > 0
+
+
+def score_hrt(self: Any, hrt_batch: Tensor, *, mode: Any = None) -> Tensor:
+    scorer = scorer_of(self, mode) if _are_ids(hrt_batch, (2,)) else None
+    if scorer is None:
+        return _THEIRS["score_hrt"](self, hrt_batch, mode=mode)
+    sides = scorer.look_up(hrt_batch[:, 0], hrt_batch[:, 1], hrt_batch[:, 2])
+    return scorer.scores(sides, [(len(hrt_batch),)] * 3).unsqueeze(-1)
+
+
+def _score_pairs(model: Any, column: int, pairs: Tensor, slice_size: Any, mode: Any, ids: Any) -> Tensor:
+    count = model.num_relations if column == 1 else model.num_entities
+    usual = _are_ids(pairs, (2,)) and pairs.shape[1] >= 2 and (ids is None or _are_ids(ids, (1, 2)))
+    # PyKEEN comes back here with each slice, which is also how its regularisers must see them.
+    sliced = slice_size and slice_size < count
+    scorer = scorer_of(model, mode) if usual and not sliced else None
+    if scorer is None:
+        candidates = {("heads", "relations", "tails")[column]: ids}
+        return _THEIRS[f"score_{'hrt'[column]}"](model, pairs, slice_size=slice_size, mode=mode, **candidates)
+    sides, shapes = scorer.look_up_pairs(column, pairs, ids)
+    scores = scorer.scores(sides, shapes)
+    return scores if sides[column] else scores.repeat(1, shapes[column][-1])
+
+
+def score_h(
+    self: Any, rt_batch: Tensor, *, slice_size: int | None = None, mode: Any = None, heads: Any = None
+) -> Tensor:
+    return _score_pairs(self, 0, rt_batch, slice_size, mode, heads)
+
+
+def score_r(
+    self: Any, ht_batch: Tensor, *, slice_size: int | None = None, mode: Any = None, relations: Any = None
+) -> Tensor:
+    return _score_pairs(self, 1, ht_batch, slice_size, mode, relations)
+
+
+def score_t(
+    self: Any, hr_batch: Tensor, *, slice_size: int | None = None, mode: Any = None, tails: Any = None
+) -> Tensor:
+    return _score_pairs(self, 2, hr_batch, slice_size, mode, tails)
+
+
+METHODS: dict[str, Any] = {method.__name__: method for method in (score_hrt, score_h, score_r, score_t)}
+EQUIVALENTS.update(METHODS.values())

@@ -1,0 +1,398 @@
+"""``accelerate``, ``patch`` and ``explain``, with plain PyKEEN as the oracle."""
+
+import contextlib
+import copy
+import functools
+import gc
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import kge_kernels as kk
+from tests.model_cases import DIM, NAMES, arguments_of, perturb
+
+pytest.importorskip("pykeen")
+
+from pykeen import datasets, evaluation, models, predict, training
+from pykeen.datasets.nations import NationsLiteral
+from pykeen.hpo import hpo_pipeline
+from pykeen.nn import modules
+from pykeen.pipeline import pipeline
+
+from kge_kernels.pykeen.patching import REPLACEMENTS
+
+FUSED = [*NAMES, "RGCN", "NodePiece", "CompGCN", "DistMultLiteral", "ComplExLiteral"]
+LEFT = ["AutoSF", "BoxE", "CP", "CrossE", "DistMA", "MuRE", "QuatE", "TorusE", "TransF"]
+VARIANTS = {
+    "likelihood": ("KG2E", {"dist_similarity": "el"}),
+    "clamped": ("SimplE", {"clamp_score": 0.2}),
+    "sigmoid": ("DistMult", {"predict_with_sigmoid": True}),
+    "once": ("ComplEx", {"regularizer": "lp", "regularizer_kwargs": {"apply_only_once": True}}),
+    "cubes": ("ComplEx", {"regularizer": "powersum", "regularizer_kwargs": {"p": 3, "normalize": True}}),
+    "plain-tucker": ("TuckER", {"dropout_1": 0.0}),
+}
+# PyKEEN's R-GCN refuses inverse triples, and these two need them.
+CASES = [
+    (name, inverse)
+    for name in [*FUSED, *LEFT, *VARIANTS]
+    for inverse in (False, True)
+    if (name, inverse) not in [("RGCN", True), ("NodePiece", False), ("CompGCN", False)]
+]
+#: PyKEEN cannot train these in float64.
+SINGLE = ["CompGCN", "ConvE", "RGCN", "ERMLPE", "TuckER", "plain-tucker"]
+#: PyKEEN keeps regularisation terms and labels in float32.
+CLOSE = {"rtol": 1e-6, "atol": 1e-8, "check_dtype": False}
+
+
+@pytest.fixture(autouse=True)
+def _quick_epochs(monkeypatch):
+    """PyKEEN collects garbage after every epoch, which takes longer than the epoch."""
+    monkeypatch.setattr(gc, "collect", lambda *_: 0)
+
+
+@functools.cache
+def nations(inverse=False, literal=False):
+    data = (NationsLiteral if literal else datasets.Nations)(create_inverse_triples=inverse)
+    if literal:
+        data.training.numeric_literals /= abs(data.training.numeric_literals).max(0)
+    return data
+
+
+def make(name, inverse=False, **arguments):
+    name, variant = VARIANTS.get(name, (name, {}))
+    factory = nations(inverse, "Literal" in name).training
+    model = getattr(models, name)(
+        triples_factory=factory, random_seed=0, **arguments_of(name) | variant | arguments
+    )
+    return perturb(model if name in SINGLE else model.double())
+
+
+def custom(interaction="distmult", cls=models.ERModel, **entities):
+    return cls(
+        triples_factory=nations().training,
+        interaction=interaction,
+        entity_representations_kwargs={"shape": DIM, **entities},
+        relation_representations_kwargs={"shape": DIM},
+        random_seed=0,
+    ).double()
+
+
+def some_triples():
+    return nations().testing.mapped_triples[::29]
+
+
+@torch.no_grad()
+def scores(model):
+    hrt, shared = some_triples(), torch.tensor([3, 0, 3])
+    results = [model.predict_hrt(hrt), model.predict(hrt, "tail", slice_size=5)]
+    for ids in (None, shared, (hrt[:, :1] + shared) % 14):
+        results += [model.predict(hrt, target, ids=ids) for target in ("head", "relation", "tail")]
+    return results
+
+
+def step(model, cls, smoothing=0.0, **arguments):
+    """The loss and the gradients of part of a batch, and the random numbers that follow."""
+    torch.manual_seed(0)
+    factory = nations(model.use_inverse_triples).training
+    loop = cls(model=model.train(), triples_factory=factory, **arguments)
+    batch = next(
+        iter(
+            loop._create_training_data_loader(
+                factory, sampler=None, batch_size=9, drop_last=False, shuffle=True
+            )
+        )
+    )
+    loss = loop._process_batch(batch, 1, 8, smoothing)
+    grads = torch.autograd.grad(loss, list(model.get_grad_params()), materialize_grads=True)
+    model.post_parameter_update()
+    return loss, grads, torch.rand(())
+
+
+def steps(model):
+    return [
+        step(model, training.SLCWATrainingLoop, negative_sampler_kwargs={"num_negs_per_pos": 3}),
+        step(model, training.LCWATrainingLoop),
+    ]
+
+
+def evaluate(model, evaluator=None, **arguments):
+    data = nations()
+    evaluator = evaluator or evaluation.RankBasedEvaluator(metrics=["amr", "mrr"], add_defaults=False)
+    arguments = {"additional_filter_triples": [data.training.mapped_triples]} | arguments
+    triples = data.testing.mapped_triples[::7]
+    return evaluator.evaluate(model, triples, batch_size=32, use_tqdm=False, **arguments).to_flat_dict()
+
+
+@contextlib.contextmanager
+def forbidden(cls, name):
+    def fail(*args, **kwargs):
+        raise AssertionError(f"PyKEEN's {cls.__name__}.{name} ran")
+
+    with pytest.MonkeyPatch.context() as patcher:
+        patcher.setattr(cls, name, fail)
+        yield
+
+
+def assert_patch_keeps(model, run):
+    other = copy.deepcopy(model)
+    expected = run(model)
+    with kk.pykeen.patch():
+        assert_close(run(other), expected, equal_nan=True, **CLOSE)
+
+
+def explained(model, capsys):
+    kk.pykeen.explain(model)
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("name", "inverse"), CASES)
+def test_every_model(name, inverse, capsys):
+    plain, model = make(name, inverse), kk.pykeen.accelerate(make(name, inverse))
+    close = {"rtol": 1e-3, "atol": 1e-4} if name in SINGLE else CLOSE
+    assert repr(model) == repr(plain) and list(model.state_dict()) == list(plain.state_dict())
+    assert ("left to PyKEEN" in explained(model, capsys)) == (name in LEFT)
+    expected = scores(plain)
+    with forbidden(type(model.interaction), "forward") if name in NAMES else contextlib.nullcontext():
+        assert_close(scores(model), expected, **close)
+    expected, metrics = steps(plain), evaluate(plain)
+    with kk.pykeen.patch():
+        assert_close(steps(model), expected, **close)
+        with (
+            forbidden(evaluation.Evaluator, "_evaluate_on_device")
+            if name in FUSED
+            else contextlib.nullcontext()
+        ):
+            assert_close(evaluate(model), metrics, **close)
+    assert_close(model.state_dict(), plain.state_dict(), **close)
+
+
+@pytest.mark.parametrize("name", ["ComplEx", "RotatE", "NTN", "TransR", "ConvE", "ERMLP", "UM", "clamped"])
+@pytest.mark.parametrize(
+    ("loss", "reduction", "smoothing", "target"),
+    [
+        ("bcewithlogits", "mean", 0.1, "tail"),
+        ("bcewithlogits", "sum", 0.0, "head"),
+        ("crossentropy", "mean", 0.1, "tail"),
+        ("crossentropy", "sum", 0.0, "head"),
+        ("softplus", "mean", 0.0, "tail"),
+        ("softplus", "mean", 0.1, "tail"),
+        ("crossentropy", "mean", 0.0, "relation"),
+    ],
+)
+def test_lcwa_losses(name, loss, reduction, smoothing, target):
+    model = make(name, loss=loss, loss_kwargs={"reduction": reduction}).double()
+    other = copy.deepcopy(model)
+    expected = step(model, training.LCWATrainingLoop, smoothing, target=target)
+    fused = target != "relation" and (loss, smoothing) != ("softplus", 0.1)
+    guard = (
+        forbidden(training.LCWATrainingLoop, "_process_batch_static") if fused else contextlib.nullcontext()
+    )
+    with kk.pykeen.patch(), guard:
+        # PyKEEN's labels are float32.
+        actual = step(other, training.LCWATrainingLoop, smoothing, target=target)
+    assert_close(actual, expected, rtol=1e-5, atol=1e-6, check_dtype=False)
+
+
+@pytest.mark.parametrize(
+    "entities",
+    [
+        {"dropout": 0.3, "regularizer": "lp"},
+        {"normalizer": "normalize", "regularizer": "powersum"},
+        {"regularizer": "normlimit"},
+        {"regularizer": "lp", "regularizer_kwargs": {"dim": 0}},
+    ],
+)
+def test_representation_settings(entities):
+    assert_patch_keeps(custom(**entities), lambda model: (scores(model), steps(model)))
+
+
+def test_what_overrides_the_formula_is_left_alone(capsys):
+    class Doubled(modules.DistMultInteraction):
+        def forward(self, h, r, t):
+            return 2 * super().forward(h, r, t)
+
+    class Negated(models.ERModel):
+        def score_t(self, *args, **kwargs):
+            return -super().score_t(*args, **kwargs)
+
+    hooked, changed = kk.pykeen.accelerate(custom()), kk.pykeen.accelerate(make("ERMLPE"))
+    scores(changed)
+    hooked.interaction.register_forward_hook(lambda module, inputs, output: -output)
+    changed.interaction.mlp[4] = nn.Tanh()
+    for model, reason in [
+        (custom(Doubled()), "overrides forward"),
+        (custom(cls=Negated), "overrides score_t"),
+        (custom("complex"), "is real"),
+        (make("NTN", non_linearity=nn.Softmax(-1)), "elementwise"),
+        (custom().bfloat16(), "bfloat16"),
+        (hooked, "forward hook"),
+        (changed, "mlp.4 is Tanh"),
+    ]:
+        plain = copy.copy(model)
+        expected = scores(plain), evaluate(plain)
+        with kk.pykeen.patch():
+            assert_close((scores(kk.pykeen.accelerate(model)), evaluate(model)), expected, rtol=0, atol=0)
+        assert reason in explained(model, capsys)
+
+
+@pytest.mark.parametrize(
+    ("cls", "arguments"),
+    [
+        (evaluation.RankBasedEvaluator, {}),
+        (evaluation.RankBasedEvaluator, {"additional_filter_triples": None, "targets": ["tail"]}),
+        (
+            evaluation.RankBasedEvaluator,
+            {"restrict_entities_to": list(range(9)), "pre_filtered_triples": False},
+        ),
+        (evaluation.MacroRankBasedEvaluator, {}),
+    ],
+)
+def test_all_metrics(cls, arguments):
+    assert_patch_keeps(make("TransE"), lambda model: evaluate(model, cls(), **arguments))
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), 0.0])
+def test_diverged_and_tied_scores_rank_as_in_pykeen(value):
+    model = make("TransE")
+    model.entity_representations[0]._embeddings.weight.data[2:5] = value
+    assert_patch_keeps(model, evaluate)
+
+
+def test_copies_and_pickles():
+    model = make("ComplEx")
+    expected = scores(model)
+    assert kk.pykeen.accelerate(kk.pykeen.accelerate(model)) is model
+    saved, clone = pickle.dumps(model), copy.deepcopy(model)
+    assert b"kge_kernels" not in saved
+    assert_close(kk.pykeen.convert(model).score_hrt(some_triples()), expected[0])
+    perturb(model)
+    assert_close(scores(pickle.loads(saved)), expected)
+    with forbidden(modules.ComplExInteraction, "forward"):
+        assert_close(scores(clone), expected)
+        assert not torch.allclose(scores(model)[0], expected[0])
+
+
+def test_leaving_the_context_restores_pykeen():
+    def names():
+        return [vars(owner).get(name) for owner, name, _ in REPLACEMENTS]
+
+    before, model = names(), make("DistMult")
+    with pytest.raises(ZeroDivisionError), kk.pykeen.patch():
+        with kk.pykeen.patch():
+            scores(model)
+        assert names() == [replacement for *_, replacement in REPLACEMENTS]
+        raise ZeroDivisionError
+    assert names() == before
+    with forbidden(modules.DistMultInteraction, "forward"), pytest.raises(AssertionError, match="ran"):
+        scores(model)
+
+
+def test_bad_input(monkeypatch):
+    with pytest.raises(TypeError, match="must be a PyKEEN model, got Linear"):
+        kk.pykeen.accelerate(nn.Linear(1, 1))
+    monkeypatch.setattr("pykeen.version.VERSION", "2.0.0")
+    for call in (
+        kk.pykeen.patch,
+        lambda: kk.pykeen.accelerate(custom()),
+        lambda: kk.pykeen.explain(custom()),
+    ):
+        with pytest.raises(RuntimeError, match=r"2\.0\.0 is installed"):
+            call()
+
+
+def run_pipeline(epochs=2, train=None, **arguments):
+    arguments = (
+        arguments
+        if "interaction" in arguments
+        else {"model": "ComplEx", "model_kwargs": {"embedding_dim": DIM}} | arguments
+    )
+    return pipeline(
+        dataset=nations(),
+        epochs=epochs,
+        random_seed=0,
+        device="cpu",
+        use_tqdm=False,
+        training_kwargs=train,
+        **arguments,
+    )
+
+
+def assert_same_result(actual, expected):
+    assert_close(actual.losses, expected.losses, rtol=1e-4, atol=0)
+    assert actual.get_metric("mrr") == pytest.approx(expected.get_metric("mrr"), abs=2e-3)
+
+
+@pytest.mark.parametrize("loop", ["slcwa", "lcwa"])
+def test_pipeline_with_early_stopping_and_predictions(loop, tmp_path):
+    def run():
+        stopper = {
+            "frequency": 1,
+            "patience": 1,
+            "relative_delta": 0.5,
+            "best_model_path": tmp_path / "best.pt",
+        }
+        result = run_pipeline(5, training_loop=loop, stopper="early", stopper_kwargs=stopper)
+        tails = predict.predict_target(
+            result.model, head="usa", relation="embassy", triples_factory=result.training
+        )
+        best = predict.predict_all(result.model, k=5, batch_size=256)
+        return result, (tails.df["tail_id"].tolist(), tails.df["score"].tolist(), best.result, best.scores)
+
+    expected, predictions = run()
+    with kk.pykeen.patch():
+        actual, own = run()
+        actual.save_to_directory(tmp_path / "saved")
+    assert len(actual.losses) == 2
+    assert_same_result(actual, expected)
+    assert_close(own, predictions, rtol=1e-3, atol=1e-3)
+    assert b"kge_kernels" not in (tmp_path / "saved" / "trained_model.pkl").read_bytes()
+
+
+@pytest.mark.parametrize("patched_first", [False, True])
+def test_checkpoints_resume_on_the_other_side(patched_first, tmp_path):
+    train = {"checkpoint_name": "run.pt", "checkpoint_directory": tmp_path, "checkpoint_frequency": 0}
+    for epochs, patched in ((1, patched_first), (2, not patched_first)):
+        with kk.pykeen.patch() if patched else contextlib.nullcontext():
+            result = run_pipeline(epochs, dict(train))
+    assert_same_result(result, run_pipeline(2))
+
+
+def test_hpo_pipeline():
+    def run():
+        result = hpo_pipeline(
+            dataset=nations(),
+            model="DistMult",
+            model_kwargs={"embedding_dim": DIM, "random_seed": 0},
+            training_kwargs={"num_epochs": 1, "batch_size": 512, "use_tqdm": False},
+            sampler="random",
+            sampler_kwargs={"seed": 0},
+            n_trials=2,
+            device="cpu",
+        )
+        return [(trial.params, trial.value) for trial in result.study.trials]
+
+    expected = run()
+    with kk.pykeen.patch(), forbidden(modules.DistMultInteraction, "forward"):
+        actual = run()
+    assert "negative_sampler.num_negs_per_pos" in actual[0][0]
+    assert actual == [(params, pytest.approx(value, abs=2e-3)) for params, value in expected]
+
+
+@pytest.mark.parametrize("patched", [False, True])
+def test_our_interactions_in_pykeen_s_entry_points(patched):
+    dimensions = {"d": DIM, "k": 2, "kd": 0, "kdd": 0}  # PyKEEN asks for whole shapes too.
+    expected = run_pipeline(1, interaction=modules.NTNInteraction(), dimensions=dimensions)
+    with kk.pykeen.patch() if patched else contextlib.nullcontext():
+        assert_same_result(
+            run_pipeline(1, interaction=kk.nn.NTNInteraction(), dimensions=dimensions), expected
+        )
+        made = [
+            models.make_model(
+                DIM, source.TransEInteraction(p=1), triples_factory=nations().training, random_seed=0
+            )
+            for source in (kk.nn, modules)
+        ]
+        assert_close(scores(made[0]), scores(made[1]))

@@ -1,0 +1,131 @@
+"""``python -m bench.patched`` times PyKEEN's own entry points, without and with ``kk.pykeen.patch()``.
+
+Epochs are scaled up from a few batches on both sides, and PyKEEN's evaluation from a few triples.
+What a run pays only once is measured apart, and is not scaled.
+"""
+
+import argparse
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pykeen.models
+import torch
+from pykeen.evaluation import RankBasedEvaluator
+from pykeen.pipeline import pipeline
+from pykeen.training import LCWATrainingLoop, SLCWATrainingLoop
+from pykeen.training.callbacks import TrainingCallback
+from pykeen.triples import CoreTriplesFactory
+
+import kge_kernels as kk
+from bench import graphs
+from bench.cases import CASES
+
+MODELS = ["NTN", "RotatE", "ComplEx", "DistMult", "TransE"]
+NEGATIVES, WARM_UP = 64, 2
+Clock = Callable[[], float]
+
+
+class _Sampled(Exception):
+    """Ends an epoch early."""
+
+
+class _Batches(TrainingCallback):
+    """Notes when each batch starts, until it has seen enough."""
+
+    def __init__(self, count: int, clock: Clock) -> None:
+        super().__init__()
+        self.count, self.clock = count, clock
+        self.starts: list[float] = []
+
+    def pre_batch(self, **kwargs: Any) -> None:
+        self.starts.append(self.clock())
+        if len(self.starts) > WARM_UP + self.count:
+            raise _Sampled
+
+
+def epoch(model: Any, factory: Any, job: str, options: argparse.Namespace) -> float:
+    arguments = {"model": model, "triples_factory": factory, "automatic_memory_optimization": False}
+    loop: Any
+    if job == "slcwa":
+        loop = SLCWATrainingLoop(negative_sampler_kwargs={"num_negs_per_pos": NEGATIVES}, **arguments)
+        instances = factory.num_triples
+    else:
+        loop = LCWATrainingLoop(**arguments)
+        h, r, _ = factory.mapped_triples.unbind(1)
+        instances = len((h * factory.num_relations + r).unique())
+    batches = _Batches(options.batches, options.clock)
+    with contextlib.suppress(_Sampled):
+        loop.train(
+            factory, batch_size=options.batch_size, callbacks=batches, use_tqdm=False, pin_memory=False
+        )
+    starts = batches.starts[WARM_UP:]
+    return (starts[-1] - starts[0]) / (len(starts) - 1) * instances / options.batch_size
+
+
+def evaluation(model: Any, graph: graphs.Graph, sample: int | None, clock: Clock) -> float:
+    """With ``sample``, only the time from the first batch to the last is scaled to all test triples."""
+    evaluator: Any = RankBasedEvaluator()
+    marks: list[float] = []
+
+    def marked(method: Callable[[], Any]) -> Callable[[], Any]:
+        def call() -> Any:
+            marks.append(clock())
+            return method()
+
+        return call
+
+    evaluator.clear, evaluator.finalize = marked(evaluator.clear), marked(evaluator.finalize)
+    known = [graph.train, graph.valid] + ([graph.test] if sample else [])
+    triples, start = graph.test[:sample], clock()
+    evaluator.evaluate(model, triples, additional_filter_triples=known, use_tqdm=False)
+    return clock() - start + (marks[1] - marks[0]) * (len(graph.test) / len(triples) - 1)
+
+
+def seconds(name: str, job: str, graph: graphs.Graph, patched: bool, options: argparse.Namespace) -> float:
+    with kk.pykeen.patch() if patched else contextlib.nullcontext():
+        if job == "nations":
+            start = options.clock()
+            pipeline(dataset="Nations", model=name, random_seed=0, device="cpu", use_tqdm=False)
+            return options.clock() - start
+        factory = CoreTriplesFactory(graph.train, graph.num_entities, graph.num_relations)
+        arguments = {"embedding_dim": options.dim or CASES[name].dim, **CASES[name].arguments}
+        loss = options.lcwa_loss if job == "lcwa" else None
+        model = getattr(pykeen.models, name)(triples_factory=factory, loss=loss, random_seed=0, **arguments)
+        if job == "evaluation":
+            return evaluation(model, graph, None if patched else options.triples, options.clock)
+        return epoch(model, factory, job, options)
+
+
+def main(argv: list[str] | None = None) -> None:
+    jobs = ["evaluation", "slcwa", "lcwa", "nations"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, help="a folder of splits; default: synthetic, like FB15k-237")
+    parser.add_argument("--models", nargs="+", choices=list(CASES), default=MODELS)
+    parser.add_argument("--jobs", nargs="+", choices=jobs, default=jobs)
+    parser.add_argument("--dim", type=int, help="default: that of the main benchmark")
+    parser.add_argument("--batch-size", type=int, default=256)
+    parser.add_argument("--batches", type=int, default=3, help="training batches to time")
+    parser.add_argument("--triples", type=int, default=32, help="test triples that plain PyKEEN ranks")
+    parser.add_argument("--lcwa-loss", default="bcewithlogits")
+    parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
+    options = parser.parse_args(argv)
+    options.clock = time.thread_time if options.cpu_time else time.perf_counter
+    if options.cpu_time:
+        torch.set_num_threads(1)
+    graph = graphs.read(options.data) if options.data else graphs.synthetic(14541, 237)
+    print("| model | job | PyKEEN, s | patched, s | ratio |\n" + "| --- " * 5 + "|")
+    for name in options.models:
+        for job in options.jobs:
+            if job == "nations":
+                seconds(name, job, graph, False, options)  # Pays for imports and for reading the files.
+            plain, patched = [seconds(name, job, graph, side, options) for side in (False, True)]
+            print(f"| {name} | {job} | {plain:.2f} | {patched:.2f} | {plain / patched:.1f} |", flush=True)
+
+
+if __name__ == "__main__":
+    logging.disable(logging.WARNING)
+    main()

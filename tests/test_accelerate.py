@@ -261,6 +261,18 @@ def test_diverged_and_tied_scores_rank_as_in_pykeen(value):
     assert_patch_keeps(model, evaluate)
 
 
+def test_sparse_batches_give_pykeen_s_labels_after_pickling():
+    def batch(model):
+        torch.manual_seed(0)
+        factory = nations().training
+        loop = training.LCWATrainingLoop(model=model, triples_factory=factory)
+        loader = loop._create_training_data_loader(factory, sampler=None, batch_size=9, shuffle=True)
+        first = copy.copy(pickle.loads(pickle.dumps(next(iter(loader)))))
+        return first["pairs"], first["target"]
+
+    assert_patch_keeps(make("DistMult"), batch)
+
+
 def test_copies_and_pickles():
     model = make("ComplEx")
     expected = scores(model)

@@ -32,7 +32,8 @@ def is_accelerated(model: Any) -> bool:
 
 
 def _plain_state(model: Any) -> dict[str, Any]:
-    return {name: x for name, x in type(model).__getstate__(model).items() if not _is_bound(model, name)}
+    cls: Any = type(model)
+    return {name: x for name, x in cls.__getstate__(model).items() if not _is_bound(model, name)}
 
 
 def _deepcopy(model: Any, memo: dict[int, Any]) -> Any:
@@ -46,4 +47,4 @@ def _deepcopy(model: Any, memo: dict[int, Any]) -> Any:
     return clone
 
 
-_OVERRIDES = METHODS | {"__getstate__": _plain_state, "__deepcopy__": _deepcopy}
+_OVERRIDES: dict[str, Any] = METHODS | {"__getstate__": _plain_state, "__deepcopy__": _deepcopy}

@@ -1,6 +1,7 @@
 """``python -m bench.patched`` times PyKEEN's own entry points, without and with ``kk.pykeen.patch()``.
 
 Epochs are scaled up from a few batches on both sides, and PyKEEN's evaluation from a few triples.
+Where a whole batch would take PyKEEN gigabytes, it gets a part, whose forward and backward are scaled.
 What a run pays only once is measured apart, and is not scaled.
 """
 
@@ -34,12 +35,16 @@ class _Sampled(Exception):
 
 
 class _Batches(TrainingCallback):
-    """Notes when each batch starts, until it has seen enough."""
+    """Notes when each batch starts and when its gradients are ready, until it has seen enough."""
 
     def __init__(self, count: int, clock: Clock) -> None:
         super().__init__()
         self.count, self.clock = count, clock
         self.starts: list[float] = []
+        self.steps: list[float] = []
+
+    def pre_step(self, **kwargs: Any) -> None:
+        self.steps.append(self.clock())
 
     def pre_batch(self, **kwargs: Any) -> None:
         self.starts.append(self.clock())
@@ -47,7 +52,7 @@ class _Batches(TrainingCallback):
             raise _Sampled
 
 
-def epoch(model: Any, factory: Any, job: str, options: argparse.Namespace) -> float:
+def epoch(model: Any, factory: Any, job: str, size: int, options: argparse.Namespace) -> float:
     arguments = {"model": model, "triples_factory": factory, "automatic_memory_optimization": False}
     loop: Any
     if job == "slcwa":
@@ -59,11 +64,11 @@ def epoch(model: Any, factory: Any, job: str, options: argparse.Namespace) -> fl
         instances = len((h * factory.num_relations + r).unique())
     batches = _Batches(options.batches, options.clock)
     with contextlib.suppress(_Sampled):
-        loop.train(
-            factory, batch_size=options.batch_size, callbacks=batches, use_tqdm=False, pin_memory=False
-        )
+        loop.train(factory, batch_size=size, callbacks=batches, use_tqdm=False, pin_memory=False)
     starts = batches.starts[WARM_UP:]
-    return (starts[-1] - starts[0]) / (len(starts) - 1) * instances / options.batch_size
+    passes = sum(batches.steps[WARM_UP:]) - sum(starts[: len(batches.steps) - WARM_UP])
+    total = starts[-1] - starts[0] + passes * (options.batch_size / size - 1)
+    return total / (len(starts) - 1) * instances / options.batch_size
 
 
 def evaluation(model: Any, graph: graphs.Graph, sample: int | None, clock: Clock) -> float:
@@ -97,7 +102,9 @@ def seconds(name: str, job: str, graph: graphs.Graph, patched: bool, options: ar
         model = getattr(pykeen.models, name)(triples_factory=factory, loss=loss, random_seed=0, **arguments)
         if job == "evaluation":
             return evaluation(model, graph, None if patched else options.triples, options.clock)
-        return epoch(model, factory, job, options)
+        large = CASES[name].form != "dot" if job == "lcwa" else CASES[name].has_matrices
+        size = min(options.part, options.batch_size) if large and not patched else options.batch_size
+        return epoch(model, factory, job, size, options)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -109,6 +116,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--dim", type=int, help="default: that of the main benchmark")
     parser.add_argument("--batch-size", type=int, default=256)
     parser.add_argument("--batches", type=int, default=3, help="training batches to time")
+    parser.add_argument("--part", type=int, default=16, help="of a batch that is too large for PyKEEN")
     parser.add_argument("--triples", type=int, default=32, help="test triples that plain PyKEEN ranks")
     parser.add_argument("--lcwa-loss", default="bcewithlogits")
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")

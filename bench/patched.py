@@ -102,7 +102,8 @@ def seconds(name: str, job: str, graph: graphs.Graph, patched: bool, options: ar
         model = getattr(pykeen.models, name)(triples_factory=factory, loss=loss, random_seed=0, **arguments)
         if job == "evaluation":
             return evaluation(model, graph, None if patched else options.triples, options.clock)
-        large = CASES[name].form != "dot" if job == "lcwa" else CASES[name].has_matrices
+        # PyKEEN scores all entities with a matrix product for ComplEx, but not for DistMult.
+        large = name != "ComplEx" if job == "lcwa" else CASES[name].has_matrices
         size = min(options.part, options.batch_size) if large and not patched else options.batch_size
         return epoch(model, factory, job, size, options)
 

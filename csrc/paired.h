@@ -31,10 +31,11 @@ struct PairWalker {
       }
       done(b, later);
     }
+    scorer.release();
   }
 
   Fold fold;
-  const PairScorer scorer;
+  PairScorer scorer;
   const Ids ids;
   const int64_t per_query;
   Buffer buffer;

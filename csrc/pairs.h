@@ -13,18 +13,20 @@ class PairScorer {
         form(make_form(args.form, query_width, candidates.width)),
         rows_(buffer_.zeros(2, candidates.width)) {}
 
-  KGE_INLINE T score(const T* query, int64_t id) const {
-    return form->score(query, candidates.view(id, rows_[0]));
+  KGE_INLINE T score(const T* query, int64_t id) { return form->score(query, hold(id)); }
+
+  // Adds to dq and, by the time of `release`, to the gradient of the candidate's tables.
+  KGE_INLINE void backward(const T* query, int64_t id, T g, T* dq) {
+    const T* e = hold(id);
+    form->backward(query, e, g, dq, candidates.grad_in_place ? candidates.grad()[id] : rows_[1]);
   }
 
-  // Adds to dq, and to the gradient of the candidate's tables.
-  KGE_INLINE void backward(const T* query, int64_t id, T g, T* dq) const {
-    T* de = candidates.grad_in_place ? candidates.grad()[id] : rows_[1];
-    form->backward(query, candidates.view(id, rows_[0]), g, dq, de);
-    if (candidates.want_grad && !candidates.grad_in_place) {
-      candidates.add_to_grad(id, de);
-      zero_row(de, candidates.width);
+  void release() {
+    if (held_ >= 0 && candidates.want_grad && !candidates.grad_in_place) {
+      candidates.add_to_grad(held_, rows_[1]);
+      zero_row(rows_[1], candidates.width);
     }
+    held_ = -1;
   }
 
   KGE_INLINE void prefetch(int64_t id) const {
@@ -36,6 +38,17 @@ class PairScorer {
   const std::unique_ptr<Form> form;
 
  private:
+  // A candidate that has to be joined or converted stays, with its gradient, while the same id repeats.
+  KGE_INLINE const T* hold(int64_t id) {
+    if (candidates.in_place) return candidates.values()[id];
+    if (id != held_) {
+      release();
+      candidates.read(rows_[0], held_ = id);
+    }
+    return rows_[0];
+  }
+
+  int64_t held_ = -1;
   Buffer buffer_;
   const Matrix rows_;
 };

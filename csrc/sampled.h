@@ -120,8 +120,9 @@ class Sampled {
       const Range part = share(queries.size(), chunk, chunks);
       const int64_t first = queries.begin + part.begin, *ids = ids_.data + first * count_;
       const int64_t all = part.size() * count_;
-      // A counting sort into runs of a few rows. Ids outside `own` come last, and all take the same place.
-      int shift = 2;
+      // A counting sort into runs of a few rows, or of one if rows are copied. Ids outside `own` come last,
+      // and all take the same place.
+      int shift = Candidates(args_.candidates).in_place ? 2 : 0;
       while (own.size() >> shift > all) ++shift;
       const uint64_t others = (own.size() >> shift) + 1, size = own.size();
       const auto run_of = [&](int64_t id) KGE_LAMBDA {
@@ -159,7 +160,7 @@ class Sampled {
   }
 
   void score_sorted(Range own) const {
-    const PairScorer scorer(args_, queries_.width);
+    PairScorer scorer(args_, queries_.width);
     const Matrix queries = matrix(queries_);
     in_order_of_ids(
         own, {0, args_.candidates[0].table.rows},
@@ -183,7 +184,7 @@ class Sampled {
   }
 
   void backward_sorted(int worker, Matrix dq) const {
-    const PairScorer scorer(args_, queries_.width);
+    PairScorer scorer(args_, queries_.width);
     const Matrix queries = matrix(queries_);
     const Range own = ids_of(worker);
     // Zeroing a gradient's rows just before their first use saves a pass over it.
@@ -204,6 +205,7 @@ class Sampled {
           if (id >= zeroed) zero_to(std::min(own.end, id + 8));
           scorer.backward(queries[b], id, g, dq[b]);
         });
+    scorer.release();
     zero_to(own.end);
   }
 

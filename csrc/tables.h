@@ -163,12 +163,6 @@ class Candidates {
     }
   }
 
-  KGE_INLINE const T* view(int64_t row, T* scratch) const {
-    if (in_place) return values()[row];
-    read(scratch, row);
-    return scratch;
-  }
-
   void add_to_grad(int64_t row, const T* from) const {
     for (const Operand& part : parts) {
       if (part.grad.data) add_row(matrix(part.grad)[row], from, part.grad.width);

@@ -1,5 +1,6 @@
-"""What importing the package loads, and how the instruction set is chosen."""
+"""The extension in its process: what an import loads, the instruction set, and the heap."""
 
+import ctypes
 import os
 import runpy
 import subprocess
@@ -7,7 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+from kge_kernels import ops
 from kge_kernels.ops import cpu
 
 SCORE_AND_REPORT = """
@@ -59,3 +62,24 @@ def test_a_missing_extension_says_how_to_build_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "kge_kernels._C", None)
     with pytest.raises(ImportError, match=r"extension is missing.*pip install"):
         runpy.run_path(cpu.__file__, run_name=cpu.__name__)
+
+
+@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc's heap statistics")
+def test_calls_leak_no_memory():
+    """Even a few bytes a call keep the allocator from reusing the tensors that were freed around them."""
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = type("Heap", (ctypes.Structure,), {"_fields_": [("sizes", ctypes.c_size_t * 10)]})
+    table, ids = torch.randn(4, 6, requires_grad=True), torch.arange(4)
+    spans, form = torch.stack([ids, ids + 1], 1), ops.Form("distance", "norm", 2.0)
+
+    def bytes_in_use_after(calls):
+        for _ in range(calls):
+            queries = ops.fold([table], [ids], "row")
+            scores = ops.paired([table], [table], None, [ids], ids, "row", *form)
+            (
+                scores.sum() + ops.sweep_loss_sum(queries, [table], None, *form, spans, ids, "softmax", 1, 0)
+            ).backward()
+        return mallinfo2().sizes[7]
+
+    before = bytes_in_use_after(100)
+    assert bytes_in_use_after(1000) - before < 16 * 1000

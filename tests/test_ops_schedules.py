@@ -97,3 +97,14 @@ def test_loss_with_its_gradients_is_a_proper_op(device):
         torch.autograd.grad(ops.sweep_loss_sum(*args), leaves, create_graph=True)
     with pytest.raises(ValueError, match="slots"):
         OPS.sweep_loss_gradients(*args, [0, -1])[0].backward()
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("variant", ["norm", "power"])
+@pytest.mark.parametrize("name", ["hyperplane_distance", "dynamic_distance"])
+def test_projected_pairs_of_equal_widths(device, two_threads, name, variant):
+    """Some projections are clamped and some are not, and the same candidate comes several times in a row."""
+    form = ops.Form(name, variant, 2.0)
+    queries, *rest = scored(form, device, Size(45, 68, 37), split="halves")
+    ids = skewed_ids(68, (45, 50), device)
+    check("paired", [[queries], *rest[:2], [None], ids, "row", *form])

@@ -116,6 +116,40 @@ class ProjectedEuclidean final : public Projected<kDynamic, L2> {
  public:
   using Base::Base;
 
+  T score(const T* q, const T* e) override {
+    if (k_ != d_) return Base::score(q, e);
+    const Image image = project(q + k_, e);
+    return norm_score<Vec>(
+        norm_, k_, [&](auto at) KGE_LAMBDA { return at.load(q) - image.scale * image.unclamped(at); })[0];
+  }
+
+  // With x = q - c p and w the pair's weight, dq = w x and dp = -w c (x - c^2 <x, p> p), the second term only
+  // where the clamp acts.
+  void backward(const T* q, const T* e, T g, T* dq, T* de) override {
+    if (k_ != d_) return Base::backward(q, e, g, dq, de);
+    const int64_t d = d_;
+    const T* v = q + d;
+    const Image image = project(v, e);
+    Vec xx{}, xv{}, xp{}, pv{};
+    along(d, [&](auto at) KGE_LAMBDA {
+      const Vec p = image.unclamped(at), x = at.load(q) - image.scale * p;
+      xx = fma(x, x, xx);
+      xv = fma(x, at.load(v), xv);
+      if constexpr (kDynamic) xp = fma(x, p, xp), pv = fma(p, at.load(v), pv);
+    });
+    const Vec w = norm_.weight(splat(g), norm_.finish(lane_sum(xx))), on_x = -w * image.scale;
+    const Vec on_p = kDynamic && image.clamps ? -on_x * image.scale * image.scale * lane_sum(xp) : Vec{};
+    const Vec da = lane_sum(fma(on_x, xv, on_p * pv));
+    along(d, [&](auto at) KGE_LAMBDA {
+      const Vec p = image.unclamped(at), x = at.load(q) - image.scale * p;
+      const Vec dp = kDynamic ? fma(on_p, p, on_x * x) : on_x * x, own = at.load(e);
+      at.store(dq, fma(w, x, at.load(dq)));
+      at.add(dq + d, fma(image.amount, dp, kDynamic ? Vec{} : -da * own));
+      at.add(de, fma(da, kDynamic ? at.load(e + d) : -at.load(v), dp));
+      if constexpr (kDynamic) at.store(de + d, fma(da, own, at.load(de + d)));
+    });
+  }
+
   void prepare(const Block& block) override {
     Base::prepare(block);
     squares_ = candidate_dots(block, shared_, 0, square_buffer_);
@@ -173,6 +207,28 @@ class ProjectedEuclidean final : public Projected<kDynamic, L2> {
   }
 
  private:
+  // One candidate's projection, rounded as the fold's steps round it, so that a distance of zero is exact.
+  struct Image {
+    const T *v, *e;
+    Vec amount, scale = splat(1);
+    bool clamps = false;
+
+    template <class At>
+    KGE_INLINE Vec unclamped(At at) const {
+      return kDynamic ? amount * at.load(v) + at.load(e) : fma(amount, at.load(v), at.load(e));
+    }
+  };
+  KGE_INLINE Image project(const T* v, const T* e) const {
+    Image image{v, e, kDynamic ? dot(e, e + d_, d_) : -dot(e, v, d_)};
+    if constexpr (kDynamic) {
+      const T length =
+          -norm_score<Vec>(L2{{}, false}, d_, [&](auto at) KGE_LAMBDA { return image.unclamped(at); })[0];
+      image.clamps = !(length < 1);
+      image.scale = splat(1 / std::max<T>(length, 1));
+    }
+    return image;
+  }
+
   struct Products {
     Vec qq, qv, vv;
   };

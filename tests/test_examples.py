@@ -55,3 +55,10 @@ def test_importing_the_package_imports_neither_pykeen_nor_triton():
         "import sys, kge_kernels as kk; kk.pykeen.convert; assert not {'pykeen', 'triton'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[1])
+
+
+def test_readme_example_runs(capsys):
+    readme = (Path(__file__).parents[1] / "README.md").read_text()
+    (example,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
+    exec(example, {})
+    assert 0 < float(capsys.readouterr().out.splitlines()[0]) <= 1

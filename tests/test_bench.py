@@ -71,7 +71,9 @@ def test_labels_are_plain_strings(tmp_path):
     assert (graph.num_entities, graph.num_relations, len(graph.triples)) == (4, 1, 6)
 
 
-def test_the_commands_run(tmp_path):
+def test_the_commands_run(tmp_path, monkeypatch):
+    # With this, pytest-benchmark takes the command for a parallel worker and times nothing.
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
     saved, page = tmp_path / "tiny.json", tmp_path / "page.md"
     options = (
         "--models distmult --entities 50 --relations 4 --dim 8 --batch 20 --budget 0.002 --expert sharing"

@@ -94,9 +94,9 @@ class Driver:
             # kernel ranks equal neighbours from one row of scores.
             entities, relations = entity_and_relation(target, pairs)
             order = (relations * self.model.num_entities + entities).argsort(stable=True)
-        for start in range(0, len(pairs), CHUNK):
-            numbers = order[start : start + CHUNK]
-            self._reduce(target, pairs[numbers], tables, self._reduction(numbers, step, most or CHUNK))
+        for start in range(0, len(pairs), self.chunk):
+            numbers = order[start : start + self.chunk]
+            self._reduce(target, pairs[numbers], tables, self._reduction(numbers, step, most or self.chunk))
 
     def _reduce(self, target: Target, pairs: Tensor, tables: Sequence[Tensor], reduction: Reduction) -> None:
         if target == "relation":

@@ -53,12 +53,24 @@ def triples(count=7, device="cpu"):
 def all_scores(model, hrt):
     """Triples, the three sweeps, and shared and per-query candidates."""
     hr, rt, ht = hrt[:, :2], hrt[:, 1:], hrt[:, ::2]
-    shared = torch.tensor([3, 0, 3], device=hrt.device)
+    shared = torch.arange(3, device=hrt.device) % 2 * 3
     own = (hrt[:, :1] + shared) % RELATIONS
     return [model.score_hrt(hrt)] + [
         score(pairs, ids)
         for score, pairs in ((model.score_t, hr), (model.score_h, rt), (model.score_r, ht))
         for ids in (None, shared, own)
+    ]
+
+
+def scores_and_losses(model, hrt, known):
+    """All scores, the penalty, and both losses on both sides, as a mean and for each query."""
+    return [
+        *all_scores(model, hrt),
+        model.penalty(hrt),
+        kk.losses.cross_entropy(model, hrt, label_smoothing=0.1),
+        kk.losses.cross_entropy(model, hrt, "head", reduction="none"),
+        kk.losses.binary_cross_entropy(model, hrt[:, :2], known, reduction="none"),
+        kk.losses.binary_cross_entropy(model, hrt[:, 1:], known, "head", label_smoothing=0.1),
     ]
 
 

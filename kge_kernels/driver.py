@@ -32,6 +32,11 @@ Step = Callable[[tuple[Any, ...], Tensor], Tensor]
 
 
 def check_model(model: Model) -> None:
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        raise TypeError(
+            "model must not be a DistributedDataParallel, which averages the gradients of its forward only: "
+            "wrap a module whose forward computes the loss, and rank with the model itself"
+        )
     # Not isinstance, which would turn away the wrapper that torch.compile returns.
     if not hasattr(model, "shared_candidates"):
         raise TypeError(

@@ -43,7 +43,7 @@ def topk(
     Pairs are (h, r) for tails, (r, t) for heads and (h, t) for relations. Answers in ``known`` are left out,
     and so are ids outside ``(K,)`` ``candidates``. Where fewer than k remain, the rest are -inf and -1.
     """
-    parts, k = layout(target), _checked_k(k)
+    parts, k = layout(target), checked_k(k)
     pairs = checked_batch(model, "pairs", pairs, parts.pair_kinds)
     candidates = checked_subset(model, "candidates", candidates, parts.kind)
     known = None if known is None else as_known(known, model)
@@ -81,7 +81,7 @@ def topk_triples(
     fewer than k remain, the rest are -inf and -1.
     """
     check_model(model)
-    k, entities = _checked_k(k), model.num_entities
+    k, entities = checked_k(k), model.num_entities
     relations = checked_subset(model, "relations", relations, "r")
     relations = torch.arange(model.num_relations) if relations is None else relations
     known = None if known is None else as_known(known, model)
@@ -95,7 +95,7 @@ def topk_triples(
         return best.result()
 
 
-def _checked_k(k: int) -> int:
+def checked_k(k: int) -> int:
     if isinstance(k, bool) or not hasattr(k, "__index__"):
         raise TypeError(f"k must be an integer, got {k!r}")
     if k < 0:

@@ -92,12 +92,22 @@ def evaluate(
     Given ``known``, neither its triples nor the other evaluated ones compete. Without it, all do.
     """
     triples = checked_batch(model, "triples", triples, "ere")
+    check_evaluated(triples)
     candidates = checked_subset(model, "candidates", candidates, "e")
     known = None if known is None else as_known(known, model)
     filter_own = known is not None and not known.surely_holds(triples)
     with driving(model, "Evaluating", 2 * len(triples), progress) as driver:
         heads = _rank(driver, triples, "head", known, candidates, filter_own)
         tails = _rank(driver, triples, "tail", known, candidates, filter_own)
+    return evaluation(heads, tails)
+
+
+def check_evaluated(triples: Tensor) -> None:
+    if not len(triples):
+        raise ValueError(f"triples must hold a triple to average over, got shape {tuple(triples.shape)}")
+
+
+def evaluation(heads: Ranks, tails: Ranks) -> Evaluation:
     ranks = torch.stack([heads.realistic, tails.realistic]).cpu()
     return Evaluation(ranks.flatten(), head=Metrics(ranks[0]), tail=Metrics(ranks[1]))
 

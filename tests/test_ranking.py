@@ -1,6 +1,5 @@
 """``rank`` and ``evaluate`` against brute force and against PyKEEN's evaluator."""
 
-import math
 
 import pytest
 import torch
@@ -123,7 +122,8 @@ def test_empty_inputs(setting):
         for candidates in (None, nothing):
             assert kk.rank(model, triples[:0], target, triples, candidates=candidates).realistic.shape == (0,)
         assert kk.rank(model, triples, target, triples, candidates=nothing).realistic.tolist() == [1] * 4
-    assert math.isnan(kk.evaluate(model, triples[:0], triples).mrr)
+    with pytest.raises(ValueError, match=r"triples must.*\(0, 3\)"):
+        kk.evaluate(model, triples[:0], triples)
 
 
 @pytest.mark.parametrize("inverse", [False, True])

@@ -1,6 +1,6 @@
 """Fused kernels to train, rank and serve knowledge-graph embeddings in PyTorch."""
 
-from . import init, losses, models, nn, ops, pykeen
+from . import distributed, init, losses, models, nn, ops, pykeen
 from .known import KnownTriples
 from .prediction import TopK, TopTriples, topk, topk_triples
 from .ranking import Evaluation, Metrics, Ranks, evaluate, rank
@@ -12,6 +12,7 @@ __all__ = [
     "Ranks",
     "TopK",
     "TopTriples",
+    "distributed",
     "evaluate",
     "init",
     "losses",

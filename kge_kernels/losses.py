@@ -32,7 +32,8 @@ def cross_entropy(
     For tails it equals ``torch.nn.functional.cross_entropy(model.score_t(triples[:, :2]), triples[:, 2])``
     with the same ``label_smoothing`` and ``reduction``.
     """
-    _check(model, target, label_smoothing, reduction)
+    check_model(model)
+    check_options(target, label_smoothing, reduction)
     columns("triples", triples, 3)
     pairs, answers = layout(target).split(triples)
     assert_range("triples", "entity", answers, model.num_entities)
@@ -58,7 +59,8 @@ def binary_cross_entropy(
     ``(B, 2)`` pairs are (h, r) for tails and (r, t) for heads. Smoothing by s turns a label y into
     ``(1 - s) y + s / N``. "mean" and "sum" go over all ``B x N`` terms; "none" gives each pair's mean.
     """
-    _check(model, target, label_smoothing, reduction)
+    check_model(model)
+    check_options(target, label_smoothing, reduction)
     columns("pairs", pairs, 2)
     known = as_known(known, model)
     if known.device != pairs.device:
@@ -73,10 +75,13 @@ def binary_cross_entropy(
     return sums if reduction == "sum" else sums / model.num_entities
 
 
-def _check(model: Model, target: Side, label_smoothing: float, reduction: Reduction) -> None:
-    check_model(model)
+def check_side(target: Side) -> None:
     if target not in ("head", "tail"):
         raise ValueError(f"target must be 'head' or 'tail', got {target!r}")
+
+
+def check_options(target: Side, label_smoothing: float, reduction: Reduction) -> None:
+    check_side(target)
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be between 0 and 1, got {label_smoothing}")
     if reduction not in ("mean", "sum", "none"):
@@ -120,7 +125,10 @@ def query_losses(
     if reduction != "none" and isinstance(query, Fused) and positives.spans.shape[0]:
         total = ops.sweep_loss_sum(*query.arguments(tables), *positives, link, on, off)
         return total if reduction == "sum" else total / positives.spans.shape[0]
-    (losses,) = query.reduce(tables, reduce)
+    return reduced(query.reduce(tables, reduce)[0], reduction)
+
+
+def reduced(losses: Tensor, reduction: Reduction) -> Tensor:
     if reduction == "none":
         return losses
     return losses.mean() if reduction == "mean" else losses.sum()

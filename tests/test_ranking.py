@@ -1,6 +1,5 @@
 """``rank`` and ``evaluate`` against brute force and against PyKEEN's evaluator."""
 
-
 import pytest
 import torch
 

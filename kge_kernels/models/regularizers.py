@@ -74,7 +74,10 @@ class VectorRegularizer(Regularizer, ABC):
         terms = []
         for name in self.on or batch:
             if name not in batch:
-                terms.append(self.measure(_widened(torch.atleast_1d(model.get_parameter(name)))).mean())
+                # Not get_parameter, which refuses the tensors that functional_call puts in place.
+                owner, _, attribute = name.rpartition(".")
+                weight = getattr(model.get_submodule(owner), attribute)
+                terms.append(self.measure(_widened(torch.atleast_1d(weight))).mean())
             elif name in model.entity_table_names:
                 terms.append(_entity_total(self._row_values(model, name, batch[name].gather())))
             else:

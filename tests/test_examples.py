@@ -45,7 +45,9 @@ def test_api_examples_run(tmp_path, monkeypatch):
 def test_api_page_has_every_public_name():
     names = [f"kk.{name}" for name in kk.__all__]
     names += [
-        f"kk.{part}.{name}" for part in ("init", "losses", "pykeen") for name in getattr(kk, part).__all__
+        f"kk.{part}.{name}"
+        for part in ("distributed", "init", "losses", "pykeen")
+        for name in getattr(kk, part).__all__
     ]
     assert [name for name in names if name not in API] == []
 

@@ -10,10 +10,7 @@ from kge_kernels.nn import Rows, chunks
 from tests.cases import BY_NAME, CASES, HEADS, LAYOUTS, MAIN, TRIPLES, each, representations, tables
 from tests.test_interaction_training import without_dropout
 
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def assert_compiles(case, interaction, layouts, backend="aot_eager", dynamic=None):

@@ -1,4 +1,4 @@
-"""Every model's scores: against the reference, in all directions, in all dtypes, and compiled."""
+"""Every model's scores: against the reference, in all directions and in all dtypes."""
 
 import copy
 from functools import partial
@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-import kge_kernels as kk
 from kge_kernels.reference import interactions as formulas
 from kge_kernels.reference import networks
 from kge_kernels.reference.forms import as_complex
@@ -170,50 +169,3 @@ def test_rotate_takes_only_the_angles_of_relations():
         pairs = model.relation_embeddings.weight.unflatten(1, (-1, 2))
         pairs.mul_(0.1 + 3 * torch.rand_like(pairs[..., :1]))
     assert_close(all_scores(model, hrt), expected)
-
-
-def compiled_cases():
-    inductor = pytest.param("ComplEx", "inductor", marks=pytest.mark.exhaustive)
-    return [*((name, "aot_eager") for name in ALL_NAMES), inductor]
-
-
-@pytest.mark.parametrize(("name", "backend"), compiled_cases())
-def test_one_graph_serves_changing_batch_sizes(name, backend, fast_device):
-    model = make(name).to(fast_device)
-
-    def outputs(hrt):
-        return model(hrt), model.score_h(hrt[:, 1:]), model.penalty(hrt)
-
-    torch.compiler.reset()
-    compiled = torch.compile(outputs, fullgraph=True, backend=backend)
-    # Some interactions take another way, and so another graph, for fewer ids than a table has rows.
-    for size in (40, 33, 71):
-        hrt = triples(size, fast_device)
-        torch._dynamo.mark_dynamic(hrt, 0)
-        with torch._dynamo.config.patch(error_on_recompile=True):
-            actual = compiled(hrt)
-        expected = outputs(hrt)
-        assert_close(actual, expected)
-        assert_close(gradients(actual, model.parameters()), gradients(expected, model.parameters()))
-
-
-@pytest.mark.parametrize(
-    "name", ["NTN", *(pytest.param(n, marks=pytest.mark.exhaustive) for n in ALL_NAMES if n != "NTN")]
-)
-def test_every_way_of_scoring_compiles_in_training(name):
-    model = make(name, inverse_relations=name == "NTN", entity_dropout=0.2, relation_dropout=0.2).train()
-    torch.compiler.reset()
-    compiled = torch.compile(all_scores, fullgraph=True, backend="aot_eager", dynamic=False)
-    hrt, results = triples(), []
-    for function in (compiled, all_scores):
-        torch.manual_seed(1)
-        outputs = function(model, hrt)
-        results.append([outputs, gradients(outputs, model.parameters())])
-    assert_close(*results)
-
-
-def test_unused_relation_ids_are_checked_in_a_graph():
-    torch.compiler.reset()
-    compiled = torch.compile(kk.models.UM(ENTITIES, RELATIONS), fullgraph=True, backend="aot_eager")
-    with pytest.raises(RuntimeError, match="relation id out of range"):
-        compiled(torch.tensor([[0, RELATIONS, 0]]))

@@ -10,6 +10,7 @@ from torch.nn import Dropout, Linear, Sequential, Tanh
 
 from .. import nn
 from ..nn import Rows
+from ..nn.distinct import fewer_rows, is_undecided
 from ..nn.layers import run_layers
 from ..nn.rows import widen
 from .embedding import EntityRelationEmbeddingModel, Options, Tables
@@ -53,11 +54,15 @@ class MultimodalModel(EncoderModel, EntityRelationEmbeddingModel):
     def encode_rows(self, ids: Sequence[Tensor | None]) -> list[Rows]:
         given = [some for some in ids if some is not None]
         sizes = [some.numel() for some in given]
-        if len(given) < len(ids) or (sum(sizes) >= self.num_entities and not self.sparse):
+        many = sum(sizes) > self.num_entities
+        if len(given) < len(ids) or (not is_undecided(many) and many and not self.sparse):
             return super().encode_rows(ids)
         wanted = torch.cat([some.flatten() for some in given])
         places = torch.arange(wanted.shape[0], device=wanted.device)
-        if sum(sizes) >= self.num_entities:
+        if is_undecided(many):
+            used, places = fewer_rows(self.literals, wanted)
+            wanted = used.row_ids()
+        elif many:
             wanted, places = wanted.unique(return_inverse=True)
         ((embeddings,),) = EntityRelationEmbeddingModel.lookup(self, self.entity_table_names, [wanted])
         vectors = self.combine(embeddings.gather(), Rows(self.literals, wanted).gather())

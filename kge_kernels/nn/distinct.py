@@ -23,7 +23,27 @@ def distinct(rows: Rows) -> tuple[Rows, Tensor | None]:
     if ids.is_cpu and has_values(ids) and 1 < ids.numel() < 8 * table.shape[0]:
         used, inverse = torch.unique(ids, return_inverse=True)
         return Rows(table, used), inverse
+    if is_undecided(ids.numel() > table.shape[0]):
+        return fewer_rows(table, ids)
     return (Rows(table), ids) if ids.numel() > table.shape[0] else (rows, None)
+
+
+def is_undecided(condition: bool) -> bool:
+    """Whether it depends on a size that may change, so that a branch would take a second graph."""
+    if not torch.compiler.is_compiling():
+        return False
+    from torch.fx.experimental.symbolic_shapes import statically_known_false, statically_known_true
+
+    return not statically_known_true(condition) and not statically_known_false(condition)
+
+
+def fewer_rows(table: Tensor, ids: Tensor) -> tuple[Rows, Tensor]:
+    """The selected rows or the whole table, whichever are fewer, chosen by arithmetic on ids."""
+    places = torch.arange(ids.numel(), device=ids.device)
+    first = torch.arange(torch.sym_min(ids.numel(), table.shape[0]), device=ids.device)
+    whole = places.new_full((), ids.numel()) > table.shape[0]
+    used = torch.where(whole, first, ids.flatten()[first])
+    return Rows(table, used), torch.where(whole, ids, places.view(ids.shape))
 
 
 def merge_copies(rows: Rows) -> Rows:

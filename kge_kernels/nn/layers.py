@@ -1,6 +1,8 @@
 """Torch's layers inside interactions: running them, and folding them where they are fixed functions."""
 
+import copy
 from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +10,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
 from .rows import Rows, linear, widen
+
+Module = TypeVar("Module", bound=nn.Module)
 
 
 def check_sizes(**sizes: int | None) -> None:
@@ -29,6 +33,18 @@ def is_dynamic(layer: nn.Module | None) -> bool:
     return isinstance(layer, _DropoutNd) and layer.training and layer.p > 0
 
 
+def with_weights(module: Module, replace: Callable[[Tensor], Tensor]) -> Module:
+    """A shallow copy, since swapping the tensors of a shared module would not be safe across threads."""
+    clone = copy.copy(module)
+    for kind in ("_parameters", "_buffers"):
+        clone.__dict__[kind] = {
+            key: replace(x) if x is not None and x.is_floating_point() else x
+            for key, x in getattr(module, kind).items()
+        }
+    clone._modules = {key: child and with_weights(child, replace) for key, child in module._modules.items()}
+    return clone
+
+
 def call_widened(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Apply a layer to float32 values even where its weights have 16 bits."""
     if not isinstance(layer, nn.Module):
@@ -40,6 +56,8 @@ def call_widened(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     if isinstance(layer, _BatchNorm) and layer.training:
         # It must update its own statistics, not copies.
         return layer(x.to(next(iter(narrow.values())).dtype)).to(x.dtype)
+    if not torch.compiler.is_compiling():
+        return with_weights(layer, lambda value: value.to(x.dtype))(x)
     return torch.func.functional_call(layer, {name: value.to(x.dtype) for name, value in narrow.items()}, x)
 
 

@@ -1,9 +1,8 @@
 """A named op for each interaction's score, such as ``torch.ops.kge_kernels.ntn``, made of shared ops."""
 
-import copy
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +11,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ..ops.library import LIBRARY
 from .broadcast import Batch, broadcast_shapes
 from .interaction import Interaction
+from .layers import with_weights
 from .rows import Rows
-
-Module = TypeVar("Module", bound=nn.Module)
 
 
 def define_score_op(
@@ -60,7 +58,8 @@ def define_score_op(
                 raise ValueError(f"{name} cannot take weights of the shapes {shapes}: {error}") from None
             if (expected := tuple(tuple(x.shape) for x in op_weights(interaction))) != shapes:
                 raise ValueError(f"weights of {name} must have the shapes {expected}, got {shapes}")
-            interaction = _with_weights(interaction, iter(tensors))
+            given_weights = iter(tensors)
+            interaction = with_weights(interaction, lambda _: next(given_weights))
         else:
             interaction = prototype(*settings)
         scores = interaction.broadcast_scores(*sides)
@@ -74,18 +73,6 @@ def define_score_op(
 def op_weights(interaction: nn.Module) -> list[Tensor]:
     """The ``weights`` of an interaction's op: the floating-point entries of its state_dict, in order."""
     return [x for x in interaction.state_dict(keep_vars=True).values() if x.is_floating_point()]
-
-
-def _with_weights(module: Module, weights: Iterator[Tensor]) -> Module:
-    """A shallow copy, since swapping the tensors of a shared module would not be safe across threads."""
-    clone = copy.copy(module)
-    for kind in ("_parameters", "_buffers"):
-        clone.__dict__[kind] = {
-            key: next(weights) if x is not None and x.is_floating_point() else x
-            for key, x in getattr(module, kind).items()
-        }
-    clone._modules = {key: child and _with_weights(child, weights) for key, child in module._modules.items()}
-    return clone
 
 
 def _batch(table: Tensor, ids: Tensor | None) -> Batch:

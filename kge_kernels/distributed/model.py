@@ -108,7 +108,7 @@ def shard(
 
     # Shards of different sizes would leave the processes' generators out of step.
     with torch.random.fork_rng([]):
-        local = type(model)(**cut(model.config) | {"num_entities": size})
+        local = type(model)(**cut(model.config | {"num_entities": size}))
     local.load_state_dict({key: x.clone() for key, x in cut(model.state_dict()).items()}, assign=True)
     for ours, theirs in zip(local.parameters(), model.parameters(), strict=True):
         ours.requires_grad_(theirs.requires_grad)

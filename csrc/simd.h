@@ -148,6 +148,18 @@ KGE_INLINE Vec inverse_root(Vec v) {
 
 KGE_INLINE Vec abs(Vec v) { return (Vec)((Mask)v & std::numeric_limits<Int>::max()); }
 
+// The nearest integer; ties go to the even one.
+KGE_INLINE Vec round(Vec v) {
+#if defined(__AVX512F__)
+  return KGE_X86(roundscale)(v, _MM_FROUND_NO_EXC);
+#elif defined(__AVX2__)
+  return KGE_X86(round)(v, _MM_FROUND_NO_EXC);
+#else
+  const Vec whole = v < 0 ? splat(-1 / kEpsilon) : splat(1 / kEpsilon);
+  return abs(v) < 1 / kEpsilon ? (v + whole) - whole : v;
+#endif
+}
+
 // v, negated where x is negative.
 KGE_INLINE Vec with_sign_of(Vec x, Vec v) {
   return (Vec)((Mask)v ^ ((Mask)x & std::numeric_limits<Int>::min()));

@@ -49,24 +49,24 @@ template <class X, bool kScaled, class Norm>
 using Distance = Elementwise<DistanceTerm<X, kScaled, Norm>>;
 
 // The largest element's gradient is shared among its ties, which takes a whole pair to count.
-template <class X, bool kScaled>
-class LargestDistance final : public Distance<X, kScaled, Largest> {
-  using Term = DistanceTerm<X, kScaled, Largest>;
+template <class Term>
+class LargestDistance final : public Elementwise<Term> {
+  using X = typename Term::X;
   using Query = typename Term::Query;
   using Candidate = typename Term::Candidate;
 
  public:
-  explicit LargestDistance(int64_t reals) : Elementwise<Term>({}, reals) {}
+  using Elementwise<Term>::Elementwise;
 
   void backward(const T* q, const T* e, T g, T* dq, T* de) override {
     const auto query = [&](auto at, const T* row) KGE_LAMBDA { return this->template parts<Query>(at, row); };
     norm_backward<X>(
         Largest{}, this->reals_, splat(g),
-        [&](auto at) KGE_LAMBDA { return Term::difference(query(at, q), {at.load(e)}); },
+        [&](auto at) KGE_LAMBDA { return this->term_.difference(query(at, q), {at.load(e)}); },
         [&](auto at, X dx) KGE_LAMBDA {
           Query query_grad = query(at, dq);
           Candidate candidate_grad{at.load(de)};
-          Term::spread(query(at, q), {at.load(e)}, dx, query_grad, candidate_grad);
+          this->term_.spread(query(at, q), {at.load(e)}, dx, query_grad, candidate_grad);
           this->put(at, dq, query_grad);
           this->put(at, de, candidate_grad);
         });

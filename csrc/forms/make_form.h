@@ -21,7 +21,7 @@ Form* new_distance(Norm norm, int64_t reals) {
   } else if constexpr (std::is_same_v<Norm, L1> && !kScaled && kReals<X> == 1) {
     return new Manhattan(reals);
   } else if constexpr (Norm::kSharesTies) {
-    return new LargestDistance<X, kScaled>(reals);
+    return new LargestDistance<DistanceTerm<X, kScaled, Norm>>({norm}, reals);
   } else {
     return new Distance<X, kScaled, Norm>({norm}, reals);
   }

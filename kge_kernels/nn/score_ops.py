@@ -47,7 +47,8 @@ def define_score_op(
     def score(*given: Any) -> Tensor:
         # The dispatcher drops trailing arguments that equal their defaults.
         args = [*given, *defaults[len(given) :]]
-        remaining, ids, settings = iter(args), args[len(tables) : len(tables) + 3], args[len(tables) + 3 :]
+        remaining, ids = iter(args), args[len(tables) : len(tables) + 3]
+        settings = [tuple(x) if isinstance(x, list) else x for x in args[len(tables) + 3 :]]
         sides = [[_batch(next(remaining), x) for _ in side] for side, x in zip(names, ids, strict=True)]
         if weights:
             tensors = next(remaining)

@@ -5,18 +5,14 @@ import torch
 from torch import Tensor, nn
 
 from ..ops import Form
-from . import chunks
 from .broadcast import Batch, Shape, select
-from .distinct import distinct, has_values, merge_copies
+from .core_tensor import core_matrices, core_product
 from .initializers import Initializer, make_initializer
 from .layers import check_sizes, is_dynamic, run_layers, scale_and_shift
 from .network import NetworkInteraction
 from .query import Fused, Query
-from .rows import Expression, Rows, concat, linear, relation_matmul, split_rows, vector
+from .rows import Expression, Rows, concat, linear, relation_matmul, vector
 from .score_ops import define_score_op
-
-#: Gathered relations that turn out to be few get their matrices at once, up to this many chunks of them.
-_CHUNKS_OF_MATRICES = 8
 
 
 class TuckERInteraction(NetworkInteraction):
@@ -69,23 +65,26 @@ class TuckERInteraction(NetworkInteraction):
         heads = run_layers([self.head_batch_norm, self.head_dropout], h.rows.gather(), dtype)
         x = select(Batch(Rows(heads), h.shape), shape)
         if is_dynamic(self.relation_dropout):
-            matrices = self.relation_dropout(self._matrices(select(r, r.shape)))
+            matrices = self.relation_dropout(core_matrices(self.core_tensor, select(r, r.shape)))
             x = relation_matmul(x, select(Batch(Rows(matrices), r.shape), shape))
         else:
-            x = self._multiply(x, select(r, shape))
+            x = core_product(self.core_tensor, x, select(r, shape))
         return run_layers([self.head_relation_batch_norm, self.head_relation_dropout], x.table, dtype)
 
     def fixed_network(self, h: Rows, r: Rows) -> Expression:
         self._check(h, r)
         if self.head_batch_norm is None:
-            return self._multiply(h, r)
+            return core_product(self.core_tensor, h, r)
         (scale, shift), (outer_scale, outer_shift) = self._norms()
-        return self._multiply(Rows((h * scale + shift).evaluate()), r) * outer_scale + outer_shift
+        return (
+            core_product(self.core_tensor, Rows((h * scale + shift).evaluate()), r) * outer_scale
+            + outer_shift
+        )
 
     def fixed_head_query(self, r: Rows, t: Sequence[Rows]) -> Query:
         self._check(t[0], r)
         (scale, shift), (outer_scale, outer_shift) = self._norms()
-        x = self._multiply(Rows((t[0] * outer_scale).evaluate()), r, transpose=True)
+        x = core_product(self.core_tensor, Rows((t[0] * outer_scale).evaluate()), r, transpose=True)
         bias = linear(x, shift.table) + linear(t[0], outer_shift.table)
         return Fused(Form("dot", query_bias=True), concat(x * scale, bias))
 
@@ -99,26 +98,6 @@ class TuckERInteraction(NetworkInteraction):
     def _norms(self) -> list[list[Rows]]:
         core, norms = self.core_tensor, (self.head_batch_norm, self.head_relation_batch_norm)
         return [[vector(x) for x in scale_and_shift(norm, core, core.shape[0])] for norm in norms]
-
-    def _matrices(self, r: Rows) -> Tensor:
-        return relation_matmul(r, vector(self.core_tensor), slices=self.core_tensor.shape[0]).table
-
-    def _multiply(self, x: Rows, r: Rows, transpose: bool = False) -> Rows:
-        """Each row times its relation's matrix, which is made once for each distinct relation."""
-        size = x.width * x.width
-        if r.ids is None and r.table.is_cpu and has_values(r.table):
-            merged = merge_copies(r)
-            r = merged if len(chunks.slices(merged.table.shape[0], size)) <= _CHUNKS_OF_MATRICES else r
-        if r.ids is not None:
-            used, ids = distinct(r)
-            return relation_matmul(x, Rows(self._matrices(used), ids), transpose=transpose)
-        pieces = chunks.slices(r.size, size)
-        xs, rs = split_rows(x, pieces), split_rows(r, pieces)
-
-        def multiply(i: int) -> Tensor:
-            return relation_matmul(xs[i], Rows(self._matrices(rs[i])), transpose=transpose).table
-
-        return Rows(chunks.join(chunks.recomputed(multiply, list(range(len(pieces))))))
 
 
 define_score_op(

@@ -1,0 +1,32 @@
+"""Products with a core tensor ``Z_ijk``, which makes a matrix of each relation ``r_j``."""
+
+from torch import Tensor
+
+from . import chunks
+from .distinct import distinct, has_values, merge_copies
+from .rows import Rows, relation_matmul, split_rows, vector
+
+#: Gathered relations that turn out to be few get their matrices at once, up to this many chunks of them.
+_CHUNKS_OF_MATRICES = 8
+
+
+def core_matrices(core: Tensor, r: Rows) -> Tensor:
+    return relation_matmul(r, vector(core), slices=core.shape[0]).table
+
+
+def core_product(core: Tensor, x: Rows, r: Rows, transpose: bool = False) -> Rows:
+    """Each row times its relation's matrix, which is made once for each distinct relation."""
+    size = core.shape[0] * core.shape[2]
+    if r.ids is None and r.table.is_cpu and has_values(r.table):
+        merged = merge_copies(r)
+        r = merged if len(chunks.slices(merged.table.shape[0], size)) <= _CHUNKS_OF_MATRICES else r
+    if r.ids is not None:
+        used, ids = distinct(r)
+        return relation_matmul(x, Rows(core_matrices(core, used), ids), transpose=transpose)
+    pieces = chunks.slices(r.size, size)
+    xs, rs = split_rows(x, pieces), split_rows(r, pieces)
+
+    def multiply(i: int) -> Tensor:
+        return relation_matmul(xs[i], Rows(core_matrices(core, rs[i])), transpose=transpose).table
+
+    return Rows(chunks.join(chunks.recomputed(multiply, list(range(len(pieces))))))

@@ -73,6 +73,36 @@ struct Multiply {
   static KGE_INLINE Two<X> backward(X a, X b, X g) { return {g * conj(b), g * conj(a)}; }
 };
 
+// Hamilton's product. A quaternion is two complex numbers, x + y j, which load into lanes kApart apart:
+//   (x + y j) (u + v j) = (x u - y conj(v)) + (x v + y conj(u)) j
+struct QuaternionMultiply {
+  static constexpr int kApart = std::min(2, kLanes / 2);
+  // x in both lanes.
+  struct First {
+    static constexpr int from(int j) { return j & ~kApart; }
+  };
+  // Of two vectors, the first one's y and then the second one's.
+  struct Seconds {
+    static constexpr int from(int j) { return (j | kApart) + (j & kApart ? kLanes : 0); }
+  };
+  // The first one's x and the second one's y.
+  struct Blend {
+    static constexpr int from(int j) { return j + (j & kApart ? kLanes : 0); }
+  };
+  template <class Pick>
+  static KGE_INLINE Complex pick(Complex a, Complex b) {
+    return {shuffle<Pick>(a.re, b.re), shuffle<Pick>(a.im, b.im)};
+  }
+  static KGE_INLINE Complex conjugate(Complex a) { return pick<Blend>(conj(a), -a); }
+
+  static KGE_INLINE Complex forward(Complex a, Complex b) {
+    return fma(pick<Seconds>(-a, a), conj(pick<Partner<kApart>>(b, b)), pick<First>(a, a) * b);
+  }
+  static KGE_INLINE Two<Complex> backward(Complex a, Complex b, Complex g) {
+    return {forward(g, conjugate(b)), forward(conjugate(a), g)};
+  }
+};
+
 struct Conjugate {
   static KGE_INLINE Complex forward(Complex a) { return conj(a); }
   static KGE_INLINE Complex backward(Complex, Complex g) { return conj(g); }
@@ -190,6 +220,7 @@ constexpr Step kSteps[] = {
     step<Binary<Vec, Subtract>>("subtract", 2),
     step<Binary<Vec, Multiply<Vec>>>("multiply", 2),
     step<Binary<Complex, Multiply<Complex>>>("complex_multiply", 2),
+    step<Binary<Complex, QuaternionMultiply>>("quaternion_multiply", 2),
     step<Unary<Complex, Conjugate>>("conjugate", 1),
     step<Unary<Complex, Unit>>("unit", 1),
     step<Unary<Vec, Precision>>("precision", 1),

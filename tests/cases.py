@@ -18,7 +18,7 @@ from kge_kernels.reference import networks
 from tests.accuracy import assert_accurate
 
 #: None is a multiple of a vector's lanes. ConvE makes a 4 x 5 image of d.
-SIZES = {"d": 20, "e": 13, "k": 3}
+SIZES = {"d": 20, "e": 13, "f": 7, "k": 3, "s": 1}
 D = SIZES["d"]
 
 
@@ -39,25 +39,30 @@ class Case:
     def op(self):
         return getattr(torch.ops.kge_kernels, self.name.split("-")[0]).default
 
+    def arguments_in(self, package):
+        """The arguments, with a base that must be an instance made from this package's classes."""
+        base = self.arguments.get("base")
+        return self.arguments | ({"base": base(package)} if callable(base) else {})
+
     def make(self, dtype=torch.float64, device="cpu"):
         """The interaction in eval mode, with no weight or statistic left at a value that hides mistakes."""
-        interaction = self.cls(**self.arguments)
-        for key, x in interaction.state_dict().items():
+        interaction = self.cls(**self.arguments_in(kk_nn))
+        for key, x in weights_of(interaction).items():
             if key.endswith("running_var"):
-                x.uniform_(0.5, 2)
-            elif x.is_floating_point():
-                x.normal_(std=2 / math.sqrt(max(4, math.prod(x.shape[1:]))))
+                x.data.uniform_(0.5, 2)
+            else:
+                x.data.normal_(std=2 / math.sqrt(max(4, math.prod(x.shape[1:]))))
         return interaction.to(device, dtype).eval()
 
     def make_pykeen(self, ours):
         modules = pytest.importorskip("pykeen.nn.modules")
-        theirs = getattr(modules, self.cls.__name__)(**self.arguments).double()
+        theirs = getattr(modules, self.cls.__name__)(**self.arguments_in(modules)).double()
         theirs.load_state_dict(ours.state_dict())
         return theirs.train(ours.training)
 
     def draw(self, interaction, batch_shapes, dtype=torch.float64, device="cpu", sizes=SIZES):
         """Random h, r and t as lists of real leaves. Complex numbers are a last dimension of 2."""
-        sides = []
+        sides, sizes = [], SIZES | sizes | dict(interaction.fixed_sizes)
         shapes = (interaction.head_shape, interaction.relation_shape, interaction.tail_shape)
         for batch, parts in zip(batch_shapes, shapes, strict=True):
             side = []
@@ -75,8 +80,7 @@ class Case:
         sides = [[x.detach().to("cpu", dtype).requires_grad_() for x in side] for side in sides]
         state = {
             key: x.detach().to("cpu", dtype, copy=True).requires_grad_(x.requires_grad)
-            for key, x in interaction.state_dict(keep_vars=True).items()
-            if x.is_floating_point()
+            for key, x in weights_of(interaction).items()
         }
         scores = self.reference(*representations(interaction, sides), *[state] * bool(state), **settings)
         return scores, [x for side in sides for x in side], state
@@ -106,6 +110,12 @@ class Case:
             assert_accurate(x, exact[name], plain[name], name)
 
 
+def weights_of(interaction):
+    """The state_dict, without counters and QuatE's constant."""
+    state = interaction.state_dict(keep_vars=True)
+    return {key: x for key, x in state.items() if x.is_floating_point() and not key.endswith("table")}
+
+
 def representations(interaction, sides):
     """h, r and t as an interaction takes them."""
     if interaction.is_complex:
@@ -117,7 +127,7 @@ def representations(interaction, sides):
 
 def tables(interaction, sides):
     """Leaves with one batch dimension as the flat tables of the named op, and then its weights."""
-    weights = kk_nn.op_weights(interaction)
+    weights = kk_nn.op_weights(interaction) if weights_of(interaction) else []
     return [x.unsqueeze(-1).flatten(1) for side in sides for x in side] + [weights] * bool(weights)
 
 
@@ -146,6 +156,28 @@ def unit_rotate(h, r, t):
     return formulas.rotate(h, r / r.abs(), t)
 
 
+def autosf(name, coefficients, op=True):
+    scalars = {"coefficients": [x for block in coefficients for x in block]} if op else None
+    reference = partial(formulas.autosf, coefficients=coefficients)
+    return Case(name, kk_nn.AutoSFInteraction, reference, {"coefficients": coefficients}, scalars)
+
+
+def affine(name, base, reference):
+    arguments = {"base": base, "initial_bias": 0.5, "initial_scale": 2.0}
+    reference = partial(networks.monotonic_affine, base=reference)
+    return Case(name, kk_nn.MonotonicAffineTransformationInteraction, reference, arguments, None)
+
+
+def average(name, base, reference, **arguments):
+    def around(h, r, t, *state):
+        state = [{key.removeprefix("base."): x for key, x in weights.items()} for weights in state]
+        return formulas.direction_average(h, r, t, *state, base=reference)
+
+    return Case(
+        name, kk_nn.DirectionAverageInteraction, around, {"base": base, "base_kwargs": arguments}, None
+    )
+
+
 #: One row for each interaction.
 MAIN = [
     Case("ntn", kk_nn.NTNInteraction, formulas.ntn),
@@ -170,6 +202,30 @@ MAIN = [
     Case("convkb", kk_nn.ConvKBInteraction, networks.convkb, {"embedding_dim": D, "num_filters": 5}),
     conve("conve", (1, 4, 5)),
     Case("tucker", kk_nn.TuckERInteraction, networks.tucker, {"embedding_dim": D}),
+    autosf("autosf", ((0, 0, 0, 1), (1, 1, 1, -1), (2, 2, 2, 1), (3, 3, 3, 1), (0, 2, 3, -1), (2, 1, 0, 1))),
+    norm("boxe", kk_nn.BoxEInteraction, formulas.boxe),
+    Case("cp", kk_nn.CPInteraction, formulas.cp),
+    Case("crosse", kk_nn.CrossEInteraction, networks.crosse, {"embedding_dim": D}),
+    Case("distma", kk_nn.DistMAInteraction, formulas.distma),
+    norm("lineare", kk_nn.LineaREInteraction, formulas.lineare, p=1),
+    Case(
+        "multilinear_tucker",
+        kk_nn.MultiLinearTuckerInteraction,
+        networks.multilinear_tucker,
+        {"head_dim": D, "relation_dim": SIZES["e"], "tail_dim": SIZES["f"]},
+    ),
+    norm("mure", kk_nn.MuREInteraction, formulas.mure, p=2, power_norm=True),
+    Case("quate", kk_nn.QuatEInteraction, formulas.quate),
+    norm("toruse", kk_nn.TorusEInteraction, formulas.toruse),
+    Case("transf", kk_nn.TransFInteraction, formulas.transf),
+    Case(
+        "transformer",
+        kk_nn.TransformerInteraction,
+        partial(networks.transformer, num_heads=4),
+        {"input_dim": D, "num_layers": 1, "num_heads": 4, "dim_feedforward": 11},
+        {"num_heads": 4},
+    ),
+    norm("triplere", kk_nn.TripleREInteraction, formulas.triplere, u=0.5),
 ]
 
 #: Other arguments, and the variants that models use.
@@ -245,6 +301,18 @@ VARIANTS = [
         networks.tucker,
         {"embedding_dim": D, "relation_dim": SIZES["e"], "apply_batch_normalization": False},
     ),
+    autosf("autosf-two", ((0, 0, 1, -1), (1, 1, 0, 1), (0, 2, 0, 1)), op=False),
+    norm("boxe-plain", kk_nn.BoxEInteraction, formulas.boxe, tanh_map=False, p=1),
+    Case(
+        "crosse-unfused",
+        kk_nn.CrossEInteraction,
+        partial(networks.crosse, activation=functional.elu),
+        {"embedding_dim": D, "combination_activation": "elu"},
+        None,
+    ),
+    affine("mure-affine", lambda package: package.MuREInteraction(p=1), partial(formulas.mure, p=1)),
+    average("transe-average", "TransE", partial(formulas.transe, p=2), p=2),
+    average("ermlpe-average", "ERMLPE", networks.ermlpe, embedding_dim=D, hidden_dim=11),
 ]
 
 CASES = MAIN + VARIANTS

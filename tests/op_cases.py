@@ -22,14 +22,28 @@ DISTANCES = [
     "hyperplane_distance",
     "dynamic_distance",
 ]
+#: Distances that have kinks away from zero.
+PIECEWISE = ["torus_distance", "box_distance", "tanh_box_distance"]
 NORMS = [(variant, p) for p in (1.0, 2.0, 3.0, 0.5) for variant in ("norm", "power")] + [("norm", math.inf)]
 
 DOT, GIVEN, FILTERS = Form("dot"), Form("given"), Form("filters")
 L1, L2 = Form("distance", "norm", 1.0), Form("distance", "norm", 2.0)
 SLICES, HIDDEN = Form("slices", "tanh"), Form("hidden", "relu")
 KL, LIKELIHOOD = Form("gaussian", "kl", -0.5), Form("gaussian", "likelihood", -0.25)
+TORUS, BOX = Form("torus_distance", "norm", 2.0), Form("tanh_box_distance", "norm", 2.0)
 #: Every form, with the variants that models use most.
-FORMS = [DOT, L1, *(Form(name, "norm", 2.0) for name in DISTANCES), SLICES, HIDDEN, KL, LIKELIHOOD, FILTERS]
+FORMS = [
+    DOT,
+    L1,
+    *(Form(name, "norm", 2.0) for name in DISTANCES),
+    SLICES,
+    HIDDEN,
+    KL,
+    LIKELIHOOD,
+    FILTERS,
+    TORUS,
+    BOX,
+]
 
 SWEEPS = ["sweep", "sweep_rank", "sweep_topk", "sweep_loss"]
 OP_NAMES = ["fold", "paired", "relation_matmul", "relation_outer", *SWEEPS]
@@ -110,6 +124,7 @@ def every_form(*prefix, seed):
     biases = list(itertools.product([False, True], repeat=2))
     families = [
         (DISTANCES, NORMS),
+        (PIECEWISE, [("norm", 1.0), ("power", 2.0), ("norm", 3.0), ("norm", math.inf)]),
         (["slices", "hidden"], [(name, 0.2 * (name == "leaky_relu")) for name in ACTIVATIONS]),
         ([DOT, KL, LIKELIHOOD, FILTERS], [()]),
     ]
@@ -129,6 +144,9 @@ def _rows(form, size):
     if form.name == "gaussian":
         variances = torch.rand(b, 2 * d) + 0.1, torch.rand(n, d) + 0.1
         return (torch.cat([torch.randn(len(v), d), v], 1) for v in variances)
+    if form.name.endswith("box_distance"):
+        low = torch.rand(b, d) - 0.8
+        return torch.cat([torch.randn(b, d) / 2, low, low + torch.rand(b, d)], 1), torch.randn(n, d) / 2
     if form.name == "slices":
         return torch.randn(b, 3 * (d + 2)), torch.randn(n, d) / d**0.5
     if form.name == "hyperplane_distance":

@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import kge_kernels as kk
-from tests.model_cases import DIM, NAMES, arguments_of, perturb
+from tests.model_cases import DIM, arguments_of, perturb
 
 pytest.importorskip("pykeen")
 
@@ -24,20 +24,44 @@ from pykeen.pipeline import pipeline
 
 from kge_kernels.pykeen.patching import REPLACEMENTS
 
-FUSED = [*NAMES, "RGCN", "NodePiece", "CompGCN", "DistMultLiteral", "ComplExLiteral"]
-LEFT = ["AutoSF", "BoxE", "CP", "CrossE", "DistMA", "MuRE", "QuatE", "TorusE", "TransF"]
+
+class AveragedPairs(modules.DirectionAverageInteraction):
+    """PyKEEN's own class declares one vector for an entity, and takes two."""
+
+    entity_shape = relation_shape = ("d", "d")
+
+
+#: Makers of the interactions that no model class has.
+INTERACTIONS = {
+    "LineaRE": lambda: modules.LineaREInteraction(p=2),
+    "MultiLinearTucker": lambda: modules.MultiLinearTuckerInteraction(DIM),
+    "Transformer": lambda: modules.TransformerInteraction(DIM, num_heads=2, dim_feedforward=7),
+    "TripleRE": modules.TripleREInteraction,
+    "affine": lambda: modules.MonotonicAffineTransformationInteraction(
+        modules.MuREInteraction(p=1), 1, True, 2
+    ),
+    "affine-rotate": lambda: modules.MonotonicAffineTransformationInteraction(modules.RotatEInteraction()),
+    "average": lambda: AveragedPairs("ERMLP", {"embedding_dim": DIM}),
+    "average-rotate": lambda: AveragedPairs("RotatE"),
+    "clamped-transe": lambda: modules.ClampedInteraction("TransE", {"p": 1}, (-7.0, None)),
+}
+#: These need other data or another model, and have tests of their own.
+SPECIAL = ["CooccurrenceFilteredModel", "FixedModel", "InductiveNodePiece", "InductiveNodePieceGNN"]
+# PyKEEN cannot construct its DistMultLiteralGated.
+MODELS = sorted({cls.__name__ for cls in models.model_resolver} - {*SPECIAL, "DistMultLiteralGated"})
 VARIANTS = {
     "likelihood": ("KG2E", {"dist_similarity": "el"}),
     "clamped": ("SimplE", {"clamp_score": 0.2}),
     "sigmoid": ("DistMult", {"predict_with_sigmoid": True}),
     "once": ("ComplEx", {"regularizer": "lp", "regularizer_kwargs": {"apply_only_once": True}}),
     "cubes": ("ComplEx", {"regularizer": "powersum", "regularizer_kwargs": {"p": 3, "normalize": True}}),
+    "plain-boxe": ("BoxE", {"tanh_map": False, "p": 1}),
     "plain-tucker": ("TuckER", {"dropout_1": 0.0}),
 }
 # PyKEEN's R-GCN refuses inverse triples, and these two need them.
 CASES = [
     (name, inverse)
-    for name in [*FUSED, *LEFT, *VARIANTS]
+    for name in [*MODELS, *INTERACTIONS, *VARIANTS]
     for inverse in (False, True)
     if (name, inverse) not in [("RGCN", True), ("NodePiece", False), ("CompGCN", False)]
 ]
@@ -64,9 +88,19 @@ def nations(inverse=False, literal=False):
 def make(name, inverse=False, **arguments):
     name, variant = VARIANTS.get(name, (name, {}))
     factory = nations(inverse, "Literal" in name).training
-    model = getattr(models, name)(
-        triples_factory=factory, random_seed=0, **arguments_of(name) | variant | arguments
-    )
+    if name in INTERACTIONS:
+        torch.manual_seed(0)
+        interaction, dtype = INTERACTIONS[name](), torch.cfloat if "rotate" in name else torch.float
+        for kind in ("entity", "relation"):
+            shapes = getattr(interaction, f"{kind}_shape")
+            arguments[f"{kind}_representations"] = [None] * len(shapes)
+            arguments[f"{kind}_representations_kwargs"] = [
+                {"shape": (DIM,) * len(x), "dtype": dtype} for x in shapes
+            ]
+        model = models.ERModel(triples_factory=factory, random_seed=0, interaction=interaction, **arguments)
+    else:
+        arguments = arguments_of(name) | variant | arguments
+        model = getattr(models, name)(triples_factory=factory, random_seed=0, **arguments)
     return perturb(model if name in SINGLE else model.double())
 
 
@@ -153,23 +187,27 @@ def test_every_model(name, inverse, capsys):
     plain, model = make(name, inverse), kk.pykeen.accelerate(make(name, inverse))
     close = {"rtol": 1e-3, "atol": 1e-4} if name in SINGLE else CLOSE
     assert repr(model) == repr(plain) and list(model.state_dict()) == list(plain.state_dict())
-    assert ("left to PyKEEN" in explained(model, capsys)) == (name in LEFT)
+    assert "left to PyKEEN" not in explained(model, capsys)
     expected = scores(plain)
-    with forbidden(type(model.interaction), "forward") if name in NAMES else contextlib.nullcontext():
+    owner = next(cls for cls in type(model.interaction).__mro__ if "forward" in vars(cls))
+    with forbidden(owner, "forward"):
         assert_close(scores(model), expected, **close)
     expected, metrics = steps(plain), evaluate(plain)
     with kk.pykeen.patch():
         assert_close(steps(model), expected, **close)
         with (
             forbidden(evaluation.Evaluator, "_evaluate_on_device")
-            if name in FUSED
+            if name != "sigmoid"
             else contextlib.nullcontext()
         ):
             assert_close(evaluate(model), metrics, **close)
     assert_close(model.state_dict(), plain.state_dict(), **close)
 
 
-@pytest.mark.parametrize("name", ["ComplEx", "RotatE", "NTN", "TransR", "ConvE", "ERMLP", "UM", "clamped"])
+@pytest.mark.parametrize(
+    "name",
+    ["ComplEx", "RotatE", "NTN", "TransR", "ConvE", "ERMLP", "UM", "clamped", "MuRE", "BoxE", "AutoSF"],
+)
 @pytest.mark.parametrize(
     ("loss", "reduction", "smoothing", "target"),
     [

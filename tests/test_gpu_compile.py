@@ -133,6 +133,7 @@ FOLDS = [
     "row row subtract row row multiply precision",
     "row normalize row clamp_norm:3:1 add",
     "row row hyperplane row row row dynamic clamp_norm:inf:1",
+    "row row quaternion_multiply",
 ]
 #: One of each variant that compiles to different code.
 VARIANTS = [
@@ -140,6 +141,7 @@ VARIANTS = [
     *(Form(name, "norm", p) for name in cases.DISTANCES for p in (1.0, 2.0)),
     *(Form(name, *norm) for name in cases.DISTANCES for norm in [("power", 1.5), ("norm", float("inf"))]),
     *(Form(name, activation, 0.1) for name in ("slices", "hidden") for activation in ACTIVATIONS),
+    *(Form(name, "norm", p) for name in cases.PIECEWISE for p in (1.0, 2.0, 1.5, float("inf"))),
     KL,
     LIKELIHOOD,
     FILTERS,
@@ -186,6 +188,7 @@ SAMPLE = [
     Case("propagate", option="deterministic"),
     Case("propagate", dtype=BF16, option="blocks"),
     Case("propagate", size=SINGLE, dtype=F64, option="blocks"),
+    *(Case(op, form) for op in ("sweep", "paired") for form in (cases.TORUS, cases.BOX)),
 ]
 SHAPES = [(BATCH, torch.float32), (SINGLE, torch.float32), (BATCH._replace(d=51), BF16), (BATCH, F64)]
 PRODUCT = [
@@ -194,7 +197,7 @@ PRODUCT = [
     for op, option, form in [
         *((*reduction, form) for reduction in REDUCTIONS for form in [*VARIANTS, GIVEN]),
         *(("paired", option, form) for option in ("", "deterministic") for form in VARIANTS),
-        *(("fold", program, DOT) for program in FOLDS[size.d % 2 :]),
+        *(("fold", program, DOT) for program in (FOLDS[1:-1] if size.d % 2 else FOLDS)),
         *(("relation_matmul", option, DOT) for option in ("", "transpose", "tf32")),
     ]
 ]

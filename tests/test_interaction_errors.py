@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from kge_kernels import nn as kk_nn
-from tests.cases import LAYOUTS, MAIN, SIZES, TRIPLES, each, representations
+from tests.cases import LAYOUTS, MAIN, TRIPLES, each, representations
 
 
 @pytest.mark.parametrize(
@@ -26,6 +26,14 @@ from tests.cases import LAYOUTS, MAIN, SIZES, TRIPLES, each, representations
         ("ERMLPE", {"hidden_dim": -1}, "hidden_dim must be positive, got -1"),
         ("ConvKB", {"num_filters": 0}, "num_filters must be positive, got 0"),
         ("TuckER", {"relation_dim": -2}, "relation_dim must be positive, got -2"),
+        ("AutoSF", {"coefficients": []}, "coefficients must be .* tuples"),
+        ("AutoSF", {"coefficients": [(0, 0, 0, 2)]}, r"1 or -1.* got \(\(0, 0, 0, 2"),
+        ("AutoSF", {"coefficients": [(0, 0, 0, 1), (0, 0, 0, -1)]}, "must not repeat"),
+        ("AutoSF", {"coefficients": [(0, 2, 1, 1)], "num_blocks": 2}, "pick from 2 entity and 2 relation"),
+        ("MultiLinearTucker", {"tail_dim": -1}, "tail_dim must be positive, got -1"),
+        ("Transformer", {"input_dim": 10}, "num_heads must divide input_dim=10, got 8"),
+        ("DirectionAverage", {"base": "NTN"}, "base must take one tensor"),
+        ("MonotonicAffineTransformation", {"base": "DistMult", "initial_scale": 0}, "initial_scale .* got 0"),
         ("ConvE", {"embedding_height": 7}, "embedding_height=7 .* embedding_dim=200"),
         ("ConvE", {"embedding_dim": None}, "without embedding_dim"),
         ("ConvE", {"embedding_dim": 7}, "kernel of 3 x 3 does not fit .* 2 x 7"),
@@ -69,17 +77,19 @@ def test_bad_representations(case):
     h, r, t = inputs()
     with pytest.raises(ValueError, match=r"must broadcast, got .*\(9,\).*\(4,\)"):
         interaction(h, r, inputs([(4,)] * 3)[2])
-    with pytest.raises(ValueError, match=r"t must have shape \(\.\.\., d\) .* got \(9, 7\)"):
-        interaction(h, r, inputs(sizes=SIZES | {"d": 7})[2])
-    with pytest.raises(ValueError, match=r"r must be \d tensors .* got 6"):
-        interaction(h, [torch.zeros(9, 3)] * 6, t)
+    with pytest.raises(ValueError, match=r"t must have shape \(\.\.\., .*d.*\) .* got \(9, .*7|width 8"):
+        interaction(h, r, inputs(sizes={"d": 7, "f": 8})[2])
+    with pytest.raises(ValueError, match=r"r must be \d tensors .* got 7"):
+        interaction(h, [torch.zeros(9, 3)] * 7, t)
     with pytest.raises(TypeError, match="float32"):
         interaction(h, r, inputs(dtype=torch.float32)[2])
     with pytest.raises(TypeError, match=r"t must be a tensor .* got NoneType"):
         interaction(h, r, None)
 
 
-@each(["proje", "ermlp", "ermlpe", "convkb", "conve", "tucker"])
+@each(
+    ["proje", "ermlp", "ermlpe", "convkb", "conve", "tucker", "crosse", "transformer", "multilinear_tucker"]
+)
 @pytest.mark.parametrize("d", [10, 40])
 def test_vectors_that_do_not_fit_the_weights(case, d):
     for training in (False, True):
@@ -87,6 +97,14 @@ def test_vectors_that_do_not_fit_the_weights(case, d):
         for shapes in LAYOUTS.values():
             with pytest.raises(ValueError, match=str(d)):
                 interaction(*representations(interaction, case.draw(interaction, shapes, sizes={"d": d})))
+
+
+def test_quate_takes_only_quaternions():
+    interaction = kk_nn.QuatEInteraction()
+    with pytest.raises(ValueError, match=r"h must have shape .*'k': 4.* got \(5, 4, 3\)"):
+        interaction(*torch.randn(3, 5, 4, 3))
+    with pytest.raises(ValueError, match="table must be the quaternions' multiplication table"):
+        interaction.load_state_dict({"table": -interaction.table})
 
 
 def test_numbers_of_the_wrong_kind():

@@ -14,18 +14,20 @@ ENTITIES, RELATIONS = 11, 3
 
 
 def draw(case, interaction, shapes, dtype=torch.float64, device="cpu"):
-    """Tables, of which heads and tails share theirs, and ids."""
-    _, r, t = case.draw(interaction, [(), (RELATIONS,), (ENTITIES,)], dtype, device)
+    """Tables, of which heads and tails share those that both use, and ids."""
+    h, r, t = case.draw(interaction, [(ENTITIES,), (RELATIONS,), (ENTITIES,)], dtype, device)
+    as_tail = dict(zip(interaction.tail_indices, t, strict=True))
     counts = (ENTITIES, RELATIONS, ENTITIES)
     ids = [torch.randint(n, shape, device=device) for n, shape in zip(counts, shapes, strict=True)]
-    return [[t[i] for i in interaction.head_indices], r, t], ids
+    return [[as_tail.get(i, x) for i, x in zip(interaction.head_indices, h, strict=True)], r, t], ids
 
 
 def call(case, interaction, sides, ids):
     arguments = tables(interaction, sides)
     # Models pass one tensor for heads and tails, which then get one gradient.
-    first_tail = len(sides[0]) + len(sides[1])
-    arguments[: len(sides[0])] = arguments[first_tail : first_tail + len(sides[0])]
+    leaves = [x for side in sides for x in side]
+    flat = dict(zip(map(id, leaves), arguments, strict=False))
+    arguments[: len(leaves)] = [flat[id(x)] for x in leaves]
     return case.op(*arguments, *ids, **case.scalars)
 
 
@@ -35,14 +37,18 @@ def check(case, shapes, dtype=torch.float64, device="cpu"):
     scores = call(case, interaction, sides, ids)
     assert scores.dtype == torch.promote_types(dtype, torch.float32)
 
-    def gathered(_, r, t, *state):
+    own = [x for x in sides[0] if not any(x is y for y in sides[2])]
+    places = [[id(y) for y in own + sides[2]].index(id(x)) for x in sides[0]]
+
+    def gathered(own, r, t, *state):
         def pick(x, ids):
             return x[ids.cpu()] if torch.is_tensor(x) else [part[ids.cpu()] for part in x]
 
-        h = t[0] if len(interaction.head_shape) < len(interaction.tail_shape) else t
+        entities = [x for side in (own, t) for x in ([side] if torch.is_tensor(side) else side)]
+        h = [entities[i] for i in places] if len(places) > 1 else entities[places[0]]
         return case.reference(*map(pick, (h, r, t), ids), *state).expand(scores.shape)
 
-    type(case)(case.name, case.cls, gathered).check(interaction, [[], *sides[1:]], scores)
+    type(case)(case.name, case.cls, gathered).check(interaction, [own, *sides[1:]], scores)
 
 
 @each(WITH_OP)
@@ -184,7 +190,7 @@ def test_without_ids_rows_pair_up_in_order():
     torch.testing.assert_close(torch.ops.kge_kernels.distmult(h, r, t), (h * r * t).sum(1))
 
 
-@each(["proje", "ermlp", "ermlpe", "convkb", "conve", "tucker"])
+@each(["proje", "ermlp", "ermlpe", "convkb", "conve", "tucker", "transformer", "multilinear_tucker"])
 def test_weights_that_do_not_fit(case):
     interaction = case.make()
     sides, ids = draw(case, interaction, LAYOUTS["triples"])

@@ -69,7 +69,7 @@ def test_kg2e_takes_pykeen_s_similarities(name):
         assert (type(ours).__name__, ours.exact) == (type(theirs).__name__, False)
 
 
-@each([*MAIN, "simple-clamped", "conve-channels", "conve-plain"])
+@each([*MAIN, "simple-clamped", "mure-affine", "conve-channels", "conve-plain"])
 def test_arguments_attributes_and_state_dict(case):
     ours = case.make()
     theirs = case.make_pykeen(ours)
@@ -107,6 +107,38 @@ def test_arguments_attributes_and_state_dict(case):
     assert torch.equal(fresh(*inputs), ours(*inputs))
 
 
+def test_every_interaction_has_a_drop_in():
+    theirs = {cls.__name__ for cls in modules.interaction_resolver}
+    assert len(theirs) >= 34 and theirs <= set(kk_nn.__all__)
+
+
+def test_autosf_s_other_constructors():
+    searched = [3, 1, 0, 2, 1, 0, 2, -1, 2, 3, 1, 1]
+    ours, theirs = [
+        x.AutoSFInteraction.from_searched_sf(searched).extend((4, 0, 0, -1)) for x in (kk_nn, modules)
+    ]
+    assert (ours.coefficients, ours.entity_shape) == (theirs.coefficients, theirs.entity_shape)
+
+
+@pytest.mark.parametrize("p", [1, 2, math.inf])
+def test_toruse_halfway_around(p, device):
+    h, r, t = (
+        torch.arange(-9, 9, device=device).view(3, 2, 3) * torch.tensor([0.5, 0.25, 0.125], device=device)
+    ).unbind()
+    ours, theirs = kk_nn.TorusEInteraction(p), modules.TorusEInteraction(p)
+    assert_same(ours, theirs, [[x.double().requires_grad_()] for x in (h, r, t)])
+
+
+@each(["crosse", "transformer"])
+def test_dropout_draws_pykeen_s_masks(case):
+    ours = case.make().train()
+    theirs = case.make_pykeen(ours)
+    for interaction in (ours, theirs):
+        interaction.register_forward_pre_hook(lambda *_: torch.manual_seed(1) and None)
+    for shapes in LAYOUTS.values():
+        assert_same(ours, theirs, case.draw(ours, shapes))
+
+
 @each(["proje", "ermlp", "ermlpe", "convkb", "conve", "tucker"])
 def test_reset_parameters_draws_what_pykeen_does(case):
     ours, theirs = case.cls(**case.arguments), getattr(modules, case.cls.__name__)(**case.arguments)
@@ -122,11 +154,11 @@ def test_inside_an_ermodel(case):
     from pykeen.triples import KGInfo
 
     ours = case.make()
-    dtype = torch.cfloat if ours.is_complex else torch.float
+    dtype, sizes = torch.cfloat if ours.is_complex else torch.float, SIZES | dict(ours.fixed_sizes)
 
     def embeddings(shapes):
         positive = {"initializer": torch.nn.init.uniform_} if case.name == "kg2e" else {}
-        return [{"shape": tuple(SIZES[c] for c in letters), "dtype": dtype} | positive for letters in shapes]
+        return [{"shape": tuple(sizes[c] for c in letters), "dtype": dtype} | positive for letters in shapes]
 
     model = ERModel(
         triples_factory=KGInfo(num_entities=9, num_relations=4, create_inverse_triples=False),

@@ -21,8 +21,10 @@ def check(case, interaction, shapes, dtype=torch.float64, device="cpu", sizes=SI
 
 def test_the_table_has_every_interaction():
     exported = {getattr(kk_nn, name) for name in kk_nn.__all__ if name.endswith("Interaction")}
-    bases = {kk_nn.Interaction, kk_nn.NormBasedInteraction, kk_nn.ClampedInteraction}
-    assert exported - bases == {case.cls for case in MAIN}
+    wrappers = {case.cls for case in CASES if "base" in case.arguments}
+    assert (
+        exported - {kk_nn.Interaction, kk_nn.NormBasedInteraction} == {case.cls for case in MAIN} | wrappers
+    )
 
 
 @each(CASES)
@@ -66,7 +68,7 @@ def test_any_broadcast(case):
         check(case, interaction, shapes)
 
 
-@each(["transd", "conve", "ntn", "transr"])
+@each(["transd", "conve", "ntn", "transr", "boxe", "crosse", "mure"])
 def test_the_parts_of_a_representation_broadcast_too(case):
     interaction = case.make()
     for shapes in LAYOUTS.values():

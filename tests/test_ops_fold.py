@@ -8,7 +8,7 @@ from kge_kernels.reference import forms
 from tests.op_cases import DOT, DTYPES, L1, L2, cover, label, random_ids, sample
 from tests.op_oracle import OPS, check, differentiate, fold
 
-#: Each program and its operands' widths: ``d`` is even and ``e`` differs from it.
+#: Each program and its operands' widths: ``d`` is even, ``e`` differs from it, and ``q`` is ``2d``.
 PROGRAMS = {
     "row": "e",
     "row row row": "ded",
@@ -16,6 +16,8 @@ PROGRAMS = {
     "row row subtract": "ee",
     "row row multiply": "ee",
     "row row complex_multiply": "dd",
+    "row row quaternion_multiply": "qq",
+    "row row row multiply row quaternion_multiply": "eqqq",
     "row conjugate": "d",
     "row unit": "d",
     "row normalize": "e",
@@ -40,7 +42,7 @@ def operands(program, widths, device, dtype=torch.float32, batch=13):
     """Tables of different heights, whose rows' norms lie on both sides of the clamps, and ids."""
     tables = []
     for i, letter in enumerate(PROGRAMS[program]):
-        rows, width = 9 - i, widths["de".index(letter)]
+        rows, width = 9 - i, (*widths, 2 * widths[0])["deq".index(letter)]
         table = torch.randn(rows, width) * torch.logspace(-1.5, 0.5, rows)[:, None] / width**0.5
         tables.append((torch.rand(rows, width) + 0.1 if "precision" in program else table).to(device, dtype))
     return tables, [random_ids(len(table), batch, device) for table in tables]

@@ -1,6 +1,7 @@
 // From a form's name and the widths of its rows to the class that computes it.
 #pragma once
 
+#include "box.h"
 #include "dot.h"
 #include "euclidean.h"
 #include "filters.h"
@@ -9,8 +10,18 @@
 #include "manhattan.h"
 #include "projected.h"
 #include "slices.h"
+#include "torus.h"
 
 namespace kge::KGE_TARGET {
+
+template <class Term>
+Form* new_norm_of(Term term, int64_t reals) {
+  if constexpr (Term::kSharesTies) {
+    return new LargestDistance<Term>(term, reals);
+  } else {
+    return new Elementwise<Term>(term, reals);
+  }
+}
 
 template <class X, bool kScaled, class Norm>
 Form* new_distance(Norm norm, int64_t reals) {
@@ -20,10 +31,8 @@ Form* new_distance(Norm norm, int64_t reals) {
     return new ScaledComplexEuclidean(norm, reals);
   } else if constexpr (std::is_same_v<Norm, L1> && !kScaled && kReals<X> == 1) {
     return new Manhattan(reals);
-  } else if constexpr (Norm::kSharesTies) {
-    return new LargestDistance<DistanceTerm<X, kScaled, Norm>>({norm}, reals);
   } else {
-    return new Distance<X, kScaled, Norm>({norm}, reals);
+    return new_norm_of(DistanceTerm<X, kScaled, Norm>{norm}, reals);
   }
 }
 
@@ -59,6 +68,10 @@ inline Form* new_unbiased(const FormSpec& spec, int64_t q, int64_t e) {
     if (name == "scaled_complex_distance") return new_distance<Complex, true>(norm, e);
     if (name == "hyperplane_distance") return new_projected<false>(norm, e, e);
     if (name == "dynamic_distance") return new_projected<true>(norm, q / 2, e / 2);
+    if (name == "torus_distance") return new_norm_of(TorusTerm<decltype(norm)>{{norm}}, e);
+    if (name == "box_distance" || name == "tanh_box_distance") {
+      return new_norm_of(BoxTerm<decltype(norm)>{{norm}, name != "box_distance"}, e);
+    }
     throw std::invalid_argument("unknown form " + name);
   });
 }

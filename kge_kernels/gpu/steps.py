@@ -267,6 +267,34 @@ def _dynamic_gradient(x: Columns, coefficients: tl.tuple, F: tl.constexpr) -> tl
     return derive_dynamic(x.q[0], x.q[1], coefficients[0], x.e[0], coefficients[1]), x.e
 
 
+@triton.jit
+def _split_quaternions(x: tl.tensor) -> tl.tuple:
+    even, odd = split_complex(x)
+    real, j = split_complex(even)
+    i, k = split_complex(odd)
+    return real, i, j, k
+
+
+@triton.jit
+def _hamilton(x: tl.tuple, y: tl.tuple) -> tl.tensor:
+    a, b, c, d = x
+    e, f, g, h = y
+    real, i = a * e - b * f - c * g - d * h, a * f + b * e + c * h - d * g
+    j, k = a * g - b * h + c * e + d * f, a * h + b * g - c * f + d * e
+    return join_complex(join_complex(real, j), join_complex(i, k))
+
+
+@triton.jit
+def _quaternion_multiply(x: Columns, known: tl.tuple, F: tl.constexpr) -> tl.tensor:
+    return _hamilton(_split_quaternions(x.q[0]), _split_quaternions(x.q[1]))
+
+
+@triton.jit
+def _quaternion_gradient(x: Columns, coefficients: tl.tuple, F: tl.constexpr) -> tl.tuple:
+    a, b, grad = _split_quaternions(x.q[0]), _split_quaternions(x.q[1]), _split_quaternions(x.e[0])
+    return (_hamilton(grad, (b[0], -b[1], -b[2], -b[3])), _hamilton((a[0], -a[1], -a[2], -a[3]), grad)), x.e
+
+
 #: Each step's formula, and the p and the limit that it has unless the program gives them.
 WHOLE_ROW_STEPS: dict[str, tuple[Formula, tuple[float, ...]]] = {
     "normalize": (
@@ -289,6 +317,8 @@ WHOLE_ROW_STEPS: dict[str, tuple[Formula, tuple[float, ...]]] = {
         Formula(_hyperplane, _hyperplane_gradient, _measure_projection, _projection_coefficients),
         (0.0, 0.0),
     ),
+    # It needs no sum, but tiles that start at a multiple of four columns, as those of a stage do.
+    "quaternion_multiply": (Formula(_quaternion_multiply, _quaternion_gradient), (0.0, 0.0)),
     "dynamic": (
         Formula(_dynamic, _dynamic_gradient, _measure_projection, _projection_coefficients),
         (0.0, 0.0),

@@ -1,18 +1,15 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from class_resolver import ClassResolver
 from torch import Tensor
 
-from .broadcast import Batch
-from .interaction import Interaction
-from .query import Mapped, Query
-from .rows import Rows
+from .query import Query
+from .wrapper import Base, ScoreWrapper, make_base
 
 Bounds = tuple[float | None, float | None]
 
 
-class ClampedInteraction(Interaction):
+class ClampedInteraction(ScoreWrapper):
     """Another interaction's score, limited to ``clamp_score``: ``(low, high)``, or c for ``(-c, c)``.
 
     ``base`` is the name, the class or an instance of one of this package's interactions.
@@ -20,43 +17,18 @@ class ClampedInteraction(Interaction):
 
     def __init__(
         self,
-        base: str | type[Interaction] | Interaction,
+        base: Base,
         base_kwargs: Mapping[str, Any] | None = None,
         clamp_score: Bounds | float | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(make_base(base, base_kwargs))
         self.clamp_score = _bounds(clamp_score)
-        if isinstance(base, str):
-            base = ClassResolver.from_subclasses(Interaction).lookup(base)  # type: ignore[type-abstract]
-        self.base = base(**(base_kwargs or {})) if isinstance(base, type) else base
-        if not isinstance(self.base, Interaction):
-            raise TypeError(f"base must be an interaction of kge_kernels.nn, got {type(self.base)}")
-        for name in ("entity_shape", "relation_shape", "is_complex", "_head_indices", "_tail_indices"):
-            setattr(self, name, getattr(self.base, name))
 
-    def _clamp(self, scores: Tensor) -> Tensor:
+    def map_scores(self, scores: Tensor) -> Tensor:
         return scores if self.clamp_score is None else scores.clamp(*self.clamp_score)
 
-    def _clamped(self, query: Query) -> Query:
-        return query if self.clamp_score is None else Mapped(query, self._clamp)
-
-    def tail_query(self, h: Any, r: Any) -> Query:
-        return self._clamped(self.base.tail_query(h, r))
-
-    def head_query(self, r: Any, t: Any) -> Query:
-        return self._clamped(self.base.head_query(r, t))
-
-    def shared_candidates(self, heads: bool, entities: Sequence[Rows]) -> Sequence[Tensor]:
-        return self.base.shared_candidates(heads, entities)
-
-    def own_candidates(self, heads: bool, entities: Sequence[Rows]) -> Sequence[Rows]:
-        return self.base.own_candidates(heads, entities)
-
-    def triple_scores(self, h: Sequence[Rows], r: Sequence[Rows], t: Sequence[Rows]) -> Tensor:
-        return self._clamp(self.base.triple_scores(h, r, t))
-
-    def broadcast_scores(self, h: Sequence[Batch], r: Sequence[Batch], t: Sequence[Batch]) -> Tensor:
-        return self._clamp(self.base.broadcast_scores(h, r, t))
+    def map_query(self, query: Query) -> Query:
+        return query if self.clamp_score is None else super().map_query(query)
 
     def extra_repr(self) -> str:
         return f"clamp_score={self.clamp_score}"

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +28,11 @@ class Interaction(nn.Module, ABC):
     #: One string for each tensor of a representation, with one letter for each of its dimensions.
     entity_shape: Sequence[str] = ("d",)
     relation_shape: Sequence[str] = ("d",)
-    is_complex: ClassVar[bool] = False
+    #: The letters that stand for one size only, each with its size.
+    fixed_sizes: Sequence[tuple[str, int]] = ()
+    is_complex: bool = False
+    #: Whether the queries need a relation's tensors to have equal ids, even where only some broadcast.
+    joins_relation = False
     #: Which of an entity's tensors a head or a tail uses; None for all.
     _head_indices: Sequence[int] | None = None
     _tail_indices: Sequence[int] | None = None
@@ -83,7 +87,7 @@ class Interaction(nn.Module, ABC):
 
     def forward(self, h: Representation, r: Representation, t: Representation) -> Tensor:
         """Score representations of any batch shapes that broadcast; the result has their dtype."""
-        sizes: dict[str, int] = {}
+        sizes = dict(self.fixed_sizes)
         heads = self._batches("h", h, self.head_shape, sizes)
         relations = self._batches("r", r, self.relation_shape, sizes)
         tails = self._batches("t", t, self.tail_shape, sizes)

@@ -4,12 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import ops
 from ..ops import Form
 from . import chunks
-from .rows import Expression, Rows, concat, split_rows, widen
+from .rows import Expression, Rows, concat, constant, split_rows, widen
 
 #: Gets the arguments that all sweep ops start with, for some of the queries, and those queries' positions.
 #: Returns tensors with one row for each of them.
@@ -55,6 +56,12 @@ class Dot(Fused):
 
     def __init__(self, rows: Expression) -> None:
         super().__init__(Form("dot"), rows)
+
+
+def row_sums(x: Expression, like: Rows) -> Tensor:
+    """The ``(B, 1)`` sums of rows that are as wide as ``like``, in one kernel."""
+    ones = constant(1.0, like.width, like).table
+    return Dot(x).paired([Rows(ones, ones.new_zeros(1, dtype=torch.int64).expand(x.size))])
 
 
 def reduce_given(

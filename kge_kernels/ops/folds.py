@@ -25,6 +25,7 @@ _STEPS = {
     "subtract": _Signature(2, lambda a, b: a == b),
     "multiply": _Signature(2, lambda a, b: a == b),
     "complex_multiply": _Signature(2, lambda a, b: a == b and a % 2 == 0),
+    "quaternion_multiply": _Signature(2, lambda a, b: a == b and a % 4 == 0),
     "conjugate": _Signature(1, lambda a: a % 2 == 0),
     "unit": _Signature(1, lambda a: a % 2 == 0),
     "normalize": _Signature(1, lambda a: True),

@@ -34,6 +34,7 @@ class _Layout(NamedTuple):
     description: str
 
 
+_BOX = _Layout(NORMS, lambda q, e: q == 3 * e, "(q[d], low[d], high[d]) and e[d]")
 _LAYOUTS = {
     "dot": _Layout(("",), lambda q, e: q == e, "q[d] and e[d]"),
     "distance": _Layout(NORMS, lambda q, e: q == e, "q[d] and e[d]"),
@@ -46,6 +47,9 @@ _LAYOUTS = {
     "dynamic_distance": _Layout(
         NORMS, lambda q, e: q % 2 == 0 and e % 2 == 0, "(q[e], r_p[e]) and (e[d], e_p[d])"
     ),
+    "torus_distance": _Layout(NORMS, lambda q, e: q == e, "q[d] and e[d]"),
+    "box_distance": _BOX,
+    "tanh_box_distance": _BOX,
     "slices": _Layout(ACTIVATIONS, lambda q, e: q % (e + 2) == 0, "(q[k d], b[k], u[k]) and e[d]"),
     "hidden": _Layout(ACTIVATIONS, lambda q, e: q == 2 * e, "(q[d], w[d]) and e[d]"),
     "gaussian": _Layout(

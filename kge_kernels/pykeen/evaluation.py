@@ -14,7 +14,7 @@ from ..known import KnownTriples
 from ..models import Model
 from ..nn import Rows
 from ..ranking import rank
-from ..targets import Target, layout
+from ..targets import layout
 from .inspection import CannotConvert
 from .lookups import look_up
 from .scoring import Scorer, scorer_of
@@ -26,11 +26,11 @@ _LARGEST_WEIGHT = 1e6
 class _Tables(Model):
     """A PyKEEN model's representations, as the ranking driver reads them."""
 
-    def __init__(self, scorer: Scorer, target: Target, entities: list[Rows], relations: list[Rows]) -> None:
+    def __init__(self, scorer: Scorer, entities: list[Rows], relations: list[Rows]) -> None:
         model = scorer.model
-        heads = target == "head" and not model.use_inverse_triples
-        interaction = scorer.formula.for_sweep(heads, model.num_entities)
-        super().__init__(model.num_entities, model.num_real_relations, interaction, model.use_inverse_triples)
+        super().__init__(
+            model.num_entities, model.num_real_relations, scorer.interaction, model.use_inverse_triples
+        )
         self.entities, self.relations = entities, relations
 
     def entity_rows(self, *ids: Tensor | None) -> list[Sequence[Rows]]:
@@ -61,8 +61,8 @@ def _ranks(scorer: Scorer, triples: Tensor, true: Tensor, targets: Any, quiet: b
     if not all(abs(end) < _LARGEST_WEIGHT for weight in weights for end in weight.aminmax()):
         raise CannotConvert("its weights have diverged")
     known, results = KnownTriples(true), []
+    tables = _Tables(scorer, entities, relations).eval()
     for target in targets:
-        tables = _Tables(scorer, target, entities, relations).eval()
         best, worst = rank(tables, triples, target, known, progress=False if quiet else None)
         spans = known.answers(target, layout(target).split(triples)[0]).spans
         # The true answer is among the known ones, and is a candidate all the same.

@@ -6,8 +6,8 @@ from typing import Any
 from ..models.modes import evaluating
 from .acceleration import is_accelerated
 from .evaluation import check_rankable
-from .formulas import reordered_dropout
 from .inspection import CannotConvert, check_pykeen_model
+from .layers import reordered_dropout
 from .lcwa import link_of
 from .lookups import why_called
 from .patching import is_patched

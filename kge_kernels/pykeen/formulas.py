@@ -2,32 +2,35 @@
 
 import math
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
-import torch
 from pykeen.nn import modules, sim
 from pykeen.utils import estimate_cost_of_sequence
 from torch import Tensor, nn
 
 from .. import nn as ours
 from ..nn import Interaction, Query, Rows
-from ..nn.broadcast import Shape
+from ..nn.broadcast import Batch
 from ..nn.image_shape import ConvEShapeInformation
-from ..nn.layers import is_dynamic
+from ..nn.quate import is_multiplication_table
+from ..nn.wrapper import ScoreWrapper
 from ..ops.forms import check_norm
-from .arguments import COUNTERPARTS, known_interaction, norm_order, similarity_arguments
-from .conversion import check_layers
-from .inspection import CannotConvert, check_unchanged
+from .arguments import norm_order, similarity_arguments
+from .inspection import CannotConvert, check_unchanged, checked
+from .layers import check_foldable
 
-#: Ours read the weights of these interactions' layers, and do not always call them.
-_LAYERED = (
-    modules.ConvEInteraction,
-    modules.ConvKBInteraction,
-    modules.ERMLPEInteraction,
-    modules.ERMLPInteraction,
-    modules.TuckERInteraction,
+#: Each of PyKEEN's interactions has one of ours with its name.
+_DROP_INS = {
+    getattr(modules, name): getattr(ours, name)
+    for name in ours.__all__
+    if name.endswith("Interaction") and name not in ("Interaction", "NormBasedInteraction")
+}
+_WRAPPERS = (
+    modules.ClampedInteraction,
+    modules.DirectionAverageInteraction,
+    modules.MonotonicAffineTransformationInteraction,
 )
-_checked_layers: set[tuple[Any, ...]] = set()
 
 
 class _RotatEOfTails(ours.RotatEInteraction):
@@ -43,108 +46,103 @@ class _RotatEOfTails(ours.RotatEInteraction):
         return self.query(True, t, r).paired(h)
 
 
-_ROTATE_HEADS, _ROTATE_TAILS, _SIMPLE = ours.RotatEInteraction(), _RotatEOfTails(), ours.SimplEInteraction()
+_OF_HEADS, _OF_TAILS = ours.RotatEInteraction(), _RotatEOfTails()
 
 
-class Formula:
+class _RotatEByShape(ours.RotatEInteraction):
+    """PyKEEN's RotatE rotates whichever side costs less: against all entities, that is the known one."""
+
+    def head_query(self, r: Rows, t: Rows) -> Query:
+        return _OF_TAILS.head_query(r, t)
+
+    def broadcast_scores(self, h: Sequence[Batch], r: Sequence[Batch], t: Sequence[Batch]) -> Tensor:
+        first, second = [estimate_cost_of_sequence(r[0].shape, side[0].shape) for side in (h, t)]
+        return (_OF_HEADS if first < second else _OF_TAILS).broadcast_scores(h, r, t)
+
+
+_ROTATE, _SIMPLE = _RotatEByShape(), ours.SimplEInteraction()
+
+
+def view_of(model: Any) -> Interaction:
     """What a model's interaction computes right now. It is made for each call, and so is never stale."""
-
-    def __init__(self, model: Any) -> None:
-        theirs = model.interaction
-        #: What each position of a batch's last dimension adds to every score.
-        self.size_term = 0.0
-        if isinstance(theirs, Interaction):
-            check_unchanged("the interaction", theirs, Interaction)
-            self.interaction = theirs
-            return
-        self.interaction = _view(model, known_interaction(theirs))
-        for name in ("head_indices", "tail_indices"):
-            if list(getattr(theirs, name)) != list(getattr(self.interaction, name)):
-                raise CannotConvert(f"the interaction has other {name} than its class")
-        if isinstance(theirs, modules.KG2EInteraction):
-            likelihood = isinstance(theirs.similarity, sim.ExpectedLikelihood)
-            self.size_term = math.log(2 * math.pi) if likelihood and theirs.similarity.exact else 0.0
-
-    def for_shapes(self, h: Shape, r: Shape, t: Shape) -> Interaction:
-        """PyKEEN's RotatE rotates whichever side costs less for these batch shapes."""
-        if self.interaction is not _ROTATE_HEADS:
-            return self.interaction
-        cheaper = estimate_cost_of_sequence(h, r) < estimate_cost_of_sequence(r, t)
-        return _ROTATE_HEADS if cheaper else _ROTATE_TAILS
-
-    def for_sweep(self, heads: bool, entities: int) -> Interaction:
-        h, t = (entities, 1) if heads else (1, entities)
-        return self.for_shapes((h,), (1,), (t,))
+    return _view(model, model.interaction)
 
 
-def reordered_dropout(interaction: nn.Module) -> nn.Dropout | None:
-    """The dropout whose mask we would draw in another order than PyKEEN, and so change a seeded run."""
-    if isinstance(interaction, modules.TuckERInteraction):
-        return interaction.relation_dropout
-    return interaction.hidden_dropout if isinstance(interaction, modules.ConvKBInteraction) else None
+def size_term(theirs: nn.Module) -> float:
+    """What each position of a batch's last dimension adds to every score."""
+    if not isinstance(theirs, modules.KG2EInteraction):
+        return 0.0
+    likelihood = isinstance(theirs.similarity, sim.ExpectedLikelihood)
+    return math.log(2 * math.pi) if likelihood and theirs.similarity.exact else 0.0
 
 
-def _view(model: Any, known: type) -> Interaction:
-    theirs = model.interaction
-    if known is modules.RotatEInteraction:
-        return _ROTATE_HEADS
-    if known is modules.KG2EInteraction:
-        return ours.KG2EInteraction(*similarity_arguments(theirs.similarity))
-    if known in (modules.SimplEInteraction, modules.ClampedInteraction):
-        bounds = COUNTERPARTS[known][1](model)["clamp_score"]
+def _view(model: Any, theirs: Any) -> Interaction:
+    if isinstance(theirs, Interaction):
+        check_unchanged("the interaction", theirs, Interaction)
+        return theirs
+    known = next((cls for cls in type(theirs).__mro__ if cls in _DROP_INS), None)
+    if known is None:
+        raise CannotConvert(f"its interaction, {type(theirs).__name__}, is not one of PyKEEN's own")
+    check_unchanged("the interaction", theirs, known)
+    if known is modules.SimplEInteraction:
+        check_unchanged("SimplE's base", theirs.base, modules.DistMultInteraction)
+        view: Interaction = _SIMPLE
+    elif known in _WRAPPERS:
+        view = _wrapper_view(model, theirs, known)
+    elif theirs is model.interaction:
+        view = _plain_view(model, known)
+    else:
+        sides = {
+            name: getattr(model, name) for name in ("entity_representations", "relation_representations")
+        }
+        view = _plain_view(SimpleNamespace(interaction=theirs, **sides), known)
+    # Inside a wrapper, nothing reads them.
+    for name in ("head_indices", "tail_indices") if theirs is model.interaction else ():
+        if list(getattr(theirs, name)) != list(getattr(view, name)):
+            raise CannotConvert(f"the interaction has other {name} than its formula takes")
+    return view
+
+
+def _wrapper_view(model: Any, theirs: Any, known: type) -> Interaction:
+    base = _view(model, theirs.base)
+    if size_term(theirs.base):
+        raise CannotConvert("the wrapped scores have a term in the batch size")
+    if known is modules.DirectionAverageInteraction:
+        return checked(ours.DirectionAverageInteraction, base)
+    if known is modules.ClampedInteraction:
+        bounds = theirs.clamp_score
         if bounds is not None and not (isinstance(bounds, tuple | list) and len(bounds) == 2):
             raise CannotConvert(f"clamp_score is {bounds}, not a pair")
-        return _SIMPLE if bounds is None else _checked(ours.ClampedInteraction, _SIMPLE, None, bounds)
-    _check_layers(model, known)
-    view = object.__new__(getattr(ours, known.__name__))
+        return checked(ours.ClampedInteraction, base, None, bounds)
+    view = object.__new__(ours.MonotonicAffineTransformationInteraction)
+    ScoreWrapper.__init__(view, base)
+    vars(view).update(bias=theirs.bias, log_scale=theirs.log_scale)
+    return view
+
+
+def _plain_view(model: Any, known: type) -> Interaction:
+    theirs = model.interaction
+    if known is modules.RotatEInteraction:
+        return _ROTATE
+    if known is modules.KG2EInteraction:
+        return ours.KG2EInteraction(*similarity_arguments(theirs.similarity))
+    check_foldable(model, known)
+    view = object.__new__(_DROP_INS[known])
     state = vars(view)
     state.update(vars(theirs))
     if isinstance(theirs, modules.NormBasedInteraction):
         state["p"] = norm_order(model)
-        _checked(check_norm, state["p"], theirs.power_norm)
-    if known is modules.TransRInteraction and not theirs.max_projection_norm > 0:
-        raise CannotConvert(f"max_projection_norm is {theirs.max_projection_norm}")
+        checked(check_norm, state["p"], theirs.power_norm)
+    if known is modules.AutoSFInteraction:
+        checked(view.check_coefficients)
     if known is modules.ConvEInteraction:
         state["shape_info"] = ConvEShapeInformation(**vars(theirs.shape_info))
+    if known is modules.QuatEInteraction and not is_multiplication_table(theirs.table):
+        raise CannotConvert("its table is not the quaternions' multiplication table")
+    if known is modules.TransRInteraction and not 0 < theirs.max_projection_norm < math.inf:
+        raise CannotConvert(f"max_projection_norm is {theirs.max_projection_norm}")
+    if known is modules.TripleREInteraction and not isinstance(theirs.u, int | float | None):
+        raise CannotConvert(f"u is a {type(theirs.u).__name__}, not a number")
     if known is modules.TuckERInteraction:
         state["relation_shape"] = ("e",)
     return view
-
-
-def _checked(function: Any, *arguments: Any) -> Any:
-    try:
-        return function(*arguments)
-    except ValueError as error:
-        raise CannotConvert(f"the kernels do not take the interaction's settings: {error}") from None
-
-
-def _check_layers(model: Any, known: type) -> None:
-    theirs = model.interaction
-    if not theirs._modules:
-        return
-    layers = list(theirs.named_modules(prefix="interaction"))[1:]
-    for name, layer in layers:
-        check_unchanged(name, layer, type(layer))
-        # Ours apply an activation to other shapes, and to a candidate once for many queries.
-        if "activation" in name and not _is_elementwise(layer):
-            raise CannotConvert(f"{name} ({layer}) is not known to be a fixed, elementwise function")
-    if is_dynamic(reordered_dropout(theirs)):
-        raise CannotConvert("its dropout is training")
-    if known not in _LAYERED:
-        return
-    dim = model.entity_representations[0].shape[-1]
-    key = (known, dim, repr(theirs), *[type(layer) for _, layer in layers])
-    if key not in _checked_layers:
-        cls, read_arguments = COUNTERPARTS[known]
-        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-            outline = _checked(lambda: cls(1, 1, embedding_dim=dim, **read_arguments(model)))
-        check_layers(theirs, outline.interaction)
-        _checked_layers.add(key)
-
-
-def _is_elementwise(layer: nn.Module) -> bool:
-    if type(layer) is nn.PReLU:
-        return layer.num_parameters == 1
-    mixing = (nn.RReLU, nn.GLU, nn.Softmax, nn.Softmax2d, nn.Softmin, nn.LogSoftmax, nn.MultiheadAttention)
-    from_torch = type(layer) is nn.Identity or type(layer).__module__ == nn.ReLU.__module__
-    return from_torch and not isinstance(layer, mixing)

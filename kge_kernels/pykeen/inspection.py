@@ -33,6 +33,13 @@ class CannotConvert(Exception):
     """Says which part of a model has no counterpart."""
 
 
+def checked(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except ValueError as error:
+        raise CannotConvert(f"the kernels do not take the interaction's settings: {error}") from None
+
+
 def check_pykeen_model(model: Any) -> None:
     if not isinstance(model, Model):
         raise TypeError(f"model must be a PyKEEN model, got {type(model).__name__}")

@@ -63,7 +63,7 @@ def link_of(scorer: Scorer, smoothing: float = 0.0) -> str:
     """The fused loss that equals the model's."""
     loss = scorer.model.loss
     check_unchanged("the loss", loss, type(loss))
-    if scorer.formula.size_term:
+    if scorer.size_term:
         raise CannotConvert("its scores have a term in the batch size")
     if "process_lcwa_scores" not in vars(loss) and loss.reduction in ("mean", "sum") and 0 <= smoothing <= 1:
         if type(loss) is losses.CrossEntropyLoss:
@@ -113,7 +113,7 @@ def _loss(scorer: Scorer, column: int, pairs: Tensor, labels: Any, link: str, sm
     if not scorer.fit(sides):
         return dense_loss(scorer.scores(sides, shapes))
     rows = [[lookup.rows() for lookup in side] for side in sides]
-    interaction = scorer.formula.for_sweep(heads, count)
+    interaction = scorer.interaction
     query = interaction.query(heads, rows[2 - column], rows[1])
     tables = interaction.shared_candidates(heads, rows[column])
     ends, members = [

@@ -9,7 +9,7 @@ from pykeen.nn import Embedding
 from torch import Tensor
 
 from ..nn.broadcast import Batch, Shape
-from .formulas import Formula
+from .formulas import size_term, view_of
 from .inspection import EQUIVALENTS, CannotConvert, check_unchanged
 from .lookups import Lookup, look_up
 
@@ -28,7 +28,7 @@ class Scorer:
         self.relations = list(model.relation_representations)
         if not self.entities:
             raise CannotConvert("it has no entity representation")
-        self.formula = Formula(model)
+        self.interaction, self.size_term = view_of(model), size_term(model.interaction)
         self._check_representations()
         formats = {(p.dtype, p.device) for p in model.parameters()}
         if len(formats) != 1:
@@ -40,8 +40,8 @@ class Scorer:
             raise CannotConvert("autocast is on")
 
     def _check_representations(self) -> None:
-        interaction = self.formula.interaction
-        sizes: dict[str, int] = {}
+        interaction = self.interaction
+        sizes = dict(interaction.fixed_sizes)
         for kind, given, shapes in (
             ("entity", self.entities, interaction.entity_shape),
             ("relation", self.relations, interaction.relation_shape),
@@ -65,14 +65,14 @@ class Scorer:
                     )
 
     def look_up(self, h: Tensor | None, r: Tensor | None, t: Tensor | None) -> list[list[Lookup]]:
-        interaction = self.formula.interaction
+        interaction = self.interaction
         heads = [self.entities[i] for i in interaction.head_indices]
         tails = [self.entities[i] for i in interaction.tail_indices]
         return look_up([(heads, h), (self.relations, r), (tails, t)])
 
     def fit(self, sides: Sequence[Sequence[Lookup]]) -> bool:
         """Whether the kernels take what the called representations returned."""
-        is_complex = self.formula.interaction.is_complex
+        is_complex = self.interaction.is_complex
         return all(
             x.output is None or (x.fits(is_complex) and x.output.dtype.to_real() == self.dtype)
             for side in sides
@@ -86,8 +86,8 @@ class Scorer:
             h, r, t = [_tensors(side, shape) for side, shape in pairs]
             return self.model.interaction(h=h, r=r, t=t)
         batches = [[Batch(lookup.rows(), shape) for lookup in side] for side, shape in pairs]
-        scores = self.formula.for_shapes(*shapes).broadcast_scores(*batches).contiguous()
-        return scores + self.formula.size_term * scores.shape[-1] if self.formula.size_term else scores
+        scores = self.interaction.broadcast_scores(*batches).contiguous()
+        return scores + self.size_term * scores.shape[-1] if self.size_term else scores
 
     def look_up_pairs(
         self, column: int, pairs: Tensor, candidates: Tensor | None

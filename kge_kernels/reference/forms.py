@@ -51,11 +51,33 @@ def dynamic(e: Tensor, e_p: Tensor, r_p: Tensor) -> Tensor:
     return resized + (e * e_p).sum(-1, keepdim=True) * r_p
 
 
+def hamilton(x: Tensor, y: Tensor) -> Tensor:
+    """The product of quaternions, which are a last dimension of the parts 1, i, j and k."""
+    (a, b, c, d), (e, f, g, h) = x.unbind(-1), y.unbind(-1)
+    real, i = a * e - b * f - c * g - d * h, a * f + b * e + c * h - d * g
+    j, k = a * g - b * h + c * e + d * f, a * h + b * g - c * f + d * e
+    return torch.stack([real, i, j, k], dim=-1)
+
+
+def around_circle(x: Tensor) -> Tensor:
+    """The shorter way to 0 on a circle of length 1. Halfway around, the gradient is zero."""
+    way = x - x.round()
+    return torch.where(way.abs() == 0.5, way.detach(), way)
+
+
+def to_box(point: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """BoxE's distance in each coordinate: it grows slowly inside a wide box, and quickly outside."""
+    width, from_centre = high - low + 1, (point - (low + high) / 2).abs()
+    outside = from_centre * width - (width - 1) * (width - 1 / width) / 2
+    return torch.where((low <= point) & (point <= high), from_centre / width, outside)
+
+
 STEPS: dict[str, Callable[..., Tensor]] = {
     "add": torch.add,
     "subtract": torch.sub,
     "multiply": torch.mul,
     "complex_multiply": lambda a, b: as_real(as_complex(a) * as_complex(b)),
+    "quaternion_multiply": lambda a, b: hamilton(*[x.unflatten(-1, (-1, 4)) for x in (a, b)]).flatten(-2),
     "conjugate": lambda a: as_real(as_complex(a).conj()),
     "unit": unit,
     "normalize": lambda x: functional.normalize(x, dim=-1),
@@ -93,6 +115,11 @@ def difference(name: str, q: Tensor, e: Tensor) -> Tensor:
         q, e = as_complex(q), as_complex(e)
     if name in ("distance", "complex_distance"):
         return q - e
+    if name == "torus_distance":
+        return around_circle(q - e)
+    if name.endswith("box_distance"):
+        q, low, high = q.chunk(3, dim=-1)
+        return to_box(q + e if name == "box_distance" else (q + e).tanh(), low, high)
     q, v = q.chunk(2, dim=-1)
     if name == "hyperplane_distance":
         return q - hyperplane(e, v)

@@ -7,7 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .forms import at_least_eps, clamp_norm, dynamic, hyperplane, negative_norm
+from .forms import (
+    around_circle,
+    at_least_eps,
+    clamp_norm,
+    dynamic,
+    hamilton,
+    hyperplane,
+    negative_norm,
+    to_box,
+)
 
 Parts = Sequence[Tensor]
 
@@ -104,3 +113,61 @@ def kg2e_likelihood(h: Parts, r: Parts, t: Parts, exact: bool = True) -> Tensor:
     mean, variance = h[0] - t[0] - r[0], at_least_eps(h[1] + t[1] + r[1])
     terms = mean**2 / variance + variance.log()
     return -(terms + math.log(2 * math.pi)).sum(-1) / 2 if exact else -terms.sum(-1)
+
+
+def cp(h: Tensor, r: Tensor, t: Tensor) -> Tensor:
+    return distmult(h, r, t).sum(-1)
+
+
+def autosf(h: Parts, r: Parts, t: Parts, coefficients: Sequence[tuple[int, int, int, int]]) -> Tensor:
+    return torch.stack([sign * distmult(h[i], r[j], t[k]) for i, j, k, sign in coefficients]).sum(0)
+
+
+def distma(h: Tensor, r: Tensor, t: Tensor) -> Tensor:
+    return (h * r + r * t + h * t).sum(-1)
+
+
+def transf(h: Tensor, r: Tensor, t: Tensor) -> Tensor:
+    return ((h + r) * t + h * (t - r)).sum(-1)
+
+
+def quate(h: Tensor, r: Tensor, t: Tensor) -> Tensor:
+    return -(hamilton(h, r) * t).sum((-2, -1))
+
+
+def mure(h: Parts, r: Parts, t: Parts, p: float, power_norm: bool = False) -> Tensor:
+    (head, head_bias), (shift, scale), (tail, tail_bias) = h, r, t
+    return transe(scale * head, shift, tail, p, power_norm) + head_bias + tail_bias
+
+
+def lineare(h: Tensor, r: Parts, t: Tensor, p: float, power_norm: bool = False) -> Tensor:
+    r_h, r_m, r_t = r
+    return transe(h * r_h, r_m, t * r_t, p, power_norm)
+
+
+def triplere(
+    h: Tensor, r: Parts, t: Tensor, u: float | None = 1.0, p: float = 1, power_norm: bool = False
+) -> Tensor:
+    r_h, r_m, r_t = r
+    return lineare(h, (r_h + (u or 0), r_m, r_t + (u or 0)), t, p, power_norm)
+
+
+def toruse(h: Tensor, r: Tensor, t: Tensor, p: float = 2, power_norm: bool = False) -> Tensor:
+    return negative_norm(around_circle(h + r - t), p, power_norm)
+
+
+def boxe(
+    h: Parts, r: Parts, t: Parts, tanh_map: bool = True, p: float = 2, power_norm: bool = False
+) -> Tensor:
+    def score(point: Tensor, centre: Tensor, shape: Tensor, size: Tensor) -> Tensor:
+        geometric_mean = at_least_eps(shape.abs()).log().mean(-1, keepdim=True).exp()
+        width = (functional.elu(size) + 1) * shape.abs() / at_least_eps(geometric_mean)
+        places = point, centre - width / 2, centre + width / 2
+        return negative_norm(to_box(*[x.tanh() if tanh_map else x for x in places]), p, power_norm)
+
+    (head, head_bump), (tail, tail_bump) = h, t
+    return score(head + tail_bump, *r[:3]) + score(tail + head_bump, *r[3:])
+
+
+def direction_average(h: Parts, r: Parts, t: Parts, *weights: object, base: Callable[..., Tensor]) -> Tensor:
+    return (base(h[0], r[0], t[0], *weights) + base(t[1], r[1], h[1], *weights)) / 2

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .interactions import vector_matrix
+from .interactions import Parts, vector_matrix
 
 Weights = Mapping[str, Tensor]
 Function = Callable[[Tensor], Tensor]
@@ -83,3 +83,37 @@ def tucker(h: Tensor, r: Tensor, t: Tensor, weights: Weights, training: bool = F
     matrix = torch.einsum("ijk,...j->...ik", weights["core_tensor"], r)
     x = vector_matrix(batch_norm(weights, "head_batch_norm", h, training), matrix)
     return (batch_norm(weights, "head_relation_batch_norm", x, training) * t).sum(-1)
+
+
+def multilinear_tucker(h: Tensor, r: Tensor, t: Tensor, weights: Weights) -> Tensor:
+    return tucker(h, r, t, weights)
+
+
+def crosse(h: Tensor, r: Parts, t: Tensor, weights: Weights, activation: Function = torch.tanh) -> Tensor:
+    relation, c = r
+    return (activation(c * h + c * h * relation + weights["bias"]) * t).sum(-1)
+
+
+def transformer(h: Tensor, r: Tensor, t: Tensor, weights: Weights, num_heads: int) -> Tensor:
+    def norm(layer: str, x: Tensor) -> Tensor:
+        return functional.layer_norm(x, x.shape[-1:], weights[f"{layer}.weight"], weights[f"{layer}.bias"])
+
+    x = torch.stack(torch.broadcast_tensors(h, r), -2) + weights["position_embeddings"]
+    for layer in [key.removesuffix(".norm1.bias") for key in weights if key.endswith(".norm1.bias")]:
+        mixed = (
+            x @ weights[f"{layer}.self_attn.in_proj_weight"].T + weights[f"{layer}.self_attn.in_proj_bias"]
+        )
+        q, k, v = [part.unflatten(-1, (num_heads, -1)).transpose(-2, -3) for part in mixed.chunk(3, -1)]
+        attended = (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v
+        x = x + linear(weights, f"{layer}.self_attn.out_proj", attended.transpose(-2, -3).flatten(-2))
+        x = norm(f"{layer}.norm1", x)
+        hidden = linear(weights, f"{layer}.linear1", x).relu()
+        x = norm(f"{layer}.norm2", x + linear(weights, f"{layer}.linear2", hidden))
+    return (linear(weights, "final", x.sum(-2)) * t).sum(-1)
+
+
+def monotonic_affine(
+    h: object, r: object, t: object, weights: Weights, base: Callable[..., Tensor]
+) -> Tensor:
+    """Around an interaction that has no weights."""
+    return weights["log_scale"].exp() * base(h, r, t) + weights["bias"]

@@ -11,7 +11,7 @@ from ..activations import ACTIVATIONS
 from ..formula import Formula, Scoring, cut
 from ..launch import Tile
 from ..rows import Node, concatenate
-from . import distance, dot, filters, gaussian, hidden, projected, slices
+from . import box, distance, dot, filters, gaussian, hidden, projected, slices, torus
 
 _FORMULAS = {
     "dot": dot.DOT,
@@ -21,12 +21,16 @@ _FORMULAS = {
     "scaled_complex_distance": distance.SCALED_COMPLEX,
     "hyperplane_distance": projected.HYPERPLANE,
     "dynamic_distance": projected.DYNAMIC,
+    "torus_distance": torus.TORUS,
+    "box_distance": box.BOX,
+    "tanh_box_distance": box.BOX,
     "slices": slices.SLICES,
     "hidden": hidden.HIDDEN,
     "filters": filters.FILTERS,
     "kl": gaussian.KL,
     "likelihood": gaussian.LIKELIHOOD,
 }
+_ACTIVATION_IN_NAME = {"box_distance": "identity", "tanh_box_distance": "tanh"}
 
 
 def formula_of(form: Form, sweep: bool = False) -> Formula:
@@ -79,7 +83,7 @@ def scoring(
         sweep,
         float(form.parameter),
         form.variant == "power",
-        ACTIVATIONS.get(form.variant),
+        ACTIVATIONS.get(_ACTIVATION_IN_NAME.get(form.name, form.variant)),
         filters=count,
         precision=precision,
     )

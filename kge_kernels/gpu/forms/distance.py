@@ -74,7 +74,7 @@ def _scaled_complex_gradient(x: Columns, coefficients: tl.tuple, F: tl.constexpr
     return (grad[0], grad[1], s_grad[0], s_grad[1]), complex_product(grad, (-x.q[2], x.q[3]))
 
 
-def _distance(difference: Any, gradient: Any, parts: int = 1, lanes: int = 1, work: str = "light") -> Formula:
+def norm_of(difference: Any, gradient: Any, parts: int = 1, lanes: int = 1, work: str = "light") -> Formula:
     return Formula(
         negative_size,
         gradient,
@@ -88,12 +88,10 @@ def _distance(difference: Any, gradient: Any, parts: int = 1, lanes: int = 1, wo
     )
 
 
-PLAIN = _distance(_difference, _gradient)
-SCALED = _distance(_scaled_difference, _scaled_gradient, parts=2)
-COMPLEX = _distance(_difference, _gradient, lanes=2)
-SCALED_COMPLEX = _distance(
-    _scaled_complex_difference, _scaled_complex_gradient, parts=2, lanes=2, work="heavy"
-)
+PLAIN = norm_of(_difference, _gradient)
+SCALED = norm_of(_scaled_difference, _scaled_gradient, parts=2)
+COMPLEX = norm_of(_difference, _gradient, lanes=2)
+SCALED_COMPLEX = norm_of(_scaled_complex_difference, _scaled_complex_gradient, parts=2, lanes=2, work="heavy")
 
 
 @triton.jit

@@ -1,0 +1,51 @@
+"""Scores that are the sum of several forms, each on one of a candidate's tables."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from ..ops import Form
+from .query import Query, Reduction, reduce_given
+from .rows import Rows
+
+
+class Summed(Query):
+    """``factor`` times the sum of the queries ``terms(known)``, one for each of a candidate's tables.
+
+    A reduction takes a bounded number of queries at a time, and folds their ``known`` rows then; or all at
+    once if they must stay ``together``.
+    """
+
+    def __init__(
+        self,
+        terms: Callable[[Sequence[Rows]], Sequence[Query]],
+        known: Sequence[Rows],
+        factor: float = 1.0,
+        together: bool = False,
+    ) -> None:
+        self.terms, self.known, self.factor, self.together = terms, known, factor, together
+
+    def paired(self, candidates: Sequence[Rows]) -> Tensor:
+        return self._sum(
+            [term.paired([rows]) for term, rows in zip(self.terms(self.known), candidates, strict=True)]
+        )
+
+    def sweep(self, candidates: Sequence[Tensor]) -> Tensor:
+        return self._sum(
+            [term.sweep([table]) for term, table in zip(self.terms(self.known), candidates, strict=True)]
+        )
+
+    def reduce(self, candidates: Sequence[Tensor], reduction: Reduction) -> tuple[Tensor, ...]:
+        def scores(chunk: slice) -> Tensor:
+            some = [
+                Rows(x.table[chunk]) if x.ids is None else Rows(x.table, x.ids[chunk]) for x in self.known
+            ]
+            return Summed(self.terms, some, self.factor).sweep(candidates)
+
+        if self.together:
+            return reduction((self.sweep(candidates), [], None, *Form("given")), slice(None))
+        return reduce_given(self.known[0].size, candidates[0].shape[0], scores, reduction)
+
+    def _sum(self, scores: list[Tensor]) -> Tensor:
+        total = sum(scores[1:], scores[0])
+        return total if self.factor == 1 else self.factor * total

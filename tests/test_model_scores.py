@@ -59,7 +59,7 @@ def every_triple(model, device):
 def test_directions_and_candidates_agree(name, fast_device):
     model, hrt = make(name).to(fast_device), triples(device=fast_device)
     cube, (h, r, t) = every_triple(model, fast_device), hrt.T
-    shared = torch.tensor([3, 0, 3], device=fast_device)
+    shared = torch.tensor([0, 3, 0], device=fast_device)
     own = (hrt[:, :1] + shared) % RELATIONS
     expected = [cube[h, r, t].unsqueeze(1)]
     for rows in (cube[h, r], cube[:, r, t].T, cube[h, :, t]):

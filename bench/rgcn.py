@@ -6,7 +6,9 @@ takes the gradient of every parameter. Sorting the graph is done once and not ti
 
 import argparse
 import copy
+import functools
 import importlib.util
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,9 +16,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from bench import graphs, limits, results
 from bench.accuracy import TOLERANCE, relative_error
+from bench.expert import tricks
 from bench.expert.rgcn import Encoder as ExpertEncoder
 from bench.measure import PeakMemory, seconds
 from bench.settings import Settings
@@ -27,6 +31,8 @@ class Side(NamedTuple):
     encode: Callable[[], Tensor]
     #: The entity table comes first.
     parameters: Sequence[Tensor]
+    #: The modules that pass messages, one for each layer and direction.
+    convolutions: Sequence[Any] = ()
 
 
 def _ours(model: RGCN, triples: Tensor) -> Side:
@@ -59,7 +65,9 @@ def _pykeen(model: RGCN, triples: Tensor) -> Side:
             else:
                 _copy(part.relation_representations.base._embeddings.weight, ours.matrices[direction])
                 _copy(part.relation_representations.weight._embeddings.weight, ours.coefficients[direction])
-    return Side(encoder, list(encoder.parameters()))
+    return Side(
+        encoder, list(encoder.parameters()), [x for layer in encoder.layers for x in (layer.fwd, layer.bwd)]
+    )
 
 
 def _pyg(model: RGCN, triples: Tensor) -> Side:
@@ -102,7 +110,9 @@ def _pyg(model: RGCN, triples: Tensor) -> Side:
             x = loop(x) + to_tails(x, forwards) + to_heads(x, backwards)  # type: ignore[has-type]
         return x
 
-    return Side(encode, [table, *layers.parameters()])
+    return Side(
+        encode, [table, *layers.parameters()], [x for x in layers.modules() if isinstance(x, Weighted)]
+    )
 
 
 def _layers(model: RGCN) -> list[Any]:
@@ -114,6 +124,9 @@ def _copy(to: Tensor, values: Tensor) -> None:
 
 
 SIDES = {"ours": _ours, "expert": _expert, "pykeen": _pykeen, "pyg": _pyg}
+#: About what is left of the memory when backward repeats each convolution.
+_CHECKPOINTED = 0.45
+_TRICKS = ["onednn", "compile"]
 _PACKAGES = {"pykeen": "pykeen", "pyg": "torch_geometric"}
 
 
@@ -136,12 +149,24 @@ def _multiply_adds(model: RGCN) -> float:
 
 def _gigabytes(name: str, model: RGCN) -> float:
     """Both keep a relations x entities x d array for each layer and direction, and more on the side."""
-    arrays = {"pykeen": 6, "pyg": 10}[name]
+    arrays = 12 if name == "pyg" else 8 if _layers(model)[0].coefficients is None else 5.4
     return arrays * model.num_relations * model.entity_embeddings.weight.nbytes / 1e9
 
 
-def _row(name: str, model: RGCN, triples: Tensor, grad: Tensor, options: Any) -> tuple[float, Any, Any]:
-    side = SIDES[name](model, triples)
+def _best_tricks(model: RGCN, triples: Tensor, grad: Tensor, options: Any) -> tuple[str, ...]:
+    def time(chosen: tuple[str, ...]) -> float:
+        with tricks.using(chosen):
+            run = functools.partial(_step, _expert(model, triples), grad)
+            run()
+            return seconds(run, options.budget / 4)
+
+    choices = [itertools.combinations(options.tricks, n) for n in range(len(options.tricks) + 1)]
+    return min(itertools.chain(*choices), key=time)
+
+
+def _row(side: Side, recomputes: bool, grad: Tensor, options: Any) -> tuple[float, Any, Any]:
+    for module in side.convolutions if recomputes else ():
+        module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False)
     outcome: list[Tensor] = []
 
     def run() -> None:
@@ -165,10 +190,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--bases", type=int, nargs="*", default=[16], help="a run with this many bases, for each number")
     add("--blocks", type=int, nargs="*", default=[40], help="a run with this many blocks, for each number")
     add("--sides", nargs="+", choices=SIDES, default=list(SIDES))
+    add(
+        "--tricks", nargs="*", choices=_TRICKS, default=_TRICKS, help="the expert takes the best set of these"
+    )
     add("--device", default="cpu")
     add("--threads", type=int, default=torch.get_num_threads())
     add("--budget", type=float, default=2.0, help="seconds of repeated calls for each side")
-    add("--memory", type=float, default=4.0, help="GB; a library that would need more is left out")
+    add(
+        "--memory", type=float, default=4.0, help="GB; a library that needs more is checkpointed, or left out"
+    )
     options = parser.parse_args(arguments)
     torch.set_num_threads(options.threads)
     device = torch.device(options.device)
@@ -200,18 +230,23 @@ def main(arguments: Sequence[str] | None = None) -> None:
         exact = _step(_expert(copy.deepcopy(model).double(), triples), grad)
         label, ours = f"| {count} {argument.removeprefix('num_')} |", math.nan
         for name in options.sides:
+            needed = _gigabytes(name, model) if name in _PACKAGES else 0
             if name in _PACKAGES and not importlib.util.find_spec(_PACKAGES[name]):
                 print(f"{label} {name} | not installed | | | |")
-            elif name in _PACKAGES and (needed := _gigabytes(name, model)) > options.memory:
-                print(f"{label} {name} | needs about --memory {math.ceil(needed)} | | | |")
+            elif needed * _CHECKPOINTED > options.memory:
+                print(f"{label} {name} | needs about --memory {math.ceil(needed * _CHECKPOINTED)} | | | |")
             else:
-                time, held, outcome = _row(name, model, triples, grad, options)
+                chosen = _best_tricks(model, triples, grad, options) if name == "expert" else ()
+                recomputes = needed > options.memory
+                with tricks.using(chosen):
+                    time, held, outcome = _row(SIDES[name](model, triples), recomputes, grad, options)
+                how = ", ".join([name, *chosen, *["checkpointed"] * recomputes])
                 error, ours = relative_error(outcome, exact), time if name == "ours" else ours
                 if not error <= TOLERANCE["float32"]:
                     raise SystemExit(f"{name} disagrees with float64: relative error {error:.2g}")
                 megabytes = "" if held is None else f"{held / 1e6:,.0f}"
                 print(
-                    f"{label} {name} | {time:.3g} | {time / ours:.1f}x | {megabytes} | {error:.0e} |",
+                    f"{label} {how} | {time:.3g} | {time / ours:.1f}x | {megabytes} | {error:.0e} |",
                     flush=True,
                 )
         least = 2 * _multiply_adds(model) / peak

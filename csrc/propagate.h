@@ -1,108 +1,227 @@
 // Relational message passing: one product for each bundle of edges and direction.
 //
 // Bundles go by in chunks. First each worker sums the senders of its share of a chunk, and multiplies the
-// sums by their relations' matrices. Then each adds the chunk's messages to the nodes that it owns. The
-// backward pass is the same walk against the messages, with transposed matrices.
+// sums by their relations' matrices. Then each adds the chunk's messages to the nodes that it owns. A worker
+// that is alone delivers each product at once. The backward pass is the same walk against the messages, with
+// transposed matrices.
 #pragma once
+
+#include <numeric>
 
 #include "relation_window.h"
 
 namespace kge::KGE_TARGET {
 
-class Propagation {
- public:
-  // Messages go from the rows of `from` to those of `to`.
-  Propagation(const MessageArgs& args, const Table& from, const Table& to, bool backward)
-      : args_(args),
-        bundles_(args.bundles),
-        weights_(static_cast<const T*>(args.bundles.weights)),
-        from_(from),
-        to_(to),
-        backward_(backward),
-        window_(args, backward),
-        blocks_(window_.blocks),
-        states_(thread_count()) {
-    list_live_bundles();
+// The bundles that carry a message: edge dropout empties many of the small ones.
+struct LiveBundles {
+  explicit LiveBundles(const MessageArgs& args)
+      : all(args.bundles), weights(static_cast<const T*>(all.weights)), firsts(args.relations + 1), sizes{0} {
+    const auto any = [&](int64_t side) {
+      return std::any_of(weights + all.starts[side], weights + all.starts[side + 1],
+                         [](T x) { return x != 0; });
+    };
+    for (int64_t b = 0; b < all.count; ++b) {
+      if (!any(2 * b) || !any(2 * b + 1)) continue;
+      numbers.push_back(b);
+      ++firsts[all.relations[b] + 1];
+      sizes.push_back(sizes.back() + all.starts[2 * b + 2] - all.starts[2 * b]);
+    }
+    std::partial_sum(firsts.begin(), firsts.end(), firsts.begin());
   }
 
-  void run() {
-    const int64_t chunk = std::min<int64_t>(kChunk * thread_count(), live_.size());
-    Buffer buffer;
-    if (window_.wants_values) messages_ = buffer.reserve(chunk, blocks_.row_room());
-    for (const int direction : {0, 1}) {
-      sender_ = direction ^ backward_;
-      window_.slide(direction, [&](Range relations) {
-        for (int64_t r = relations.begin; window_.wants_grads && r < relations.end; ++r) {
-          if (firsts_[r] == firsts_[r + 1]) zero_row(window_.grad(r), blocks_.size);
+  const Bundles& all;
+  const T* const weights;
+  // Their numbers among all, each relation's first position among them, and the entries before each.
+  std::vector<int64_t> numbers, firsts, sizes;
+};
+
+// Moves rows between a table and the bundles, through registers that hold a strip of columns.
+class Mover {
+ public:
+  explicit Mover(const LiveBundles& live) : live_(live) {}
+
+  // sums = the weighted rows on one side of each bundle. Each row is filled up to whole vectors with zeros.
+  void collect(Matrix sums, const Table& table, Range positions, int side) {
+    list(table, positions, side, [](int64_t) { return true; });
+    for_strips(table.width, [&](int64_t column, auto N, int lanes) KGE_LAMBDA {
+      const Entry* entry = entries_.data();
+      T* to = sums.data + column;
+      for (const Entry* end : ends_) {
+        Vec sum[N] = {};
+        for (; entry < end; ++entry) {
+          fetch<N>(entry[kAhead].row + column);
+          const T* row = entry->row + column;
+          const Vec weight = splat(entry->weight);
+          unroll<N - 1>([&](auto n) KGE_LAMBDA { sum[n] = fma(weight, load(row + n * kLanes), sum[n]); });
+          sum[N - 1] = fma(weight, load(row + (N - 1) * kLanes, lanes), sum[N - 1]);
         }
-        const Range all{firsts_[relations.begin], firsts_[relations.end]};
-        for (int i = 0, count = all.size() ? ceil_div(all.size(), chunk) : 0; i < count; ++i) {
-          const Range part = share(all.size(), i, count);
-          pass({all.begin + part.begin, all.begin + part.end});
+        unroll<N>([&](auto n) KGE_LAMBDA { store(to + n * kLanes, sum[n]); });
+        to += sums.stride;
+      }
+    });
+  }
+
+  // Adds each bundle's message, weighted, to those rows on one side of it that the worker owns.
+  void deliver(Matrix messages, const Table& table, Range positions, int side, int worker, int workers) {
+    list(table, positions, side, [&](int64_t node) { return owner(node, workers) == worker; });
+    for_strips(table.width, [&](int64_t column, auto N, int lanes) KGE_LAMBDA {
+      const Entry* entry = entries_.data();
+      const T* from = messages.data + column;
+      for (const Entry* end : ends_) {
+        Vec message[N];
+        if (entry < end) unroll<N>([&](auto n) KGE_LAMBDA { message[n] = load(from + n * kLanes); });
+        for (; entry < end; ++entry) {
+          fetch<N>(entry[kAhead].row + column);
+          T* row = entry->row + column;
+          const Vec weight = splat(entry->weight);
+          unroll<N - 1>([&](auto n) KGE_LAMBDA {
+            store(row + n * kLanes, fma(weight, message[n], load(row + n * kLanes)));
+          });
+          row += (N - 1) * kLanes;
+          store(row, fma(weight, message[N - 1], load(row, lanes)), lanes);
         }
-      });
-    }
+        from += messages.stride;
+      }
+    });
   }
 
  private:
-  // Bundles for each worker in a chunk, and in one product. Entries are listed in batches.
-  static constexpr int64_t kChunk = 1024, kPiece = 16 * kTileRows, kBatch = 1024, kAhead = 10;
-  // Rows come from all over their tables, so moving an element costs this many multiply-adds.
-  static constexpr double kEntryCost = 16;
+  static constexpr int kAhead = 8, kStrip = std::min(16, kRegisters - 3);
 
   struct Entry {
-    int64_t node, slot;
+    T* row;
     T weight;
   };
 
+  // Listing the entries that have a weight takes no branch, and lets their rows be asked for ahead.
+  template <class Wanted>
+  KGE_INLINE void list(const Table& table, Range positions, int side, const Wanted& wanted) {
+    const size_t most = live_.sizes[positions.end] - live_.sizes[positions.begin] + kAhead;
+    if (entries_.size() < most) entries_.resize(most);
+    ends_.resize(positions.size());
+    const int64_t *nodes = live_.all.nodes.data, *starts = live_.all.starts.data + side,
+                  stride = table.stride;
+    const T* weights = live_.weights;
+    T* rows = matrix(table).data;
+    Entry* next = entries_.data();
+    for (int64_t at = positions.begin; at < positions.end; ++at) {
+      const int64_t* span = starts + 2 * live_.numbers[at];
+      for (int64_t i = span[0], end = span[1]; i < end; ++i) {
+        const int64_t node = nodes[i];
+        const T weight = weights[i];
+        *next = {rows + node * stride, weight};
+        next += (weight != 0) & wanted(node);
+      }
+      ends_[at - positions.begin] = next;
+    }
+    std::fill_n(next, kAhead, Entry{rows, 0});
+  }
+
+  // Calls f(column, N, lanes) for strips of N vectors, of which the last has so many lanes.
+  template <class F>
+  static KGE_INLINE void for_strips(int64_t width, const F& f) {
+    for (int64_t column = 0; column < width; column += kStrip * kLanes) {
+      const int64_t own = std::min<int64_t>(kStrip * kLanes, width - column), n = ceil_div(own, kLanes);
+      const int lanes = static_cast<int>(own - (n - 1) * kLanes);
+      with_constant<kStrip>(n, [&](auto N) KGE_LAMBDA { f(column, N, lanes); });
+    }
+  }
+
+  template <int N>
+  static KGE_INLINE void fetch(const T* row) {
+    unroll<ceil_div(N * kVectorBytes, kCacheLine)>(
+        [&](auto line) KGE_LAMBDA { __builtin_prefetch(row + line * kCacheLine / sizeof(T)); });
+  }
+
+  const LiveBundles& live_;
+  std::vector<Entry> entries_;
+  // Of each listed bundle's entries.
+  std::vector<const Entry*> ends_;
+};
+
+class Propagation {
+ public:
+  // Messages go from the rows of `from` to those of `to`. `x` and `from` have the compute type.
+  struct Tables {
+    Table x, from, to;
+  };
+
+  Propagation(const MessageArgs& args, const LiveBundles& live, const Tables& tables, bool backward,
+              int threads)
+      : live_(live),
+        tables_(tables),
+        backward_(backward),
+        threads_(threads),
+        window_(args, backward, threads),
+        blocks_(window_.blocks),
+        states_(threads) {}
+
+  void run(int direction) {
+    const std::vector<int64_t>& firsts = live_.firsts;
+    const int64_t chunk = std::min<int64_t>(kChunk * threads_, live_.numbers.size());
+    if (window_.wants_values && threads_ > 1) messages_ = shared_.reserve(chunk, blocks_.row_room());
+    sender_ = direction ^ backward_;
+    window_.slide(direction, [&](Range relations) {
+      for (int64_t r = relations.begin; window_.wants_grads && r < relations.end; ++r) {
+        if (firsts[r] == firsts[r + 1]) zero_row(window_.grad(r), blocks_.size);
+      }
+      const Range all{firsts[relations.begin], firsts[relations.end]};
+      for (int i = 0, count = all.size() ? ceil_div(all.size(), chunk) : 0; i < count; ++i) {
+        const Range part = share(all.size(), i, count);
+        pass({all.begin + part.begin, all.begin + part.end});
+      }
+    });
+  }
+
+  // The multiply-adds before a position, in one direction. Rows come from all over their tables, so moving an
+  // element costs many.
+  static double cost(const LiveBundles& live, const Blocks& blocks, int64_t position) {
+    return 1.0 * position * blocks.size + kTrafficCost * blocks.d * live.sizes[position];
+  }
+
+ private:
+  // Bundles for each worker in a chunk, and in one product.
+  static constexpr int64_t kChunk = 1024, kPiece = 16 * kTileRows;
+
   struct Worker {
-    Buffer sums, inputs, row, spill;
-    std::vector<Entry> entries = std::vector<Entry>(kBatch);
+    Worker(const LiveBundles& live, int64_t rows, int64_t width)
+        : mover(live),
+          sums(buffers[0].zeros(rows, width)),
+          inputs(buffers[1].zeros(rows, width)),
+          products(buffers[2].zeros(rows, width)) {}
+
+    Mover mover;
+    Buffer buffers[3], spill;
+    const Matrix sums, inputs, products;
     // The relation whose gradient an earlier worker also writes, so that this one's share waits in `spill`.
     int64_t spilled = -1;
   };
 
-  Range entries(int64_t bundle, int side) const {
-    return {bundles_.starts[2 * bundle + side], bundles_.starts[2 * bundle + side + 1]};
-  }
-  int64_t relation_at(int64_t position) const { return bundles_.relations[live_[position]]; }
-
-  // Edge dropout empties many of the small bundles.
-  void list_live_bundles() {
-    const auto any = [&](Range range) {
-      return std::any_of(weights_ + range.begin, weights_ + range.end, [](T weight) { return weight != 0; });
-    };
-    firsts_.assign(args_.relations + 1, 0);
-    costs_.push_back(0);
-    for (int64_t b = 0; b < bundles_.count; ++b) {
-      const Range heads = entries(b, 0), tails = entries(b, 1);
-      if (!any(heads) || !any(tails)) continue;
-      live_.push_back(b);
-      ++firsts_[bundles_.relations[b] + 1];
-      // Only one side's entries are read, and which one alternates.
-      costs_.push_back(costs_.back() +
-                       blocks_.d * (blocks_.stride + kEntryCost / 2 * (tails.end - heads.begin)));
-    }
-    for (int64_t r = 0; r < args_.relations; ++r) firsts_[r + 1] += firsts_[r];
+  Worker& state_of(int worker) {
+    return states_.get(worker, live_, std::min<int64_t>(kPiece, live_.numbers.size()), blocks_.row_room());
   }
 
   void pass(Range chunk) {
-    const double first = costs_[chunk.begin], cost = costs_[chunk.end] - first;
-    const int workers = workers_for(chunk.size(), cost);
+    const double first = cost(live_, blocks_, chunk.begin), total = cost(live_, blocks_, chunk.end) - first;
+    const int workers = std::min(threads_, workers_for(chunk.size(), total));
+    if (workers == 1) return transform(state_of(0), chunk, chunk, true);
     const auto boundary = [&](int worker) -> int64_t {
       if (worker == workers) return chunk.end;
-      const auto begin = costs_.begin();
-      return std::lower_bound(begin + chunk.begin, begin + chunk.end, first + cost * worker / workers) -
-             begin;
+      const int64_t* sizes = live_.sizes.data();
+      const auto is_before = [&](const int64_t& size) {
+        return cost(live_, blocks_, &size - sizes) < first + total * worker / workers;
+      };
+      return std::partition_point(sizes + chunk.begin, sizes + chunk.end, is_before) - sizes;
     };
     in_parallel(workers, [&](int worker) {
-      transform(states_[worker], chunk, {boundary(worker), boundary(worker + 1)});
+      transform(state_of(worker), chunk, {boundary(worker), boundary(worker + 1)}, false);
     });
     in_parallel(workers, [&](int worker) {
-      if (window_.wants_values) deliver(chunk, worker, workers);
+      if (window_.wants_values)
+        state_of(worker).mover.deliver(messages_, tables_.to, chunk, !sender_, worker, workers);
       const Range part = share(blocks_.size, worker, workers, kLanes);
       for (int i = 0; i < workers; ++i) {
-        if (Worker& other = states_[i]; other.spilled >= 0) {
+        if (Worker& other = state_of(i); other.spilled >= 0) {
           add_row(window_.grad(other.spilled) + part.begin, other.spill.reserve(blocks_.size) + part.begin,
                   part.size());
         }
@@ -110,98 +229,98 @@ class Propagation {
     });
   }
 
-  void transform(Worker& state, Range chunk, Range own) {
+  void transform(Worker& state, Range chunk, Range own, bool alone) {
     state.spilled = -1;
     for (int64_t at = own.begin; at < own.end;) {
-      const int64_t relation = relation_at(at), left = std::min(own.end, firsts_[relation + 1]) - at;
+      const int64_t relation = live_.all.relations[live_.numbers[at]];
+      const int64_t left = std::min(own.end, live_.firsts[relation + 1]) - at;
       const Range piece{at, at + (left >= 2 * kPiece ? kPiece : left > kPiece ? left / 2 : left)};
-      const Matrix sums = collect(state, state.sums, from_, piece, sender_);
-      if (window_.wants_values)
-        blocks_.multiply(piece.size(), sums, window_.value(relation), messages_.from_row(at - chunk.begin));
+      state.mover.collect(state.sums, tables_.from, piece, sender_);
+      if (window_.wants_values) {
+        const Matrix products = alone ? state.products : messages_.from_row(at - chunk.begin);
+        blocks_.multiply(piece.size(), state.sums, window_.value(relation), products);
+        if (alone) state.mover.deliver(products, tables_.to, piece, !sender_, 0, 1);
+      }
       if (window_.wants_grads) {
-        const bool opens = at == firsts_[relation], spills = !opens && at == own.begin && at > chunk.begin;
+        const bool opens = at == live_.firsts[relation],
+                   spills = !opens && at == own.begin && at > chunk.begin;
         if (spills) {
           state.spilled = relation;
           zero_row(state.spill.reserve(blocks_.size), blocks_.size);
         }
-        const Matrix inputs = collect(state, state.inputs, args_.x.table, piece, !sender_);
+        state.mover.collect(state.inputs, tables_.x, piece, !sender_);
         T* grad = state.spilled == relation ? state.spill.reserve(blocks_.size) : window_.grad(relation);
-        blocks_.outer(piece.size(), inputs, sums, grad, opens ? Write::kAssign : Write::kAdd);
+        blocks_.outer(piece.size(), state.inputs, state.sums, grad, opens ? Write::kAssign : Write::kAdd);
       }
       at = piece.end;
     }
   }
 
-  // Calls `use` for the entries on one side of these bundles that have a weight and that `wanted` accepts,
-  // with their rows of `table` on the way to the cache. Listing them first takes no branch.
-  template <class Wanted, class Use>
-  KGE_INLINE void for_entries(Worker& state, const Table& table, Range positions, int side,
-                              const Wanted& wanted, const Use& use) const {
-    Entry* listed = state.entries.data();
-    const auto flush = [&](int64_t count) {
-      for (int64_t i = -kAhead; i < count; ++i) {
-        if (i + kAhead < count) prefetch(table, listed[i + kAhead].node);
-        if (i >= 0) use(listed[i]);
-      }
-    };
-    int64_t count = 0;
-    for (int64_t at = positions.begin; at < positions.end; ++at) {
-      const Range range = entries(live_[at], side);
-      for (int64_t i = range.begin; i < range.end; ++i) {
-        const int64_t node = bundles_.nodes.data[i];
-        listed[count] = {node, at - positions.begin, weights_[i]};
-        count += (weights_[i] != 0) & wanted(node);
-        if (count == kBatch) flush(std::exchange(count, 0));
-      }
-    }
-    flush(count);
-  }
-
-  Matrix collect(Worker& state, Buffer& buffer, const Table& table, Range piece, int side) const {
-    const int64_t d = blocks_.d;
-    const Matrix sums = buffer.zeros(piece.size(), blocks_.row_room());
-    T* row = state.row.reserve(d);
-    for_entries(
-        state, table, piece, side, [](int64_t) { return true; },
-        [&](const Entry& entry) KGE_LAMBDA {
-          add_scaled(sums[entry.slot], splat(entry.weight), view_row(table, entry.node, row), d);
-        });
-    return sums;
-  }
-
-  void deliver(Range chunk, int worker, int workers) {
-    const int64_t d = blocks_.d;
-    const Matrix to = matrix(to_), messages = messages_;
-    for_entries(
-        states_[worker], to_, chunk, !sender_, [&](int64_t node) { return owner(node, workers) == worker; },
-        [&](const Entry& entry)
-            KGE_LAMBDA { add_scaled(to[entry.node], splat(entry.weight), messages[entry.slot], d); });
-  }
-
-  const MessageArgs& args_;
-  const Bundles& bundles_;
-  const T* weights_;
-  const Table &from_, &to_;
+  const LiveBundles& live_;
+  const Tables tables_;
   const bool backward_;
+  const int threads_;
   RelationWindow window_;
   const Blocks& blocks_;
-  std::vector<Worker> states_;
-  // The bundles that carry a message, each relation's first position among them, and the work before each.
-  std::vector<int64_t> live_, firsts_;
-  std::vector<double> costs_;
+  PerWorker<Worker> states_;
+  Buffer shared_;
   Matrix messages_;
   // The side of a bundle whose rows of `from` are summed.
   int sender_ = 0;
 };
 
-inline void propagate(const MessageArgs& args, const Table& out) {
-  zero_gradient(out);
-  Propagation(args, args.x.table, out, false).run();
+template <class F>
+void for_rows(const Table& table, const F& f) {
+  const int workers = workers_for(table.rows, kTrafficCost * table.rows * table.width);
+  in_parallel(workers, [&](int worker) {
+    const Range rows = share(table.rows, worker, workers);
+    for (int64_t i = rows.begin; i < rows.end; ++i) f(i);
+  });
 }
 
+inline Table scratch_like(const Table& table, Buffer& buffer) {
+  const Matrix rows = buffer.reserve(table.rows, table.width);
+  return {rows.data, table.rows, table.width, rows.stride};
+}
+
+// Each row is read many times, so a 16-bit table is converted once.
+inline Table widened(const Table& table, Buffer& buffer) {
+  if (is_native(table)) return table;
+  const Table wide = scratch_like(table, buffer);
+  for_rows(table, [&](int64_t i) { read_row(matrix(wide)[i], table, i); });
+  return wide;
+}
+
+// Passing messages and matrices between cores takes as long as making them. So two threads take a direction
+// each, and share nothing until their results are added. More would need too many tables for that.
+inline void pass_messages(const MessageArgs& args, const Table* grad, const Table& to) {
+  const LiveBundles live(args);
+  Buffer wide, second;
+  const Table x = widened(args.x.table, wide), from = grad ? *grad : x;
+  const Blocks blocks(x.width, args.matrices.table.width / x.width);
+  const double work = Propagation::cost(live, blocks, live.numbers.size());
+  const bool has_own_gradient = !contains({args.matrices.grad, args.coefficients.grad}, to);
+  if (thread_count() != 2 || !has_own_gradient ||
+      workers_for(2, work - kTrafficCost * to.rows * to.width) == 1) {
+    zero_gradient(to, true);
+    Propagation both(args, live, {x, from, to}, grad, thread_count());
+    for (const int direction : {0, 1}) both.run(direction);
+    return;
+  }
+  const Table results[] = {to, to.data ? scratch_like(to, second) : to};
+  in_parallel(2, [&](int direction) {
+    const Table& own = results[direction];
+    if (own.data) zero_row(matrix(own).data, own.rows * own.stride);
+    Propagation(args, live, {x, from, own}, grad, 1).run(direction);
+  });
+  if (to.data) for_rows(to, [&](int64_t i) { add_row(matrix(to)[i], matrix(results[1])[i], to.width); });
+}
+
+inline void propagate(const MessageArgs& args, const Table& out) { pass_messages(args, nullptr, out); }
+
 inline void propagate_backward(const MessageArgs& args, const Table& grad) {
-  for (const Operand& operand : {args.x, args.matrices, args.coefficients}) zero_gradient(operand.grad);
-  Propagation(args, grad, args.x.grad, true).run();
+  for (const Operand& operand : {args.matrices, args.coefficients}) zero_gradient(operand.grad);
+  pass_messages(args, &grad, args.x.grad);
 }
 
 }  // namespace kge::KGE_TARGET

@@ -10,80 +10,105 @@
 
 namespace kge::KGE_TARGET {
 
-// A matrix of d rows, each with the k entries of its block, padded to whole vectors. Products then need no
-// masks: what a block writes past its end, the next one overwrites, and rows have room for the last one's.
+// A block-diagonal matrix as lines of whole vectors. Products then need no masks: what one step writes past
+// its end, the next one overwrites, and rows have room for the last one's.
+//
+// A large block has a line for each of its rows. Small blocks share lines, as many side by side as fill a
+// vector, and a shuffle gives each its own element of the row that it multiplies.
 struct Blocks {
   Blocks(int64_t d, int64_t k)
-      : d(d), k(k), stride(k == 1 ? 1 : round_up(k, kLanes)), size(round_up(d * stride, kLanes)) {}
+      : d(d),
+        k(k),
+        span(k > kSmall ? k : kLanes / k * k),
+        stride(round_up(k, kLanes)),
+        size((k > kSmall ? d : ceil_div(d, span) * k) * stride) {}
 
-  int64_t row_room() const { return round_up(d, k) + kLanes; }
-
-  template <class F>
-  KGE_INLINE void each(const F& f) const {
-    for (int64_t first = 0; first < d; first += k) f(first, std::min(k, d - first));
-  }
+  // Past d, the rows that are multiplied must hold zeros.
+  int64_t row_room() const { return round_up(d, span) + kLanes; }
 
   void pad(T* to, const T* from, bool transpose) const {
     each([&](int64_t first, int64_t n) {
-      for (int64_t i = 0; i < n; ++i) {
-        T* row = to + (first + i) * stride;
-        if (!transpose) copy_row(row, from + (first + i) * k, n);
-        for (int64_t j = 0; transpose && j < n; ++j) row[j] = from[(first + j) * k + i];
+      T* line = to + place(first);
+      for (int64_t i = 0; i < n; ++i, line += stride) {
+        if (!transpose) copy_row(line, from + (first + i) * k, n);
+        for (int64_t j = 0; transpose && j < n; ++j) line[j] = from[(first + j) * k + i];
       }
     });
   }
 
   void add_unpadded(T* to, const T* from) const {
     each([&](int64_t first, int64_t n) {
-      for (int64_t i = first; i < first + n; ++i) add_row(to + i * k, from + i * stride, n);
+      const T* line = from + place(first);
+      for (int64_t i = 0; i < n; ++i, line += stride) add_row(to + (first + i) * k, line, n);
     });
   }
 
   // out = rows matrix
   void multiply(int64_t count, Matrix rows, T* matrix, Matrix out) const {
-    if (k == 1) {
-      for (int64_t i = 0; i < count; ++i)
-        along(size, [&](auto at) KGE_LAMBDA { at.store(out[i], at.load(rows[i]) * at.load(matrix)); });
-      return;
+    for (int64_t first = 0; first < d; first += span, matrix += k * stride) {
+      const Matrix x = rows.from_column(first), y = out.from_column(first), lines{matrix, stride};
+      if (k > kSmall) {
+        gemm(count, stride, std::min(k, d - first), {x}, lines, y, Write::kAssign);
+      } else {
+        with_constant<kSmall>(k, [&](auto K) KGE_LAMBDA { multiply_small<K>(count, x, lines, y); });
+      }
     }
-    each([&](int64_t first, int64_t n) {
-      const Matrix x = rows.from_column(first), y = out.from_column(first),
-                   block{matrix + first * stride, stride};
-      if (k > kSmall) return gemm(count, stride, n, {x}, block, y, Write::kAssign);
-      with_constant<kSmall>(n, [&](auto N) KGE_LAMBDA { multiply_small<N>(count, x, block, y); });
-    });
   }
 
   // matrix = or += the blocks of left^T right
   void outer(int64_t count, Matrix left, Matrix right, T* matrix, Write write) const {
-    if (k == 1) {
-      return along(size, [&](auto at) KGE_LAMBDA {
-        Vec sum{};
-        for (int64_t i = 0; i < count; ++i) sum = fma(at.load(left[i]), at.load(right[i]), sum);
-        write == Write::kAdd ? at.add(matrix, sum) : at.store(matrix, sum);
-      });
+    for (int64_t first = 0; first < d; first += span, matrix += k * stride) {
+      const Matrix x = left.from_column(first), y = right.from_column(first), lines{matrix, stride};
+      if (k > kSmall) {
+        gemm(std::min(k, d - first), stride, count, transposed(x), y, lines, write);
+      } else {
+        with_constant<kSmall>(k, [&](auto K) KGE_LAMBDA { outer_small<K>(count, x, y, lines, write); });
+      }
     }
-    each([&](int64_t first, int64_t n) {
-      gemm(n, stride, count, transposed(left.from_column(first)), right.from_column(first),
-           {matrix + first * stride, stride}, write);
-    });
   }
 
-  int64_t d, k, stride, size;
+  // `span` columns share their lines, which lie `stride` apart.
+  int64_t d, k, span, stride, size;
 
  private:
   // A block this small stays in registers; gemm's tiles would cost more to set up than to compute.
   static constexpr int kSmall = std::min(kLanes, 8);
 
-  template <int N>
+  template <class F>
+  KGE_INLINE void each(const F& f) const {
+    for (int64_t first = 0; first < d; first += k) f(first, std::min(k, d - first));
+  }
+
+  // Of the first line of the block that starts at this column.
+  int64_t place(int64_t first) const { return first / span * k * stride + first % span; }
+
+  // Element I of each block, in all of that block's lanes.
+  template <int K, int I>
+  struct Spread {
+    static constexpr int from(int j) { return std::min(j / K * K + I, kLanes - 1); }
+  };
+
+  template <int K>
   static void multiply_small(int64_t count, Matrix x, Matrix block, Matrix y) {
-    Vec lines[N];
-    unroll<N>([&](auto i) KGE_LAMBDA { lines[i] = load(block[i]); });
+    Vec lines[K];
+    unroll<K>([&](auto i) KGE_LAMBDA { lines[i] = load(block[i]); });
     for (; count > 0; --count, x.data += x.stride, y.data += y.stride) {
+      const Vec row = load(x.data);
       Vec sum{};
-      unroll<N>([&](auto i) KGE_LAMBDA { sum = fma(splat(x.data[i]), lines[i], sum); });
+      unroll<K>([&](auto i) KGE_LAMBDA { sum = fma(shuffle<Spread<K, i>>(row, row), lines[i], sum); });
       store(y.data, sum);
     }
+  }
+
+  template <int K>
+  static void outer_small(int64_t count, Matrix x, Matrix y, Matrix block, Write write) {
+    Vec sums[K] = {};
+    for (; count > 0; --count, x.data += x.stride, y.data += y.stride) {
+      const Vec left = load(x.data), right = load(y.data);
+      unroll<K>([&](auto i) KGE_LAMBDA { sums[i] = fma(shuffle<Spread<K, i>>(left, left), right, sums[i]); });
+    }
+    unroll<K>([&](auto i)
+                  KGE_LAMBDA { store(block[i], write == Write::kAdd ? sums[i] + load(block[i]) : sums[i]); });
   }
 };
 
@@ -112,19 +137,23 @@ inline void add_dots(int64_t rows, int64_t columns, int64_t depth, Matrix a, Mat
 // The backward pass has the matrices transposed.
 class RelationWindow {
  public:
-  RelationWindow(const MessageArgs& args, bool backward)
+  // With no bases to mix and no threads to share with, one relation at a time is best.
+  RelationWindow(const MessageArgs& args, bool backward, int threads)
       : blocks(args.x.table.width, args.matrices.table.width / args.x.table.width),
-        capacity(std::min(args.relations, std::max(kElements / blocks.size, kFewest))),
+        capacity(std::min(args.relations, threads == 1 && !args.coefficients.table.width
+                                              ? 1
+                                              : std::max(kElements / blocks.size, kFewest))),
         wants_values(!backward || args.x.grad.data),
         wants_grads(args.matrices.grad.data || args.coefficients.grad.data),
         args_(args),
         backward_(backward),
+        threads_(threads),
         base_count_(args.coefficients.table.width) {
-    if (wants_values) values_ = zeros(capacity);
-    if (wants_grads) grads_ = zeros(capacity);
-    if (wants_values) bases_ = zeros(base_count_);
-    if (args.coefficients.grad.data) plain_bases_ = zeros(base_count_);
-    if (args.matrices.grad.data) base_grads_ = zeros(base_count_);
+    if (wants_values) values_ = matrices(capacity, !base_count_);
+    if (wants_grads) grads_ = matrices(capacity, false);
+    if (wants_values) bases_ = matrices(base_count_, true);
+    if (args.coefficients.grad.data) plain_bases_ = matrices(base_count_, true);
+    if (args.matrices.grad.data) base_grads_ = matrices(base_count_, true);
   }
 
   T* value(int64_t relation) const { return values_[relation - relations_.begin]; }
@@ -157,20 +186,21 @@ class RelationWindow {
   const bool wants_values, wants_grads;
 
  private:
-  static constexpr int64_t kElements = 1 << 19, kFewest = 4 * kTileRows;
+  static constexpr int64_t kElements = 1 << 19, kFewest = 3 * kTileRows;
   // Columns of all the bases that stay in the first-level cache.
   static constexpr int64_t kStrip = 512;
 
   // Rows a power of two apart would share their places in the cache.
-  Matrix zeros(int64_t count) {
+  Matrix matrices(int64_t count, bool zero) {
     const int64_t width = (blocks.size / kLanes | 1) * kLanes;
-    return count ? buffers_.emplace_back().zeros(count, width) : Matrix{};
+    if (count == 0) return {};
+    return zero ? buffers_.emplace_back().zeros(count, width) : buffers_.emplace_back().reserve(count, width);
   }
 
   template <class F>
   void for_matrices(Matrix padded, int64_t count, const F& f) const {
     if (!padded.data) return;
-    const int workers = workers_for(count, kTrafficCost * count * blocks.size);
+    const int workers = std::min(threads_, workers_for(count, kTrafficCost * count * blocks.size));
     in_parallel(workers, [&](int worker) { f(share(count, worker, workers)); });
   }
 
@@ -193,7 +223,8 @@ class RelationWindow {
   }
 
   int mixing_workers() const {
-    return workers_for(ceil_div(blocks.size, kStrip), 1.0 * relations_.size() * base_count_ * blocks.size);
+    const double work = 1.0 * relations_.size() * base_count_ * blocks.size;
+    return std::min(threads_, workers_for(ceil_div(blocks.size, kStrip), work));
   }
 
   template <class F>
@@ -242,6 +273,7 @@ class RelationWindow {
 
   const MessageArgs& args_;
   const bool backward_;
+  const int threads_;
   // Zero where each relation has a matrix of its own.
   const int64_t base_count_;
   Range relations_{};

@@ -433,6 +433,8 @@ def test_convert_names_what_it_cannot_represent(name, options, change, message):
 def test_the_benchmark_runs_and_its_sides_agree(capsys):
     from bench import rgcn
 
-    options = "--entities 20 --relations 3 --dim 4 --bases 2 --blocks 2 --budget 0.001"
-    rgcn.main([*options.split(), "--threads", str(torch.get_num_threads())])
-    assert capsys.readouterr().out.count("| expert |") == 2
+    # So little memory that PyG is checkpointed.
+    options = "--entities 20 --relations 3 --dim 4 --bases 2 --blocks 2 --budget 0.001 --memory 1e-5"
+    rgcn.main([*options.split(), "--tricks", "onednn", "--threads", str(torch.get_num_threads())])
+    out = capsys.readouterr().out
+    assert out.count("| expert") == out.count("| pyg, checkpointed |") == 2

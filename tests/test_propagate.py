@@ -88,7 +88,10 @@ def test_values_and_gradients(device, d, k, bases, dtype):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize(("d", "k", "bases"), [(70, 70, 17), (67, 23, 0), (70, 1, 0), (70, 2, 0)])
+@pytest.mark.parametrize(
+    ("d", "k", "bases"),
+    [(70, 70, 17), (67, 23, 0), (70, 1, 0), (70, 2, 0), (290, 7, 0), (45, 8, 2), (45, 9, 0)],
+)
 def test_wide_rows(device, d, k, bases):
     check(*arguments(device, d, k, bases, edges=150, nodes=120))
 
@@ -107,6 +110,16 @@ def test_threads_share_long_relations_repeatably(fast_device, two_threads, threa
     check(args, edges)
     if fast_device.type == "cpu":
         torch.testing.assert_close(ours(args), ours(args), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("threads", [2, 3])
+@pytest.mark.parametrize("trained", range(3))
+def test_threads_with_frozen_and_narrow_tables(cpp_device, two_threads, threads, trained):
+    torch.set_num_threads(threads)
+    args, edges = arguments(cpp_device, 24, 24, 2, torch.bfloat16, edges=3000, nodes=300)
+    for i in range(3):
+        args[i].requires_grad_(i == trained)
+    check(args, edges)
 
 
 @pytest.mark.parametrize("deterministic", [False, True])

@@ -1,91 +1,231 @@
 """R-GCN's encoder in plain PyTorch, with as little arithmetic as our kernels: it borrows their bundles.
 
-Sparse products in CSR sum the senders and deliver the messages. Between them, each relation's rows meet its
-matrix in one GEMM, or one batched GEMM over its blocks. The backward pass is written out, so that results go
-straight into place. Edge weights are computed once.
+Relations of like size are padded into batches that fit the cache. For each, a sparse product sums the
+senders and one batched product makes the messages; a last sparse product delivers them all. The backward
+pass is written out. Edge weights, index lists and the buffer of messages are made once.
 """
 
-from typing import Any
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from bench.expert import tricks
+from bench.expert.products import product
+from bench.expert.tricks import fused, varying
+
+#: Up to this size, compiled loops with a block in each lane beat matrix products.
+_SMALL_BLOCK = 10
+#: From this many rows for each matrix, oneDNN's grouped convolution repays the repacking of its weights.
+_ROWS_TO_CONVOLVE = 48
+#: A batch's relations have at least this share of its first one's bundles; padding costs less in lanes.
+_FILL, _FILL_IN_LANES = 0.85, 0.7
+
 
 class _Sparse:
     """A CSR matrix, times dense rows."""
 
-    def __init__(self, rows: Tensor, columns: Tensor, values: Tensor, count: int) -> None:
-        order = rows.argsort(stable=True)
-        self.columns, self.values = columns[order], values[order]
-        self.starts = torch.searchsorted(rows[order], torch.arange(count, device=rows.device))
+    def __init__(self, rows: Tensor, columns: Tensor, values: Tensor, span: range) -> None:
+        (kept,) = ((rows >= span.start) & (rows < span.stop)).nonzero(as_tuple=True)
+        order = kept[rows[kept].argsort(stable=True)]
+        self.columns, self.values = columns[order].int(), values[order]
+        self.starts = torch.searchsorted(rows[order], torch.arange(span.start, span.stop + 1).to(rows)).int()
 
     def __matmul__(self, dense: Tensor) -> Tensor:
-        return functional.embedding_bag(
-            self.columns, dense.detach(), self.starts, mode="sum", per_sample_weights=self.values
-        )
+        options: dict[str, Any] = {
+            "mode": "sum",
+            "per_sample_weights": self.values,
+            "include_last_offset": True,
+        }
+        return functional.embedding_bag(self.columns, dense, self.starts, **options)
+
+
+class _Batch:
+    """Some of a window's matrices, each with ``length`` padded rows."""
+
+    senders: _Sparse
+    receivers: _Sparse
+
+    def __init__(self, matrices: range, length: int, first: int, convolves: bool) -> None:
+        self.matrices, self.length, self.convolves = slice(matrices.start, matrices.stop), length, convolves
+        self.span = range(first, first + len(matrices) * length)
+
+    def view(self, rows: Tensor) -> Tensor:
+        """As ``(matrices, length, ...)``. A convolution wants the matrices to take turns."""
+        if self.convolves:
+            return rows.unflatten(0, (self.length, -1)).transpose(0, 1)
+        return rows.unflatten(0, (-1, self.length))
+
+
+class _Window(NamedTuple):
+    """Relations of one direction, whose matrices are made together, and their batches."""
+
+    direction: int
+    relations: Tensor
+    batches: list[_Batch]
+
+
+def _windows(sizes: Tensor, most: int, fill: float, onednn: bool) -> Iterator[_Window]:
+    first, order = 0, sizes.argsort(descending=True, stable=True)[: int(sizes.count_nonzero())]
+    convolved = onednn * int((sizes >= _ROWS_TO_CONVOLVE).sum())
+    parts = [
+        (part, i == 0) for i, half in enumerate(order.tensor_split([convolved])) for part in half.split(most)
+    ]
+    for direction, (relations, convolves) in itertools.product((0, 1), parts):
+        start, batches, rows = 0, [], sizes[relations].tolist()
+        while start < len(rows):
+            count = sum(length >= fill * rows[start] - 1 for length in rows[start:])
+            batches.append(_Batch(range(start, start + count), rows[start], first, convolves))
+            start, first = start + count, batches[-1].span.stop
+        if batches:
+            yield _Window(direction, relations, batches)
 
 
 class Encoder:
+    """It uses the tricks that are on when it is made."""
+
     def __init__(self, model: Any) -> None:
-        self.model, graph = model, model.graph
-        weights = graph.weights(model.edge_weighting, 0.0, model.entity_embeddings.weight.dtype)
-        count, nodes = len(graph.relations), graph.nodes
+        self.model, graph, table = model, model.graph, model.entity_embeddings.weight
+        d, self.k = model.layers[0].matrices.shape[2:]
+        self.in_lanes = "compile" in tricks.enabled and self.k <= _SMALL_BLOCK and self.k < d
+        onednn = "onednn" in tricks.enabled and table.is_cpu and table.dtype == torch.float32
+        sizes = graph.relations.bincount(minlength=model.num_relations)
+        most = max(1, tricks.chunk_elements(table) // (4 * d * self.k))
+        self.windows = list(
+            _windows(sizes, most, _FILL_IN_LANES if self.in_lanes else _FILL, onednn and not self.in_lanes)
+        )
+        self.messages = table.new_empty(self.windows[-1].batches[-1].span.stop, d)
+        self.outers = table.new_empty(min(most, len(sizes)), d // self.k, self.k, self.k)
+
+        # Each bundle has a row of messages for its tails, and one for its heads.
+        rows = sizes.new_empty(2, len(sizes), int(sizes.max()))
+        for direction, relations, batches in self.windows:
+            for batch in batches:
+                numbers = torch.arange(batch.span.start, batch.span.stop, device=table.device)
+                rows[direction, relations[batch.matrices], : batch.length] = batch.view(numbers)
         lists = torch.repeat_interleave(graph.starts.diff())
         bundles, sides = lists // 2, lists % 2
-        # Row b carries bundle b's message to its tails, and row count + b that to its heads.
-        sent, received = bundles + sides * count, bundles + (1 - sides) * count
-        self.collect, self.collect_back = (
-            _Sparse(row, nodes, weights, 2 * count) for row in (sent, received)
-        )
+        relations = graph.relations[bundles]
+        places = bundles - (sizes.cumsum(0) - sizes)[relations]
+        sent, received = rows[sides, relations, places], rows[1 - sides, relations, places]
+        weights = graph.weights(model.edge_weighting, 0.0, table.dtype)
+        for batch in (batch for window in self.windows for batch in window.batches):
+            batch.senders, batch.receivers = (
+                _Sparse(x, graph.nodes, weights, batch.span) for x in (sent, received)
+            )
         self.deliver, self.deliver_back = (
-            _Sparse(nodes, row, weights, model.num_entities) for row in (received, sent)
+            _Sparse(graph.nodes, x, weights, range(len(table))) for x in (received, sent)
         )
-        self.sizes = graph.relations.bincount(minlength=model.num_relations).tolist() * 2
 
     def __call__(self) -> Tensor:
-        x = self.model.entity_embeddings.weight
+        x, k = self.model.entity_embeddings.weight, self.k if self.in_lanes else 1
+
+        def lanes(x: Tensor) -> Tensor:
+            """Element i of every block side by side. All layers keep this order."""
+            return x.unflatten(-1, (-1, k)).mT.flatten(-2)
+
+        x = lanes(x)
         for i, layer in enumerate(self.model.layers):
-            x, matrices = x.relu_() if i else x, layer.matrices
-            if layer.coefficients is not None:
-                matrices = torch.bmm(layer.coefficients, matrices.flatten(2))
-            k = layer.matrices.shape[3]
-            x = layer.self_loop(x).add_(_Messages.apply(x, matrices.view(len(self.sizes), -1, k, k), self))
-        return x
+            x, matrices = x.relu_() if i else x, layer.matrices.unflatten(2, (-1, self.k))
+            messages = _Messages.apply(x, matrices, layer.coefficients, self)
+            x = messages.add_(
+                product(x, lanes(lanes(layer.self_loop.weight).T).T, lanes(layer.self_loop.bias))
+            )
+        return x.unflatten(1, (k, -1)).mT.flatten(1)
 
-    def blocks(self, rows: Tensor, k: int) -> tuple[Tensor, ...]:
-        """For each relation, its rows as ``(blocks, rows, k)``."""
-        return rows.unflatten(1, (-1, k)).transpose(0, 1).split(self.sizes, dim=1)
+    def matrices(self, stored: Tensor, mix: Tensor | None) -> Iterator[Tensor]:
+        """Each window's matrices, laid out as its products read them."""
 
-    def multiply(self, rows: Tensor, matrices: Tensor) -> Tensor:
-        out, k = torch.empty_like(rows), matrices.shape[3]
-        for part, matrix, result in zip(self.blocks(rows, k), matrices, self.blocks(out, k), strict=True):
-            _product(part, matrix, result)
-        return out
+        @functools.cache
+        def laid_out(convolves: bool) -> Tensor:
+            return (
+                stored.movedim(2, 4) if self.in_lanes else stored.mT if convolves else stored
+            ).contiguous()
+
+        for direction, relations, batches in self.windows:
+            own = laid_out(batches[0].convolves)[direction]
+            if mix is None:
+                yield own.index_select(0, relations)
+            else:
+                yield product(mix[direction, relations], own.flatten(1).T).view(-1, *own.shape[1:])
+
+    def multiply(self, batch: _Batch, rows: Tensor, matrices: Tensor) -> None:
+        out, matrices = self.messages[batch.span.start : batch.span.stop], matrices[batch.matrices]
+        if self.in_lanes:
+            _multiply_in_lanes(self.lanes(batch, rows), varying(matrices), self.lanes(batch, out))
+        elif batch.convolves:
+            image = rows.view(1, batch.length, 1, -1).permute(0, 3, 1, 2)
+            result = functional.conv2d(
+                image, matrices.view(-1, self.k, 1, 1), groups=image.shape[1] // self.k
+            )
+            out.copy_(result.permute(0, 2, 3, 1).view(out.shape))
+        elif self.k == rows.shape[1]:
+            torch.bmm(batch.view(rows), matrices[:, 0], out=batch.view(out))
+        else:
+            self.blocks(batch, out).copy_(self.blocks(batch, rows) @ matrices)
+
+    def outer(self, batch: _Batch, left: Tensor, right: Tensor) -> None:
+        out = self.outers[batch.matrices]
+        if self.in_lanes:
+            out.copy_(_outer_in_lanes(self.lanes(batch, left), self.lanes(batch, right)).movedim(3, 1))
+        else:
+            torch.matmul(self.blocks(batch, left).mT, self.blocks(batch, right), out=out)
+
+    def lanes(self, batch: _Batch, rows: Tensor) -> Tensor:
+        """As ``(matrices, length, k, blocks)``."""
+        return varying(batch.view(rows).unflatten(2, (self.k, -1)), 2)
+
+    def blocks(self, batch: _Batch, rows: Tensor) -> Tensor:
+        """As ``(matrices, blocks, length, k)``."""
+        return batch.view(rows).unflatten(2, (-1, self.k)).transpose(1, 2)
 
 
-def _product(a: Tensor, b: Tensor, out: Tensor) -> None:
-    if len(a) == 1:
-        torch.mm(a[0], b[0], out=out[0])
-    elif out.is_contiguous():
-        torch.bmm(a, b, out=out)
-    else:
-        out.copy_(torch.bmm(a, b))
+@fused
+def _multiply_in_lanes(rows: Tensor, matrices: Tensor, out: Tensor) -> None:
+    terms = [rows[:, :, i, None] * matrices[:, None, i] for i in range(rows.shape[2])]
+    out.copy_(sum(terms[1:], terms[0]))
+
+
+@fused
+def _outer_in_lanes(left: Tensor, right: Tensor) -> Tensor:
+    return torch.stack([(left[:, :, i, None] * right).sum(1) for i in range(left.shape[2])], 1)
 
 
 class _Messages(torch.autograd.Function):
+    """``stored`` are ``(2, count, blocks, k, k)`` matrices, or bases to ``mix``."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, matrices: Tensor, graph: Encoder) -> Tensor:
-        sums = graph.collect @ x
-        ctx.graph = graph
-        ctx.save_for_backward(sums, matrices)
-        return graph.deliver @ graph.multiply(sums, matrices)
+    def forward(ctx: Any, x: Tensor, stored: Tensor, mix: Tensor | None, graph: Encoder) -> Tensor:
+        x, stored, mix, graph = ctx.inputs = (
+            x.detach(),
+            stored.detach(),
+            mix if mix is None else mix.detach(),
+            graph,
+        )
+        for window, matrices in zip(graph.windows, graph.matrices(stored, mix), strict=True):
+            for batch in window.batches:
+                graph.multiply(batch, batch.senders @ x, matrices)
+        return graph.deliver @ graph.messages
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        graph, (sums, matrices) = ctx.graph, ctx.saved_tensors
-        grads, k = graph.collect_back @ grad, matrices.shape[3]
-        outer = torch.empty_like(matrices)
-        for left, right, result in zip(graph.blocks(sums, k), graph.blocks(grads, k), outer, strict=True):
-            _product(left.mT, right, result)
-        return graph.deliver_back @ graph.multiply(grads, matrices.mT), outer, None
+        (x, stored, mix, graph), grad = ctx.inputs, grad.contiguous()
+        stored_grad, mix_grad = torch.zeros_like(stored), None if mix is None else torch.zeros_like(mix)
+        for (direction, relations, batches), matrices in zip(
+            graph.windows, graph.matrices(stored.mT, mix), strict=True
+        ):
+            for batch in batches:
+                grads = batch.receivers @ grad
+                graph.multiply(batch, grads, matrices)
+                graph.outer(batch, batch.senders @ x, grads)
+            outers = graph.outers[: len(relations)]
+            if mix_grad is None:
+                stored_grad[direction, relations] = outers
+            else:
+                stored_grad[direction].flatten(1).addmm_(mix[direction, relations].T, outers.flatten(1))
+                mix_grad[direction, relations] = product(outers.flatten(1), stored[direction].flatten(1))
+        return graph.deliver_back @ graph.messages, stored_grad, mix_grad, None

@@ -110,6 +110,14 @@ KGE_INLINE Vec normal_cdf(Vec x) {
 
 #endif
 
+// A rational fit, within kRoughTanhError of tanh.
+constexpr T kRoughTanhError = 1.2e-4;
+KGE_INLINE Vec rough_tanh(Vec x) {
+  x = min(splat(5), max(splat(-5), x));
+  const Vec xx = x * x, above = fma(fma(splat(6.5490980e-4), xx, splat(0.10172193)), xx, splat(0.99981005));
+  return x * above * rough_inverse(fma(fma(splat(0.012638830), xx, splat(0.43450264)), xx, splat(1)));
+}
+
 KGE_INLINE Vec sigmoid(Vec x) { return 1 / (1 + exp(-x)); }
 
 // log(1 + x), corrected for the rounding of the sum.

@@ -91,17 +91,23 @@ inline void gemm(int64_t rows, int64_t columns, int64_t depth, const Left& a, Ma
 inline void pack(Matrix rows, int64_t count, int64_t width, T* panels, int64_t depth) {
   for (int64_t first = 0; first < round_up(count, kPanel); first += kLanes) {
     T* to = panels + first / kPanel * depth * kPanel + first % kPanel;
-    const T* from[kLanes];
-    for (int i = 0; i < kLanes; ++i) from[i] = rows[std::min(first + i, count - 1)];
+    const T *from[kLanes], *next[kLanes];
+    for (int i = 0; i < kLanes; ++i) {
+      from[i] = rows[std::min(first + i, count - 1)];
+      next[i] = rows[std::min(first + kLanes + i, count - 1)];
+    }
     // Reading many rows at once hides their order from the hardware's prefetcher.
     uintptr_t ahead = reinterpret_cast<uintptr_t>(from[0]) + kPanel * rows.stride * sizeof(T);
     along(width, [&](auto at) KGE_LAMBDA {
       Vec square[kLanes];
       unroll<kLanes>([&](auto i) KGE_LAMBDA { square[i] = at.load(from[i]); });
-      unroll<ceil_div(kLanes * kVectorBytes, kCacheLine)>([&](auto line) KGE_LAMBDA {
-        if (!rows.rows.data)
+      if (rows.rows.data) {
+        unroll<kLanes>([&](auto i) KGE_LAMBDA { __builtin_prefetch(next[i] + at.at); });
+      } else {
+        unroll<ceil_div(kLanes * kVectorBytes, kCacheLine)>([&](auto line) KGE_LAMBDA {
           __builtin_prefetch(reinterpret_cast<const void*>(ahead + line * kCacheLine), 0, 2);
-      });
+        });
+      }
       ahead += at.count * kLanes * sizeof(T);
       transpose(square);
       unroll<kLanes>([&](auto j) KGE_LAMBDA {

@@ -2,8 +2,9 @@
 #include "losses.h"
 #include "paired.h"
 #include "peak.h"
-#include "reductions.h"
+#include "rank.h"
 #include "relation_matmul.h"
+#include "topk.h"
 
 namespace kge::KGE_TARGET {
 

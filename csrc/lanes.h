@@ -86,11 +86,22 @@ KGE_INLINE void along(int64_t reals, const F& f) {
   if (at < reals) f(Lanes<X, true>{at, static_cast<int>(reals - at)});
 }
 
+// The sum that add(sum, lanes) builds along a row, in every lane. Several sums hide the adder's latency.
+template <class F>
+KGE_INLINE Vec sum_along(int64_t reals, const F& add) {
+  Vec sums[4] = {};
+  int64_t at = 0;
+  for (; at + 4 * kLanes <= reals; at += 4 * kLanes) {
+    unroll<4>([&](auto n) KGE_LAMBDA { sums[n] = add(sums[n], Lanes<Vec, false>{at + n * kLanes, kLanes}); });
+  }
+  for (; at + kLanes <= reals; at += kLanes) sums[0] = add(sums[0], Lanes<Vec, false>{at, kLanes});
+  if (at < reals) sums[3] = add(sums[3], Lanes<Vec, true>{at, static_cast<int>(reals - at)});
+  return lane_sum(sums[0] + (sums[3] + (sums[1] + sums[2])));
+}
+
 // <a, b>, in every lane.
 KGE_INLINE Vec dot(const T* a, const T* b, int64_t n) {
-  Vec sum{};
-  along(n, [&](auto at) KGE_LAMBDA { sum = fma(at.load(a), at.load(b), sum); });
-  return lane_sum(sum);
+  return sum_along(n, [&](Vec sum, auto at) KGE_LAMBDA { return fma(at.load(a), at.load(b), sum); });
 }
 
 KGE_INLINE T total(const T* a, int64_t n) {

@@ -77,8 +77,7 @@ struct Lp : Summed {
 
 struct Largest {
   static constexpr bool kSharesTies = true, kCheap = true;
-  // Magnitudes order as their bits do, with NaN above all.
-  static KGE_INLINE Vec merge(Vec a, Vec b) { return (Vec)((Mask)a > (Mask)b ? (Mask)a : (Mask)b); }
+  static KGE_INLINE Vec merge(Vec a, Vec b) { return larger_magnitude(a, b); }
 
   template <class X>
   KGE_INLINE Vec add(Vec sum, X x) const {

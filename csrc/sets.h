@@ -11,6 +11,12 @@ inline bool contains(Sets sets, int64_t b, int64_t id) {
          std::binary_search(sets.members + sets.spans[2 * b], sets.members + sets.spans[2 * b + 1], id);
 }
 
+inline int64_t count_in(Sets sets, int64_t b, Range ids) {
+  if (!sets.spans) return 0;
+  const int64_t *begin = sets.members + sets.spans[2 * b], *end = sets.members + sets.spans[2 * b + 1];
+  return std::lower_bound(begin, end, ids.end) - std::lower_bound(begin, end, ids.begin);
+}
+
 // Walks all queries' sets in step with a worker's blocks.
 class SetCursors {
  public:

@@ -47,6 +47,7 @@ constexpr int kVectorBytes = 16, kRegisters = 16;
 #endif
 constexpr int kLanes = kVectorBytes / sizeof(T);
 constexpr T kInfinity = std::numeric_limits<T>::infinity();
+constexpr T kNaN = std::numeric_limits<T>::quiet_NaN();
 constexpr T kEpsilon = std::numeric_limits<T>::epsilon();
 
 typedef T Vec __attribute__((vector_size(kVectorBytes)));
@@ -146,6 +147,15 @@ KGE_INLINE Vec inverse_root(Vec v) {
 #endif
 }
 
+// 1 / v, to 14 bits or better.
+KGE_INLINE Vec rough_inverse(Vec v) {
+#if defined(__AVX512F__)
+  return KGE_X86(rcp14)(v);
+#else
+  return 1 / v;
+#endif
+}
+
 KGE_INLINE Vec abs(Vec v) { return (Vec)((Mask)v & std::numeric_limits<Int>::max()); }
 
 // The nearest integer; ties go to the even one.
@@ -159,6 +169,9 @@ KGE_INLINE Vec round(Vec v) {
   return abs(v) < 1 / kEpsilon ? (v + whole) - whole : v;
 #endif
 }
+
+// For a and b without a sign. Magnitudes order as their bits do, with NaN above all.
+KGE_INLINE Vec larger_magnitude(Vec a, Vec b) { return (Vec)((Mask)a > (Mask)b ? (Mask)a : (Mask)b); }
 
 // v, negated where x is negative.
 KGE_INLINE Vec with_sign_of(Vec x, Vec v) {
@@ -183,6 +196,14 @@ KGE_INLINE uint32_t lanes_not_below(Vec a, Vec b) {
   uint32_t bits = 0;
   unroll<kLanes>([&](auto i) KGE_LAMBDA { bits |= ~below[+i] & (1u << i); });
   return bits;
+#endif
+}
+
+KGE_INLINE uint32_t lanes_not_outside(Vec x, Vec low, Vec high) {
+#if defined(__AVX512F__) && !KGE_DOUBLE
+  return _mm512_mask_cmp_ps_mask(lanes_not_below(x, low), high, x, _CMP_NLT_UQ);
+#else
+  return lanes_not_below(x, low) & lanes_not_below(high, x);
 #endif
 }
 

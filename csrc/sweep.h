@@ -9,7 +9,7 @@
 
 namespace kge::KGE_TARGET {
 
-// Reductions rely on this bound for their counters and products.
+// The losses rely on this bound for their products.
 constexpr int64_t kMaxBlock = 32 * kLanes;
 // Half a second-level cache. Processors with AVX-512 have larger ones.
 constexpr int64_t kBlockBytes = (kVectorBytes == 64 ? 512 : 256) << 10;
@@ -20,7 +20,9 @@ class Sweeper {
   explicit Sweeper(const SweepArgs& args, int64_t block_bytes = kBlockBytes)
       : candidates(args.candidates),
         form(make_form(args.form, args.queries.table.width, candidates.width)),
-        queries_{matrix(args.queries.table).data, args.queries.table.stride, args.queries.ids} {
+        queries_{matrix(args.queries.table).data, args.queries.table.stride, args.queries.ids},
+        query_count_(args.queries.table.rows),
+        prefetched_(args.candidates.empty() ? 0 : std::min<int64_t>(args.queries.table.width, 512)) {
     const int64_t fitting = block_bytes / (sizeof(T) * std::max<int64_t>(1, candidates.width));
     // A single tile of queries reads each panel once, so it may as well stay in the first-level cache.
     const bool once = args.queries.table.rows <= kTileRows && candidates.width > 0;
@@ -29,8 +31,9 @@ class Sweeper {
 
   // Takes up the candidates ids[first], ... for score_tile.
   void load(Ids ids, int64_t first, int64_t count) {
-    if (form->needs_rows()) return load_rows(ids, first, count, true);
+    if (form->needs_rows() && !candidates.in_place) return load_rows(ids, first, count, true);
     block = {first, count, candidates.width, {}, panels_.reserve(round_up(count, kPanel) * candidates.width)};
+    if (candidates.in_place) block.rows = view_rows(candidates.parts[0].table, ids, first, count, rows_);
     int64_t column = 0;
     for (const Operand& part : candidates.parts) {
       pack(view_rows(part.table, ids, first, count, rows_), count, part.table.width, block.line(0, column),
@@ -59,9 +62,22 @@ class Sweeper {
     form->prepare(block);
   }
 
-  // The extra vector keeps the rows of a tile out of one another's cache sets.
-  Tile tile(int64_t first_query, int64_t count) {
-    return {queries_.from_row(first_query), count, block, scores_.reserve(count, block.padded() + kLanes)};
+  Tile tile(int64_t first_query, int64_t count) { return tile(queries_.from_row(first_query), count); }
+  // Of these rows of the queries' table.
+  Tile tile(Ids rows, int64_t count) { return tile(Matrix{queries_.data, queries_.stride, rows}, count); }
+
+  // Calls f(its first query, tile) for all queries, height() at a time, and a range of the candidates.
+  template <class Height, class F>
+  void for_tiles(Range range, const Height& height, const F& f) {
+    for (int64_t first = range.begin; query_count_ && first < range.end; first += block_size) {
+      load({}, first, std::min(block_size, range.end - first));
+      for (int64_t b = 0, end; b < query_count_; b = end) {
+        end = std::min(b + height(), query_count_);
+        block.upcoming = {queries_, end, std::min(end + height(), query_count_), prefetched_};
+        f(b, tile(b, end - b));
+        while (block.upcoming.next < block.upcoming.end) block.upcoming.fetch();
+      }
+    }
   }
 
   const Candidates candidates;
@@ -70,7 +86,13 @@ class Sweeper {
   Block block;
 
  private:
+  // The extra vector keeps the rows of a tile out of one another's cache sets.
+  Tile tile(Matrix queries, int64_t count) {
+    return {queries, count, block, scores_.reserve(count, block.padded() + kLanes)};
+  }
+
   const Matrix queries_;
+  const int64_t query_count_, prefetched_;
   Buffer rows_, panels_, scores_;
 };
 
@@ -84,21 +106,13 @@ inline int sweep_workers(const SweepArgs& args, int64_t count) {
 // overwritten, and are padded with arbitrary values to whole vectors.
 template <class F>
 void sweep_range(const SweepArgs& args, Range range, const F& consume) {
-  const int64_t queries = args.queries.table.rows;
-  if (queries == 0) return;
   Sweeper sweeper(args);
-  for (int64_t first = range.begin; first < range.end; first += sweeper.block_size) {
-    sweeper.load({}, first, std::min(sweeper.block_size, range.end - first));
-    for (int64_t b = 0; b < queries; b += kTileRows) {
-      const Tile tile = sweeper.tile(b, std::min<int64_t>(kTileRows, queries - b));
-      for (int64_t i = kTileRows;
-           !args.candidates.empty() && i < std::min<int64_t>(2 * kTileRows, queries - b); ++i) {
-        prefetch_row(tile.queries[i], std::min<int64_t>(args.queries.table.width, 512));
-      }
-      sweeper.form->score_tile(tile);
-      for (int64_t i = 0; i < tile.count; ++i) consume(b + i, sweeper.block, tile.scores[i]);
-    }
-  }
+  sweeper.for_tiles(
+      range, [] { return kTileRows; },
+      [&](int64_t first, const Tile& tile) {
+        sweeper.form->score_tile(tile);
+        for (int64_t i = 0; i < tile.count; ++i) consume(first + i, tile.block, tile.scores[i]);
+      });
 }
 
 inline void sweep(const SweepArgs& args, const Table& out) {

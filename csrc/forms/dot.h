@@ -1,13 +1,13 @@
 // <q, e>; biases around any form; and scores that are given.
 #pragma once
 
-#include "form.h"
+#include "rough.h"
 
 namespace kge::KGE_TARGET {
 
 class Dot final : public Form {
  public:
-  explicit Dot(int64_t d) : d_(d) {}
+  explicit Dot(int64_t d) : d_(d), rough_(d) {}
 
   T score(const T* q, const T* e) override { return dot(q, e, d_)[0]; }
 
@@ -28,8 +28,15 @@ class Dot final : public Form {
     dot_tile_backward(tile, grads, 0, d_, grads.scores);
   }
 
+  Estimated estimated() const override {
+    return rough_.available() ? Estimated::kScore : Estimated::kNothing;
+  }
+  void prepare_estimates(const Block& block) override { rough_.prepare(block); }
+  void estimate_tile(const Tile& tile, T* margins) override { rough_.dots(tile, tile.scores, margins); }
+
  private:
   const int64_t d_;
+  RoughSums<Line> rough_;
 };
 
 // Adds the query's element at one column and the candidate's at another; -1 is none.
@@ -54,13 +61,7 @@ class Biased final : public Form {
     // The inner form's backward needs its own scores.
     plain_ = needs_scores() ? buffer_.reserve(tile.count, tile.block.padded()) : tile.scores;
     inner_->score_tile({tile.queries, tile.count, tile.block, plain_});
-    for (int64_t i = 0; i < tile.count; ++i) {
-      const T of_query = q_ < 0 ? 0 : tile.queries[i][q_];
-      for (int64_t c = 0; c < tile.block.count; c += kLanes) {
-        const Vec of_candidates = e_ < 0 ? Vec{} : load(tile.block.line(c, e_));
-        store(tile.scores[i] + c, load(plain_[i] + c) + of_candidates + of_query);
-      }
-    }
+    add_biases(tile, plain_);
   }
 
   bool needs_rows() const override { return inner_->needs_rows(); }
@@ -77,13 +78,46 @@ class Biased final : public Form {
     inner_->backward_tile({tile.queries, tile.count, tile.block, plain_}, grads);
   }
 
+  Estimated estimated() const override {
+    return inner_->estimated() == Estimated::kScore ? Estimated::kScore : Estimated::kNothing;
+  }
+
+  void prepare_estimates(const Block& block) override {
+    inner_->prepare_estimates(block);
+    Vec largest{};
+    for (int64_t c = 0; e_ >= 0 && c < block.count; c += kLanes)
+      largest = larger_magnitude(largest, abs(load(block.line(c, e_))));
+    largest_ = largest_lane(largest);
+  }
+
+  void estimate_tile(const Tile& tile, T* margins) override {
+    inner_->estimate_tile(tile, margins);
+    add_biases(tile, tile.scores);
+    for (int64_t i = 0; i < tile.count; ++i)
+      margins[i] += 3 * kEpsilon * (largest_ + (q_ < 0 ? 0 : std::abs(tile.queries[i][q_])));
+  }
+
   void set_weight_gradient(Matrix grad) override { inner_->set_weight_gradient(grad); }
 
  private:
+  void add_biases(const Tile& tile, Matrix plain) const {
+    const Block block = tile.block;
+    const int64_t column = e_;
+    for (int64_t i = 0; i < tile.count; ++i) {
+      const T of_query = q_ < 0 ? 0 : tile.queries[i][q_], *from = plain[i];
+      T* to = tile.scores[i];
+      for (int64_t c = 0; c < block.count; c += kLanes) {
+        const Vec of_candidates = column < 0 ? Vec{} : load(block.line(c, column));
+        store(to + c, load(from + c) + of_candidates + of_query);
+      }
+    }
+  }
+
   const std::unique_ptr<Form> inner_;
   const int64_t q_, e_;
   Buffer buffer_, sums_;
   Matrix plain_;
+  T largest_ = 0;
 };
 
 // A query holds its scores of all candidates, which have no rows. Only sweeps take this form.

@@ -59,6 +59,7 @@ __attribute__((noinline)) void score_registers(Term term, int64_t reals, const T
 template <class Term>
 void score_terms(const Term& term, int64_t reals, const Tile& tile) {
   for (int64_t c = 0; c < tile.block.count; c += Term::kVectors * kLanes) {
+    tile.block.upcoming.fetch();
     for (int64_t i = 0; i < tile.count; i += Term::kRows) {
       with_constant<Term::kRows>(std::min<int64_t>(Term::kRows, tile.count - i),
                                  [&](auto M) KGE_LAMBDA { score_registers<M>(term, reals, tile, i, c); });

@@ -22,19 +22,24 @@ KGE_INLINE Vec far_weights(Form& direct, L2 norm, const Tile& tile, const TileGr
 
 class Euclidean final : public Distance<Vec, false, L2> {
  public:
-  Euclidean(L2 norm, int64_t d) : Elementwise({norm}, d) {}
+  Euclidean(L2 norm, int64_t d) : Elementwise({norm}, d), rough_(d) {}
 
   void prepare(const Block& block) override { squares_ = candidate_dots(block, reals_, 0, square_buffer_); }
 
   void score_tile(const Tile& tile) override {
     dot_tile(tile.queries, tile.count, reals_, tile.block, tile.scores);
+    for (int64_t i = 0; i < tile.count; ++i) score_expanded(*this, term_, tile, i, expander(tile, i));
+  }
+
+  Estimated estimated() const override { return estimated_by(rough_, term_); }
+  void prepare_estimates(const Block& block) override { rough_.prepare(block); }
+
+  void estimate_tile(const Tile& tile, T* margins) override {
+    rough_.dots(tile, tile.scores, margins);
     for (int64_t i = 0; i < tile.count; ++i) {
-      const Vec own = dot(tile.queries[i], tile.queries[i], reals_);
-      const T *dots = tile.scores[i], *squares = squares_;
-      score_expanded(*this, term_, tile, i, [&](int64_t c) KGE_LAMBDA {
-        const Vec size = own + load(squares + c);
-        return Expansion{fma(splat(-2), load(dots + c), size), size};
-      });
+      const Expander expand = expander(tile, i);
+      margins[i] = 2 * margins[i] + rounding(0) * (expand.own[0] + rough_.length * rough_.length);
+      estimate_expanded(tile, i, margins[i], expand);
     }
   }
 
@@ -60,6 +65,20 @@ class Euclidean final : public Distance<Vec, false, L2> {
   }
 
  private:
+  struct Expander {
+    Vec own;
+    const T *dots, *squares;
+
+    KGE_INLINE Expansion operator()(int64_t c) const {
+      const Vec size = own + load(squares + c);
+      return {fma(splat(-2), load(dots + c), size), size};
+    }
+  };
+  KGE_INLINE Expander expander(const Tile& tile, int64_t i) const {
+    return {dot(tile.queries[i], tile.queries[i], reals_), tile.scores[i], squares_};
+  }
+
+  RoughSums<Line> rough_;
   Buffer square_buffer_, totals_;
   const T* squares_ = nullptr;
 };

@@ -6,12 +6,24 @@
 
 namespace kge::KGE_TARGET {
 
+// The queries of the next tile. Asking for all at once overflows the prefetcher's queue, so a form asks for
+// one with each panel.
+struct Upcoming {
+  Matrix rows;
+  int64_t next = 0, end = 0, width = 0;
+
+  KGE_INLINE void fetch() {
+    if (next < end) prefetch_row(rows[next++], width);
+  }
+};
+
 // Candidates that fit in the second-level cache, both as rows and as panels (see `pack`). With candidates
 // along the lanes, any number of queries fills the vectors, and no sum over d crosses lanes.
 struct Block {
   int64_t first = 0, count = 0, width = 0;
   Matrix rows;
   T* panels = nullptr;
+  mutable Upcoming upcoming = {};
 
   // Tiles have this many columns; those past `count` hold copies of the last candidate.
   int64_t padded() const { return round_up(count, kPanel); }
@@ -35,6 +47,9 @@ struct TileGradients {
   Matrix queries, candidates;
   bool want_queries, want_candidates;
 };
+
+// What a form can estimate: nothing, its scores s, or s |s|.
+enum class Estimated { kNothing, kScore, kSquare };
 
 // Each thread has its own.
 class Form {
@@ -63,20 +78,28 @@ class Form {
     }
   }
 
+  // A form may have a cheaper way to the scores of score_tile, within a margin for each query; see screen.h.
+  // A margin covers all rounding, with room for a few more steps. An estimate of NaN says nothing.
+  virtual Estimated estimated() const { return Estimated::kNothing; }
+  // Called after `prepare`.
+  virtual void prepare_estimates(const Block&) {}
+  virtual void estimate_tile(const Tile&, T* /*margins*/) {}
+
   virtual void set_weight_gradient(Matrix) {}
 };
 
-// Calls f(candidate) for the lanes in `bits`, of the vector that starts at candidate c.
+// Calls f(candidate) for the lanes in `bits`, of the vectors that start at candidate c.
 template <class F>
-KGE_INLINE void for_candidates(uint32_t bits, int64_t c, int64_t count, const F& f) {
+KGE_INLINE void for_candidates(uint64_t bits, int64_t c, int64_t count, const F& f) {
   for (; bits; bits &= bits - 1) {
-    if (const int64_t candidate = c + __builtin_ctz(bits); candidate < count) f(candidate);
+    if (const int64_t candidate = c + __builtin_ctzll(bits); candidate < count) f(candidate);
   }
 }
 
 // out[i][c] = <queries[i], elements [0, depth) of candidate c>
 inline void dot_tile(Matrix queries, int64_t count, int64_t depth, const Block& block, Matrix out) {
   for (int64_t c = 0; c < block.count; c += kPanel) {
+    block.upcoming.fetch();
     for (int64_t i = 0; i < count; i += kTileRows) {
       with_constant<kTileRows>(std::min<int64_t>(kTileRows, count - i), [&](auto M) KGE_LAMBDA {
         gemm_tile<M, kTileVectors, false>(depth, {queries.from_row(i)}, {block.line(c, 0), kPanel},

@@ -31,6 +31,8 @@ Form* new_distance(Norm norm, int64_t reals) {
     return new ScaledComplexEuclidean(norm, reals);
   } else if constexpr (std::is_same_v<Norm, L1> && !kScaled && kReals<X> == 1) {
     return new Manhattan(reals);
+  } else if constexpr (std::is_same_v<Norm, L1> && kReals<X> == 1) {
+    return new ScaledManhattan(reals);
   } else {
     return new_norm_of(DistanceTerm<X, kScaled, Norm>{norm}, reals);
   }
@@ -58,8 +60,7 @@ inline Form* new_unbiased(const FormSpec& spec, int64_t q, int64_t e) {
     return with_activation(spec, [&](auto act) -> Form* { return new Slices(act, q / (e + 2), e); });
   }
   if (name == "hidden") {
-    return with_activation(
-        spec, [&](auto act) -> Form* { return new Elementwise(HiddenTerm<decltype(act)>{act}, e); });
+    return with_activation(spec, [&](auto act) -> Form* { return new Hidden(act, e); });
   }
   return with_norm(spec.parameter, spec.variant == "power", [&](auto norm) -> Form* {
     if (name == "distance") return new_distance<Vec, false>(norm, e);

@@ -26,10 +26,10 @@ struct ExtremesTerm {
 
 class Manhattan final : public Distance<Vec, false, L1> {
  public:
-  explicit Manhattan(int64_t d) : Elementwise({}, d), even_(d / 2 * 2) {}
+  explicit Manhattan(int64_t d) : Elementwise({}, d), even_(d / 2 * 2), rough_(d) {}
 
   void prepare(const Block& block) override {
-    candidates_ = buffer_.reserve(2, block.padded());
+    candidates_ = buffer_.reserve(3, block.padded());
     for (int64_t c = 0; c < block.count; c += kPanel) {
       Totals totals[kTileVectors];
       const T* line = block.line(c, 0);
@@ -61,6 +61,33 @@ class Manhattan final : public Distance<Vec, false, L1> {
     }
   }
 
+  Estimated estimated() const override {
+    return rough_.available() ? Estimated::kScore : Estimated::kNothing;
+  }
+
+  void prepare_estimates(const Block& block) override {
+    rough_.prepare(block);
+    for (int64_t c = 0; c < block.count; c += kLanes) {
+      Vec sum{};
+      for (int64_t j = 0; j < reals_; ++j) sum += load(block.line(c, j));
+      store(candidates_[2] + c, sum);
+    }
+  }
+
+  // -|q - e| = e - |q| - 2 (max(q, e) - max(q, 0))
+  void estimate_tile(const Tile& tile, T* margins) override {
+    rough_.start_tile(tile.count);
+    for (int64_t i = 0; i < tile.count; ++i) {
+      const auto knee = [q = tile.queries[i]](auto at) KGE_LAMBDA { return at.load(q); };
+      const auto one = [](auto at) KGE_LAMBDA { return at.keep(splat(1), Vec{}); };
+      const T own = -norm_score<Vec>(L1{}, reals_, knee)[0];
+      margins[i] = 2 * rough_.set_row(i, -2, -own, one, knee) +
+                   T{1.5} * rounding(reals_) * (own + std::sqrt(static_cast<T>(reals_)) * rough_.length);
+    }
+    rough_.tile(tile.block, tile.scores);
+    for (int64_t i = 0; i < tile.count; ++i) add_row(tile.scores[i], candidates_[2], tile.block.count);
+  }
+
  private:
   struct Totals {
     Vec alternating{}, size{};
@@ -71,8 +98,36 @@ class Manhattan final : public Distance<Vec, false, L1> {
   };
 
   const int64_t even_;
+  RoughSums<Ramp> rough_;
   Buffer buffer_;
   Matrix candidates_;
+};
+
+class ScaledManhattan final : public Distance<Vec, true, L1> {
+ public:
+  explicit ScaledManhattan(int64_t d) : Elementwise({}, d), rough_(d) {}
+
+  Estimated estimated() const override {
+    return rough_.available() ? Estimated::kScore : Estimated::kNothing;
+  }
+  void prepare_estimates(const Block& block) override { rough_.prepare(block); }
+
+  // |q - s e| = |q| + |s| (|q / s - e| - |q / s|)
+  void estimate_tile(const Tile& tile, T* margins) override {
+    rough_.start_tile(tile.count);
+    for (int64_t i = 0; i < tile.count; ++i) {
+      const T *q = tile.queries[i], *s = q + reals_;
+      const T own = -norm_score<Vec>(L1{}, reals_, [&](auto at) KGE_LAMBDA { return at.load(q); })[0];
+      margins[i] =
+          2 * rounding(reals_) * own + rough_.set_row(
+                                           i, -1, -own, [&](auto at) KGE_LAMBDA { return abs(at.load(s)); },
+                                           [&](auto at) KGE_LAMBDA { return at.load(q) / at.load(s); });
+    }
+    rough_.tile(tile.block, tile.scores);
+  }
+
+ private:
+  RoughSums<Gap> rough_;
 };
 
 }  // namespace kge::KGE_TARGET

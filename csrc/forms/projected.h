@@ -42,6 +42,7 @@ class Projected : public Form {
   }
 
   void prepare(const Block& block) override {
+    last_direction_ = nullptr;
     if constexpr (kDynamic) amounts_ = candidate_dots(block, d_, d_, amount_buffer_);
   }
 
@@ -51,7 +52,7 @@ class Projected : public Form {
       const T *q = tile.queries[i], *v = q + k_;
       for (int64_t c = 0; c < tile.block.count; c += kPanel) {
         Vec a[kTileVectors], scale[kTileVectors] = {}, sums[kTileVectors] = {};
-        unroll<kTileVectors>([&](auto n) KGE_LAMBDA { a[n] = amount(i, c + n * kLanes); });
+        unroll<kTileVectors>([&](auto n) KGE_LAMBDA { a[n] = amount(amounts(i) + c + n * kLanes); });
         const auto for_elements = [&](const auto& use) KGE_LAMBDA {
           const T* line = tile.block.line(c, 0);
           for (int64_t j = 0; j < k_; ++j) {
@@ -76,14 +77,31 @@ class Projected : public Form {
  protected:
   static KGE_INLINE Vec clamp_factor(Vec square) { return square <= 1 ? splat(1) : inverse_root(square); }
 
+  // Queries of one relation tend to be neighbours, and then share one row of dots, even from tile to tile.
   void dot_with_directions(const Tile& tile) {
-    v_dots_ = v_buffer_.reserve(tile.count, tile.block.padded() + kLanes);
-    dot_tile(tile.queries.from_column(k_), tile.count, shared_, tile.block, v_dots_);
+    const Matrix directions = tile.queries.from_column(k_);
+    const auto equal = [&](const T* a, const T* b) { return b && !std::memcmp(a, b, shared_ * sizeof(T)); };
+    distinct_.clear();
+    places_.resize(tile.count);
+    for (int64_t i = 0; i < tile.count; ++i) {
+      if (i == 0 || !equal(directions[i], directions[i - 1])) distinct_.push_back(directions.rows[i]);
+      places_[i] = distinct_.size() - 1;
+    }
+    if (distinct_.size() == 1 && equal(directions[0], last_direction_)) {
+      v_dots_ = {last_dots_, 0};
+      return;
+    }
+    v_dots_ = v_buffer_.reserve(distinct_.size(), tile.block.padded() + kLanes);
+    dot_tile({directions.data, directions.stride, {distinct_.data()}}, distinct_.size(), shared_, tile.block,
+             v_dots_);
+    v_dots_.rows = {places_.data()};
+    last_direction_ = directions[tile.count - 1];
+    last_dots_ = v_dots_[tile.count - 1];
   }
 
-  KGE_INLINE Vec amount(int64_t i, int64_t c) const {
-    return kDynamic ? load(amounts_ + c) : -load(v_dots_[i] + c);
-  }
+  // The a of query i's candidates, or for TransH -a.
+  KGE_INLINE const T* amounts(int64_t i) const { return kDynamic ? amounts_ : v_dots_[i]; }
+  static KGE_INLINE Vec amount(const T* at) { return kDynamic ? load(at) : -load(at); }
 
   const Norm norm_;
   const int64_t k_, d_, shared_;
@@ -104,7 +122,9 @@ class Projected : public Form {
 
   Buffer row_buffer_, amount_buffer_, v_buffer_;
   const Matrix rows_;
-  const T* amounts_ = nullptr;
+  const T *amounts_ = nullptr, *last_direction_ = nullptr;
+  T* last_dots_ = nullptr;
+  std::vector<int64_t> distinct_, places_;
 };
 
 // In L2, everything follows from <q, e> and <v, e>: two products forward and four backward.
@@ -160,8 +180,27 @@ class ProjectedEuclidean final : public Projected<kDynamic, L2> {
     dot_tile(tile.queries, tile.count, shared_, tile.block, q_dots_);
     this->dot_with_directions(tile);
     for (int64_t i = 0; i < tile.count; ++i) {
-      const Products own = products(tile.queries[i]);
-      score_expanded(*this, norm_, tile, i, [&](int64_t c) KGE_LAMBDA { return pairs(own, i, c).expansion; });
+      const Products own = products(tile, i);
+      score_expanded(*this, norm_, tile, i, [&](int64_t c) KGE_LAMBDA { return pairs(own, c).expansion; });
+    }
+  }
+
+  Estimated estimated() const override { return estimated_by(rough_, norm_); }
+  void prepare_estimates(const Block& block) override { rough_.prepare(block); }
+
+  // Only <q, e> is rough.
+  void estimate_tile(const Tile& tile, T* margins) override {
+    q_dots_ = tile.scores;
+    rough_.dots(tile, q_dots_, margins);
+    this->dot_with_directions(tile);
+    T amount = 0;
+    for (int64_t i = 0; i < tile.count; ++i) {
+      const Products own = products(tile, i);
+      if (i == 0 || own.amounts != this->amounts(i - 1))
+        amount = largest_magnitude(own.amounts, tile.block.count);
+      const T reach = length_bound(own.qq[0]) + rough_.length + amount * length_bound(own.vv[0]);
+      margins[i] = 2 * margins[i] + rounding(0) * (reach * reach + kEpsilon * amount * amount);
+      estimate_expanded(tile, i, margins[i], [&](int64_t c) KGE_LAMBDA { return pairs(own, c).expansion; });
     }
   }
 
@@ -172,13 +211,14 @@ class ProjectedEuclidean final : public Projected<kDynamic, L2> {
   void backward_tile(const Tile& tile, const TileGradients& grads) override {
     const Block& block = tile.block;
     const Matrix totals = totals_.zeros(2, block.padded());
+    const Matrix v_grads = v_grad_buffer_.reserve(tile.count, block.padded() + kLanes);
     T *e_on_e = totals[0], *of_amounts = totals[1];
     for (int64_t i = 0; i < tile.count; ++i) {
       const T *q = tile.queries[i], *v = q + k_;
-      const Products own = products(q);
+      const Products own = products(tile, i);
       Vec q_on_q{}, q_on_v{}, v_on_v{};
       for (int64_t c = 0; c < block.count; c += kLanes) {
-        const Pairs p = pairs(own, i, c);
+        const Pairs p = pairs(own, c);
         const Vec w = far_weights(*this, norm_, tile, grads, i, c, p.expansion.size);
         const Vec m = -w * p.scale, ml = p.scale < 1 ? m * p.scale * p.scale * p.with_q : m;
         const Vec da = fma(m, own.qv, -ml * p.with_v);
@@ -188,7 +228,7 @@ class ProjectedEuclidean final : public Projected<kDynamic, L2> {
         store(e_on_e + c, load(e_on_e + c) - ml);
         store(of_amounts + c, load(of_amounts + c) + da);
         store(q_dots_[i] + c, m);
-        store(v_dots_[i] + c, fma(-ml, p.amount, kDynamic ? Vec{} : -da));
+        store(v_grads[i] + c, fma(-ml, p.amount, kDynamic ? Vec{} : -da));
       }
       add_scaled(grads.queries[i], lane_sum(q_on_q), q, k_);
       add_scaled(grads.queries[i], lane_sum(q_on_v), v, k_);
@@ -196,7 +236,7 @@ class ProjectedEuclidean final : public Projected<kDynamic, L2> {
       add_scaled(grads.queries[i] + k_, lane_sum(v_on_v), v, k_);
     }
     dot_tile_backward(tile, grads, 0, shared_, q_dots_);
-    dot_tile_backward(tile, grads, k_, shared_, v_dots_);
+    dot_tile_backward(tile, grads, k_, shared_, v_grads);
     for (int64_t c = 0; grads.want_candidates && c < block.count; ++c) {
       add_scaled(grads.candidates[c], splat(e_on_e[c]), block.rows[c], shared_);
       if constexpr (kDynamic) {
@@ -229,20 +269,25 @@ class ProjectedEuclidean final : public Projected<kDynamic, L2> {
     return image;
   }
 
+  // What a query's pairs follow from.
   struct Products {
     Vec qq, qv, vv;
+    const T *amounts, *qe, *ve, *ee;
   };
-  Products products(const T* q) const { return {dot(q, q, k_), dot(q, q + k_, k_), dot(q + k_, q + k_, k_)}; }
+  KGE_INLINE Products products(const Tile& tile, int64_t i) const {
+    const T *q = tile.queries[i], *v = q + k_;
+    return {dot(q, q, k_), dot(q, v, k_), dot(v, v, k_), this->amounts(i), q_dots_[i], v_dots_[i], squares_};
+  }
 
   // a, c, <p, q> and <p, v> for a vector of candidates.
   struct Pairs {
     Vec amount, scale, with_q, with_v;
     Expansion expansion;
   };
-  KGE_INLINE Pairs pairs(const Products& own, int64_t i, int64_t c) const {
-    const Vec a = this->amount(i, c), ve = load(v_dots_[i] + c),
-              with_q = fma(a, own.qv, load(q_dots_[i] + c));
-    const Vec size = fma(a * a, own.vv, load(squares_ + c)), square = fma(a + a, ve, size);
+  static KGE_INLINE Pairs pairs(const Products& own, int64_t c) {
+    const Vec a = Base::amount(own.amounts + c), ve = load(own.ve + c),
+              with_q = fma(a, own.qv, load(own.qe + c));
+    const Vec size = fma(a * a, own.vv, load(own.ee + c)), square = fma(a + a, ve, size);
     const Vec scale = kDynamic ? Base::clamp_factor(square) : splat(1), twice = scale * scale;
     return {a,
             scale,
@@ -251,7 +296,8 @@ class ProjectedEuclidean final : public Projected<kDynamic, L2> {
             {fma(-2 * scale, with_q, fma(twice, square, own.qq)), fma(twice, size, own.qq)}};
   }
 
-  Buffer square_buffer_, q_buffer_, totals_;
+  RoughSums<Line> rough_{shared_};
+  Buffer square_buffer_, q_buffer_, v_grad_buffer_, totals_;
   const T* squares_ = nullptr;
   Matrix q_dots_;
 };

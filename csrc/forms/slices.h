@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../activations.h"
-#include "form.h"
+#include "rough.h"
 
 namespace kge::KGE_TARGET {
 
@@ -10,7 +10,7 @@ template <class Activation>
 class Slices final : public Form {
  public:
   Slices(Activation activation, int64_t k, int64_t d)
-      : act_(activation), k_(k), d_(d), b_(k * d), u_(b_ + k) {}
+      : act_(activation), k_(k), d_(d), b_(k * d), u_(b_ + k), rough_(d) {}
 
   T score(const T* q, const T* e) override {
     Vec sum{};
@@ -51,18 +51,30 @@ class Slices final : public Form {
       for (int64_t s = 0; s < k_; ++s)
         dot_tile(tile.queries.from_column(s * d_), tile.count, d_, block, slice(s));
     }
+    for (int64_t c = 0; c < block.count; c += kPanel) sum_slices(tile, c, dots_.from_column(c), act_);
+  }
+
+  Estimated estimated() const override {
+    return std::is_same_v<Activation, Tanh> && rough_.available() ? Estimated::kScore : Estimated::kNothing;
+  }
+  void prepare_estimates(const Block& block) override { rough_.prepare(block); }
+
+  // tanh is no steeper than its argument.
+  void estimate_tile(const Tile& tile, T* margins) override {
+    rough_.start_tile(tile.count * k_);
     for (int64_t i = 0; i < tile.count; ++i) {
       const T* q = tile.queries[i];
-      for (int64_t c = 0; c < block.count; c += kPanel) {
-        Vec sums[kTileVectors] = {};
-        for (int64_t s = 0; s < k_; ++s) {
-          const T* dots = dots_[i * k_ + s] + c;
-          unroll<kTileVectors>([&](auto n) KGE_LAMBDA {
-            sums[n] = fma(splat(q[u_ + s]), act_(load(dots + n * kLanes) + q[b_ + s]), sums[n]);
-          });
-        }
-        unroll<kTileVectors>([&](auto n) KGE_LAMBDA { store(tile.scores[i] + c + n * kLanes, sums[n]); });
+      margins[i] = 0;
+      for (int64_t s = 0; s < k_; ++s) {
+        const T input = rough_.set_row(i * k_ + s, q + s * d_) + 2 * kEpsilon * std::abs(q[b_ + s]);
+        margins[i] += (std::abs(q[u_ + s]) + T{1e-30}) * (input + kRoughTanhError + 2 * rounding(k_));
+        if (!(input < 1)) margins[i] = kInfinity;
       }
+    }
+    const Matrix dots = buffer_.reserve(tile.count * k_, kPanel);
+    for (int64_t c = 0; c < tile.block.count; c += kPanel) {
+      rough_.panel(tile.block, c, dots);
+      sum_slices(tile, c, dots, [](Vec x) KGE_LAMBDA { return rough_tanh(x); });
     }
   }
 
@@ -98,6 +110,24 @@ class Slices final : public Form {
   }
 
  private:
+  // The scores of the panel of candidates from c on, whose dots these are.
+  template <class F>
+  KGE_INLINE void sum_slices(const Tile& tile, int64_t c, Matrix dots, const F& act) const {
+    const int64_t k = k_;
+    const T* row = dots.data;
+    for (int64_t i = 0; i < tile.count; ++i) {
+      const T *b = tile.queries[i] + b_, *u = b + k;
+      Vec sums[kTileVectors] = {};
+      for (int64_t s = 0; s < k; ++s, row += dots.stride) {
+        unroll<kTileVectors>([&](auto n) KGE_LAMBDA {
+          sums[n] = fma(splat(u[s]), act(load(row + n * kLanes) + b[s]), sums[n]);
+        });
+      }
+      T* scores = tile.scores[i] + c;
+      unroll<kTileVectors>([&](auto n) KGE_LAMBDA { store(scores + n * kLanes, sums[n]); });
+    }
+  }
+
   Matrix slice(int64_t s) const { return {dots_[s], dots_.stride * k_}; }
 
   // A few slices share each load of e.
@@ -126,6 +156,7 @@ class Slices final : public Form {
 
   const Activation act_;
   const int64_t k_, d_, b_, u_;
+  RoughSums<Line> rough_;
   Buffer buffer_;
   Matrix dots_;
 };

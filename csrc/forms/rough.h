@@ -1,0 +1,263 @@
+// Rough sums over d in 16-bit integers, each with a bound on its error: what forms make their estimates of.
+//
+// For a query's weights w and knees a, and a candidate e, the sum is that of w_j (f(a_j, e_j) - f(a_j, 0)),
+// where f changes no faster than e_j. By Cauchy and Schwarz it is at most |w| |e|, so scaling w and e by
+// their lengths fills 32 bits without overflow; and rounding them by dw and de changes it by at most |dw| |e|
+// + |w| |de|, which is about 2^-12 |w| |e|.
+#pragma once
+
+#include "../shorts.h"
+#include "form.h"
+
+namespace kge::KGE_TARGET {
+
+// The shapes f. kKneeSlope bounds how fast f(a, e) - f(a, 0) changes with a, which it does not beyond e's
+// range. Within kLimit, f does not overflow.
+struct Line {
+  static constexpr int kKneeSlope = 0, kLimit = 32700;
+  static KGE_INLINE Shorts f(Shorts, Shorts e) { return e; }
+};
+struct Ramp {
+  static constexpr int kKneeSlope = 1, kLimit = 32700;
+  static KGE_INLINE Shorts f(Shorts a, Shorts e) { return a > e ? a : e; }
+};
+struct Gap {
+  static constexpr int kKneeSlope = 2, kLimit = 16350;
+  static KGE_INLINE Shorts f(Shorts a, Shorts e) {
+    const Shorts x = a - e;
+    return x < 0 ? -x : x;
+  }
+};
+
+// Queries in a tile of estimates.
+constexpr int kRoughRows = 5;
+
+// The relative error of a float32 sum of d terms in any order, and of a few dozen more steps.
+inline T rounding(int64_t d) { return (d + 32) * kEpsilon / 2; }
+
+// At least the length of a vector, even if its squares underflowed.
+KGE_INLINE T length_bound(T square) { return std::sqrt(square) + T{1e-12}; }
+
+KGE_INLINE T largest_lane(Vec magnitudes) {
+  return across_lanes(magnitudes, [](Vec a, Vec b) KGE_LAMBDA { return larger_magnitude(a, b); })[0];
+}
+
+// Of `count` values; NaN if any is.
+inline T largest_magnitude(const T* x, int64_t count) {
+  Vec largest{};
+  along(count, [&](auto at) KGE_LAMBDA { largest = larger_magnitude(largest, abs(at.load(x))); });
+  return largest_lane(largest);
+}
+
+template <class Shape>
+class RoughSums {
+ public:
+  explicit RoughSums(int64_t d) : d_(d), words_(ceil_div(d, 2)), root_d_(std::sqrt(static_cast<T>(d))) {}
+
+  // The scales leave room for the rounding of rows up to this long.
+  bool available() const { return has_fast_shorts() && d_ >= 16 && d_ <= 1 << 14; }
+
+  // Takes up the first d elements of the block's candidates, all on one scale.
+  void prepare(const Block& block) {
+    Vec longest{}, largest{}, worst{};
+    for (int64_t c = 0; c < block.count; c += kLanes) {
+      Vec squares{};
+      for (int64_t j = 0; j < d_; ++j) {
+        const Vec x = load(block.line(c, j));
+        squares = add_square(squares, x);
+        largest = max(largest, abs(x));
+      }
+      longest = larger_magnitude(longest, abs(squares));
+    }
+    length = length_bound(largest_lane(longest));
+    scale_ = std::min(kCandidateLength / length, limit() / largest_lane(largest));
+    lines_ = {block.first, block.count, words_, {}, line_buffer_.reserve(block.padded() * words_)};
+    for (int64_t c = 0; c < block.padded(); c += kLanes) {
+      Vec residues{};
+      for (int64_t j = 0; j < d_; j += 2) {
+        const Vec first = load(block.line(c, j)), second = j + 1 < d_ ? load(block.line(c, j + 1)) : Vec{};
+        const Words low = round(first, scale_, residues), high = round(second, scale_, residues);
+        store(lines_.line(c, j / 2), (Vec)((low & 0xffff) | high << 16));
+      }
+      worst = max(worst, residues);
+    }
+    residue_ = residue(largest_lane(worst)) / scale_;
+    own_products_ = own_product_buffer_.reserve(block.padded());
+    for (int64_t c = 0; c < block.padded(); c += kLanes) {
+      Words sum{};
+      for (int64_t j = 0; j < crossed_; ++j)
+        sum = add_products(sum, (Shorts)load(lines_.line(c, j)), (Shorts)load(lines_.line(c, crossed_ + j)));
+      store(own_products_ + c, (Vec)sum);
+    }
+  }
+
+  void start_tile(int64_t count) {
+    weights_ = weight_buffer_.reserve(count, words_);
+    knees_ = knee_buffer_.reserve(Shape::kKneeSlope ? count : 0, words_);
+    rows_.resize(count);
+  }
+
+  // Takes up row i of a tile, whose results are to be factor * sum + offset. weight(at) and knee(at) give a
+  // vector of its elements. Returns the sum's margin, which covers rounding(d) |w| |e| too.
+  template <class Weight, class Knee>
+  KGE_INLINE T set_row(int64_t i, T factor, T offset, const Weight& weight, const Knee& knee) {
+    Vec largest{}, knee_residues{};
+    const T own_length = length_bound(sum_along(d_, [&](Vec sum, auto at) KGE_LAMBDA {
+      if constexpr (!Shape::kKneeSlope) largest = max(largest, abs(weight(at)));
+      return add_square(sum, weight(at));
+    })[0]);
+    T scale = kWeightLength / own_length;
+    if constexpr (Shape::kKneeSlope) {
+      // Weights of one then lose nothing.
+      if (scale > 100) scale = std::floor(scale);
+    } else {
+      scale = std::min(scale, limit() / largest_lane(largest));
+    }
+    T *weights = weights_[i], *knees = knees_[i];
+    const T knee_scale = scale_;
+    Words own{};
+    const Vec residues = sum_along(d_, [&](Vec sum, auto at) KGE_LAMBDA {
+      const Words w = round(weight(at), scale, sum);
+      put(weights + at.at / 2, w);
+      if constexpr (Shape::kKneeSlope) {
+        const Vec limit = splat(Shape::kLimit);
+        const Words a = round(min(max(knee(at) * knee_scale, -limit), limit), 1, knee_residues);
+        put(knees + at.at / 2, a);
+        own = add_products(own, (Shorts)(w & 0xffff), Shape::f((Shorts)a, Shorts{}));
+      }
+      return sum;
+    });
+    along(crossed_, [&](auto at) KGE_LAMBDA {
+      own = add_products(own, (Shorts)at.load(weights), (Shorts)at.load(weights + crossed_));
+    });
+    rows_[i] = {factor / (scale * scale_), offset, -lane_sum(own)[0]};
+    const T of_weights = residue(residues[0]) / scale;
+    T of_rest = residue_;
+    if constexpr (Shape::kKneeSlope)
+      of_rest += Shape::kKneeSlope * residue(lane_sum(knee_residues)[0]) / scale_;
+    return T{1.01} * (of_weights * (length + of_rest) + own_length * (of_rest + rounding(d_) * length));
+  }
+
+  KGE_INLINE T set_row(int64_t i, const T* weights) {
+    const auto weight = [&](auto at) KGE_LAMBDA { return at.load(weights); };
+    return set_row(i, 1, 0, weight, weight);
+  }
+
+  // All rows' results for the panel of candidates from c on.
+  void panel(const Block& block, int64_t c, Matrix out) const {
+    block.upcoming.fetch();
+    for (int64_t i = 0, count = rows_.size(); i < count; i += kRoughRows) {
+      with_constant<kRoughRows>(std::min<int64_t>(kRoughRows, count - i),
+                                [&](auto M) KGE_LAMBDA { in_registers<M>(i, c, out); });
+    }
+  }
+
+  void tile(const Block& block, Matrix out) const {
+    for (int64_t c = 0; c < block.count; c += kPanel) panel(block, c, out.from_column(c));
+  }
+
+  // The dot products with the first d elements of a tile's queries.
+  void dots(const Tile& of, Matrix out, T* margins) {
+    start_tile(of.count);
+    for (int64_t i = 0; i < of.count; ++i) margins[i] = set_row(i, of.queries[i]);
+    tile(of.block, out);
+  }
+
+  // No candidate is longer.
+  T length = 0;
+
+ private:
+  static constexpr T kWeightLength = 32700, kCandidateLength = 65000;
+  static constexpr bool kMayCross = kRegisters == 32 && !Shape::kKneeSlope;
+
+  struct Row {
+    T factor, offset;
+    std::make_unsigned_t<Int> start;
+  };
+
+  // Crossed words are added to one another.
+  KGE_INLINE T limit() const { return crossed_ ? Shape::kLimit / 2 : Shape::kLimit; }
+
+  // x * scale as integers in the low halves of words. Adds the squares of what rounding drops to `residues`.
+  static KGE_INLINE Words round(Vec x, T scale, Vec& residues) {
+    constexpr T kShift = 3 << 22;
+    const Vec shifted = fma(x, splat(scale), splat(kShift));
+    residues = add_square(residues, fma(x, splat(scale), kShift - shifted));
+    return (Words)shifted;
+  }
+  KGE_INLINE T residue(T squares) const { return std::sqrt(squares) + T{0.01} * root_d_; }
+
+  static KGE_INLINE void put(T* to, Words x) {
+    typedef uint16_t Narrow __attribute__((vector_size(2 * kLanes)));
+    const Narrow narrow = __builtin_convertvector(x, Narrow);
+    std::memcpy(to, &narrow, sizeof(narrow));
+  }
+  static KGE_INLINE Shorts repeat(const T* word) {
+    uint32_t bits;
+    std::memcpy(&bits, word, sizeof(bits));
+    return (Shorts)(Words{} + bits);
+  }
+
+  // Where adders are spare, two thirds of the words go by Winograd's identity, which is exact in integers:
+  // w e + w' e' = (w + e') (w' + e) - w w' - e e'. That takes four instructions for three words, but two
+  // multiplications.
+  template <int M>
+  __attribute__((noinline)) void in_registers(int64_t i, int64_t c, Matrix out) const {
+    if constexpr (!KGE_DOUBLE) {
+      constexpr int N = kTileVectors;
+      const int64_t stride = weights_.stride, crossed = kMayCross ? crossed_ : 0;
+      const T *line = lines_.line(c, 0), *weights = weights_.data + i * stride,
+              *knees = knees_.data + i * stride;
+      Words sums[M][N];
+      unroll<M * N>([&](auto k) KGE_LAMBDA {
+        sums[k / N][k % N] = rows_[i + k / N].start - (Words)load(own_products_ + c + k % N * kLanes);
+      });
+      const auto candidates = [&](int64_t j, auto n)
+                                  KGE_LAMBDA { return (Shorts)load(line + j * kPanel + n * kLanes); };
+      const auto add_word = [&](int64_t j) KGE_LAMBDA {
+        Shorts e[N];
+        unroll<N>([&](auto n) KGE_LAMBDA { e[n] = candidates(j, n); });
+        unroll<M>([&](auto m) KGE_LAMBDA {
+          const Shorts w = repeat(weights + m * stride + j),
+                       a = Shape::kKneeSlope ? repeat(knees + m * stride + j) : w;
+          unroll<N>([&](auto n) KGE_LAMBDA { sums[m][n] = add_products(sums[m][n], w, Shape::f(a, e[n])); });
+        });
+      };
+      for (int64_t j = 0; j < crossed; ++j) {
+        Shorts e[N], other_e[N];
+        unroll<N>([&](auto n)
+                      KGE_LAMBDA { e[n] = candidates(j, n), other_e[n] = candidates(crossed + j, n); });
+        unroll<M>([&](auto m) KGE_LAMBDA {
+          const Shorts w = repeat(weights + m * stride + j),
+                       other_w = repeat(weights + m * stride + crossed + j);
+          unroll<N>([&](auto n) KGE_LAMBDA {
+            sums[m][n] = add_products(sums[m][n], w + other_e[n], other_w + e[n]);
+          });
+        });
+        add_word(2 * crossed + j);
+      }
+      for (int64_t j = 3 * crossed, end = words_; j < end; ++j) add_word(j);
+      unroll<M>([&](auto m) KGE_LAMBDA {
+        const Row row = rows_[i + m];
+        T* to = out.data + (i + m) * out.stride;
+        unroll<N>([&](auto n) KGE_LAMBDA {
+          const Vec sum = __builtin_convertvector((Mask)sums[m][n], Vec);
+          store(to + n * kLanes, fma(sum, splat(row.factor), splat(row.offset)));
+        });
+      });
+    }
+  }
+
+  const int64_t d_, words_;
+  const int64_t crossed_ = kMayCross && has_spare_adders() ? words_ / 3 : 0;
+  const T root_d_;
+  T scale_ = 0, residue_ = 0;
+  // These hold words in place of floats.
+  Block lines_;
+  Matrix weights_, knees_;
+  T* own_products_ = nullptr;
+  Buffer line_buffer_, own_product_buffer_, weight_buffer_, knee_buffer_;
+  std::vector<Row> rows_;
+};
+
+}  // namespace kge::KGE_TARGET

@@ -1,0 +1,177 @@
+// The sweep's reduction to filtered ranks.
+#pragma once
+
+#include <numeric>
+
+#include "screen.h"
+#include "sets.h"
+
+namespace kge::KGE_TARGET {
+
+// Each query's score of its target, from the same tiles as all other scores, so that equal rows tie exactly.
+inline std::vector<T> target_scores(const SweepArgs& args, Ids targets) {
+  const Table& queries = args.queries.table;
+  std::vector<T> scores(queries.rows);
+  if (args.candidates.empty()) {
+    for (int64_t b = 0; b < queries.rows; ++b) scores[b] = matrix(queries)[b][targets[b]];
+    return scores;
+  }
+  const int workers = workers_for(ceil_div(queries.rows, kPanel),
+                                  queries.rows * kPanel * pair_cost(args.form, queries.width));
+  in_parallel(workers, [&](int worker) {
+    Sweeper sweeper(args);
+    const Range own = share(queries.rows, worker, workers, kPanel);
+    for (int64_t b = own.begin; b < own.end; b += kPanel) {
+      int64_t rows[kPanel];
+      std::iota(rows, rows + kPanel, b);
+      score_pairs(sweeper, std::min<int64_t>(kPanel, own.end - b), {rows}, {targets.data + b},
+                  [&](int64_t n, T score) { scores[b + n] = score; });
+    }
+  });
+  return scores;
+}
+
+// Test triples often ask the same query for different targets. Neighbours with equal rows and spans form a
+// run, which is scored and filtered once. This returns where each starts, and then the number of queries.
+inline std::vector<int64_t> runs_of_equal_queries(const Table& queries, Sets sets) {
+  std::vector<int64_t> starts;
+  const Matrix rows = matrix(queries);
+  for (int64_t b = 0; b < queries.rows; ++b) {
+    const int64_t* span = sets.spans ? sets.spans + 2 * b : nullptr;
+    if (b == 0 || (span && !std::equal(span, span + 2, span - 2)) ||
+        std::memcmp(rows[b - 1], rows[b], queries.width * sizeof(T))) {
+      starts.push_back(b);
+    }
+  }
+  starts.push_back(queries.rows);
+  return starts;
+}
+
+// One worker's counts of the candidates that score above each query's target, and that tie with it.
+class Ranking {
+ public:
+  struct Tally {
+    int64_t above = 0, tied = 0;
+  };
+  struct Doubt {
+    uint32_t candidate, query;
+  };
+  static constexpr double kDoubtCost = 16;
+
+  Ranking(const std::vector<int64_t>& runs, const std::vector<T>& thresholds, Ids targets,
+          SetCursors excluded)
+      : tallies(thresholds.size()),
+        runs_(runs.data()),
+        thresholds_(thresholds.data()),
+        targets_(targets),
+        excluded_(std::move(excluded)) {}
+
+  KGE_INLINE void take(int64_t run, const Block& block, T* scores) {
+    Vec seen = largest_;
+    along(block.count, [&](auto at) KGE_LAMBDA { seen = larger_magnitude(seen, abs(at.load(scores))); });
+    largest_ = seen;
+    const int64_t padded = strike_out(run, block, scores, kNaN);
+    for (int64_t b = runs_[run], end = runs_[run + 1]; b < end; ++b) {
+      const T threshold = thresholds_[b];
+      Mask above{}, tied{};
+      for (int64_t c = 0; c < padded; c += kLanes) {
+        above = count_lanes(above, load(scores + c) > threshold);
+        tied = count_lanes(tied, load(scores + c) == threshold);
+      }
+      const Int both = lane_sum(above + (tied << 16))[0];
+      const uint64_t target = targets_[b] - block.first;
+      tallies[b].above += both & 0xffff;
+      tallies[b].tied +=
+          (both >> 16) - (target < static_cast<uint64_t>(block.count) && scores[target] == threshold);
+    }
+  }
+
+  template <class F>
+  KGE_INLINE void sift(int64_t run, const Block& block, Estimates estimates, const F& add) {
+    const T* values = estimates.values;
+    const int64_t padded = strike_out(run, block, estimates.values, -kInfinity);
+    for (int64_t b = runs_[run], end = runs_[run + 1]; b < end; ++b) {
+      const T key = estimates.key(thresholds_[b]);
+      const Vec low = splat(key - estimates.margin), high = splat(key + estimates.margin);
+      Mask above{};
+      // Doubts are rare and fall anywhere, so they are noted without a branch.
+      uint64_t panels = 0, lanes[2 * kMaxBlock / kPanel];
+      for (int64_t p = 0; p * kPanel < padded; ++p) {
+        uint64_t within = 0;
+        unroll<kTileVectors>([&](auto n) KGE_LAMBDA {
+          const Vec x = load(values + p * kPanel + n * kLanes);
+          above = count_lanes(above, x > high);
+          within |= uint64_t{lanes_not_outside(x, low, high)} << n * kLanes;
+        });
+        lanes[p] = within;
+        panels |= uint64_t{within != 0} << p;
+      }
+      for (; panels; panels &= panels - 1) {
+        const int p = __builtin_ctzll(panels);
+        for_candidates(lanes[p], p * kPanel, block.count, [&](int64_t at) {
+          if (values[at] != -kInfinity && block.first + at != targets_[b])
+            add({static_cast<uint32_t>(block.first + at), static_cast<uint32_t>(b)});
+        });
+      }
+      tallies[b].above += lane_sum(above)[0];
+    }
+  }
+
+  int64_t sure_doubts() const { return 0; }
+  bool is_moot(int64_t, const Doubt&) const { return false; }
+
+  void settle(int64_t, const Doubt& doubt, T score) {
+    tallies[doubt.query].above += score > thresholds_[doubt.query];
+    tallies[doubt.query].tied += score == thresholds_[doubt.query];
+  }
+
+  bool saw_nan() const { return std::isnan(largest_lane(largest_)); }
+
+  std::vector<Tally> tallies;
+
+ private:
+  // Overwrites what does not compete, up to whole panels, whose length it returns.
+  KGE_INLINE int64_t strike_out(int64_t run, const Block& block, T* scores, T mark) {
+    std::fill(scores + block.count, scores + block.padded(), mark);
+    excluded_.in_block(runs_[run], block, [&](int64_t c) { scores[c] = mark; });
+    return block.padded();
+  }
+
+  const int64_t* runs_;
+  const T* thresholds_;
+  const Ids targets_;
+  SetCursors excluded_;
+  Vec largest_{};
+};
+
+inline bool sweep_rank(const SweepArgs& args, Ids targets, Sets excluded, int64_t competitors,
+                       int64_t* counts) {
+  const int64_t queries = args.queries.table.rows;
+  const std::vector<T> thresholds = target_scores(args, targets);
+  const std::vector<int64_t> runs = runs_of_equal_queries(args.queries.table, excluded);
+  SweepArgs distinct = args;
+  distinct.queries.ids = {runs.data()};
+  distinct.queries.table.rows = runs.size() - 1;
+  const int workers = sweep_workers(distinct, competitors);
+  std::vector<std::vector<Ranking::Tally>> tallies(workers);
+  std::atomic<bool> any_nan = std::any_of(thresholds.begin(), thresholds.end(), [](T x) { return x != x; });
+
+  in_parallel(workers, [&](int worker) {
+    const Range range = share(competitors, worker, workers, kPanel);
+    Ranking ranking(runs, thresholds, targets, SetCursors(excluded, {0, queries}, range.begin));
+    Screen(distinct, ranking).sweep(range);
+    if (ranking.saw_nan()) any_nan = true;
+    tallies[worker] = std::move(ranking.tallies);
+  });
+
+  std::fill_n(counts, 2 * queries, 0);
+  for (const std::vector<Ranking::Tally>& part : tallies) {
+    for (int64_t b = 0; b < queries; ++b) {
+      counts[2 * b] += part[b].above;
+      counts[2 * b + 1] += part[b].tied;
+    }
+  }
+  return any_nan;
+}
+
+}  // namespace kge::KGE_TARGET

@@ -6,9 +6,10 @@ from unittest import mock
 
 from pykeen.evaluation import RankBasedEvaluator
 from pykeen.models import ERModel
-from pykeen.training import LCWATrainingLoop
+from pykeen.training import LCWATrainingLoop, SLCWATrainingLoop
+from pykeen.training.callbacks import OptimizerTrainingCallback
 
-from . import evaluation, lcwa, scoring
+from . import evaluation, lcwa, optimizers, scoring, slcwa
 
 REPLACEMENTS = [
     *[(ERModel, name, method) for name, method in scoring.METHODS.items()],
@@ -20,6 +21,8 @@ REPLACEMENTS = [
     ),
     (LCWATrainingLoop, "_create_training_data_loader", lcwa.create_training_data_loader),
     (LCWATrainingLoop, "_process_batch", lcwa.process_batch),
+    (SLCWATrainingLoop, "_process_batch", slcwa.process_batch),
+    (OptimizerTrainingCallback, "post_batch", optimizers.post_batch),
 ]
 
 

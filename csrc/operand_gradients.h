@@ -16,16 +16,18 @@ class OperandGradients {
     int64_t staged_width = 0;
     for (const Operand& x : operands) {
       const auto shares = [&](const Operand& y) { return y.grad.data == x.grad.data; };
-      const bool alone =
-          std::count_if(operands.begin(), operands.end(), shares) == 1 && !contains(started, x.grad);
-      const Route route = !x.grad.data                                          ? Route::kNone
-                          : !x.ids.data && once && alone                        ? Route::kWritten
+      const auto scatters = [&](const Operand& y) { return shares(y) && y.ids.data; };
+      const bool in_order =
+          once && std::none_of(operands.begin(), operands.end(), scatters) && !contains(started, x.grad);
+      const bool first = std::none_of(operands.data(), &x, shares);
+      const Route route = !x.grad.data ? Route::kNone
+                          : in_order   ? (first ? Route::kWritten : Route::kAdded)
                           : workers > 1 && 4 * workers * x.grad.rows <= queries ? Route::kCopied
                                                                                 : Route::kOwned;
       routes_.push_back(route);
       copies_.emplace_back(x, workers);
       if (route == Route::kOwned && workers > 1) staged_width += x.grad.width;
-      if (route != Route::kWritten && !contains(zeroed, x.grad)) {
+      if (!in_order && !contains(zeroed, x.grad)) {
         zero_gradient(x.grad, route == Route::kOwned);
         zeroed.push_back(x.grad);
       }
@@ -63,7 +65,8 @@ class OperandGradients {
       const int64_t row = x.ids[b];
       if (routes_[i] == Route::kCopied) {
         add_row(copies_[i].copy(worker)[row], state.to[i], x.grad.width);
-      } else if (routes_[i] == Route::kOwned && owner(row, workers_) == worker) {
+      } else if (routes_[i] == Route::kAdded ||
+                 (routes_[i] == Route::kOwned && owner(row, workers_) == worker)) {
         add_row(matrix(x.grad)[row], state.to[i], x.grad.width);
       } else if (routes_[i] == Route::kOwned) {
         state.stages[i].ids.push_back(row);
@@ -84,6 +87,8 @@ class OperandGradients {
     kNone,
     // The row belongs to one query alone, and needs no zeroing.
     kWritten,
+    // The same, for an operand that comes up again in the fold.
+    kAdded,
     // A small table: each worker adds to a copy.
     kCopied,
     // Only a row's owner adds to it. Others stage the row, and the owner takes it after the chunk.

@@ -1,8 +1,8 @@
 """``python -m bench.patched`` times PyKEEN's own entry points, without and with ``kk.pykeen.patch()``.
 
 Epochs are scaled up from a few batches on both sides, and PyKEEN's evaluation from a few triples.
-Where a whole batch would take PyKEEN gigabytes, it gets a part, whose forward and backward are scaled.
-What a run pays only once is measured apart, and is not scaled.
+Where a whole batch would take PyKEEN gigabytes, its time is read off the line through two smaller batches.
+What an evaluation pays only once is not scaled.
 """
 
 import argparse
@@ -35,16 +35,12 @@ class _Sampled(Exception):
 
 
 class _Batches(TrainingCallback):
-    """Notes when each batch starts and when its gradients are ready, until it has seen enough."""
+    """Notes when each batch starts, until it has seen enough."""
 
     def __init__(self, count: int, clock: Clock) -> None:
         super().__init__()
         self.count, self.clock = count, clock
         self.starts: list[float] = []
-        self.steps: list[float] = []
-
-    def pre_step(self, **kwargs: Any) -> None:
-        self.steps.append(self.clock())
 
     def pre_batch(self, **kwargs: Any) -> None:
         self.starts.append(self.clock())
@@ -52,23 +48,31 @@ class _Batches(TrainingCallback):
             raise _Sampled
 
 
-def epoch(model: Any, factory: Any, job: str, size: int, options: argparse.Namespace) -> float:
+def batch_seconds(model: Any, factory: Any, job: str, size: int, options: argparse.Namespace) -> float:
+    """From one batch's start to the next: sampling, both passes, the optimiser and the constraints."""
     arguments = {"model": model, "triples_factory": factory, "automatic_memory_optimization": False}
     loop: Any
     if job == "slcwa":
         loop = SLCWATrainingLoop(negative_sampler_kwargs={"num_negs_per_pos": NEGATIVES}, **arguments)
-        instances = factory.num_triples
     else:
         loop = LCWATrainingLoop(**arguments)
-        h, r, _ = factory.mapped_triples.unbind(1)
-        instances = len((h * factory.num_relations + r).unique())
     batches = _Batches(options.batches, options.clock)
     with contextlib.suppress(_Sampled):
         loop.train(factory, batch_size=size, callbacks=batches, use_tqdm=False, pin_memory=False)
     starts = batches.starts[WARM_UP:]
-    passes = sum(batches.steps[WARM_UP:]) - sum(starts[: len(batches.steps) - WARM_UP])
-    total = starts[-1] - starts[0] + passes * (options.batch_size / size - 1)
-    return total / (len(starts) - 1) * instances / options.batch_size
+    return (starts[-1] - starts[0]) / (len(starts) - 1)
+
+
+def epoch(model: Any, factory: Any, job: str, fits: bool, options: argparse.Namespace) -> float:
+    size, small, large = options.batch_size, options.part // 4, options.part
+    if fits or size <= large:
+        batch = batch_seconds(model, factory, job, size, options)
+    else:
+        first, second = [batch_seconds(model, factory, job, part, options) for part in (small, large)]
+        batch = second + (second - first) * (size - large) / (large - small)
+    h, r, _ = factory.mapped_triples.unbind(1)
+    instances = len(h) if job == "slcwa" else len((h * factory.num_relations + r).unique())
+    return batch * instances / size
 
 
 def evaluation(model: Any, graph: graphs.Graph, sample: int | None, clock: Clock) -> float:
@@ -102,10 +106,9 @@ def seconds(name: str, job: str, graph: graphs.Graph, patched: bool, options: ar
         model = getattr(pykeen.models, name)(triples_factory=factory, loss=loss, random_seed=0, **arguments)
         if job == "evaluation":
             return evaluation(model, graph, None if patched else options.triples, options.clock)
-        # PyKEEN scores all entities with a matrix product for ComplEx, but not for DistMult.
-        large = name != "ComplEx" if job == "lcwa" else CASES[name].has_matrices
-        size = min(options.part, options.batch_size) if large and not patched else options.batch_size
-        return epoch(model, factory, job, size, options)
+        # PyKEEN scores all tails with a matrix product for these two, but not for DistMult.
+        fits = name in ("ComplEx", "NTN") if job == "lcwa" else not CASES[name].has_matrices
+        return epoch(model, factory, job, fits or patched, options)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -119,6 +122,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--batches", type=int, default=3, help="training batches to time")
     parser.add_argument("--part", type=int, default=16, help="of a batch that is too large for PyKEEN")
     parser.add_argument("--triples", type=int, default=32, help="test triples that plain PyKEEN ranks")
+    parser.add_argument("--pipelines", type=int, default=3, help="runs on Nations, of which the best counts")
     parser.add_argument("--lcwa-loss", default="bcewithlogits")
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     options = parser.parse_args(argv)
@@ -129,9 +133,10 @@ def main(argv: list[str] | None = None) -> None:
     print("| model | job | PyKEEN, s | patched, s | ratio |\n" + "| --- " * 5 + "|")
     for name in options.models:
         for job in options.jobs:
-            if job == "nations":
-                seconds(name, job, graph, False, options)  # Pays for imports and for reading the files.
-            plain, patched = [seconds(name, job, graph, side, options) for side in (False, True)]
+            # The first pipeline pays for imports, and the two sides differ by less than runs do.
+            runs = range(options.pipelines if job == "nations" else 1)
+            times = [[seconds(name, job, graph, side, options) for side in (False, True)] for _ in runs]
+            plain, patched = map(min, zip(*times, strict=True))
             print(f"| {name} | {job} | {plain:.2f} | {patched:.2f} | {plain / patched:.1f} |", flush=True)
 
 

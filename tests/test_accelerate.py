@@ -5,6 +5,7 @@ import copy
 import functools
 import gc
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from pykeen.hpo import hpo_pipeline
 from pykeen.nn import modules
 from pykeen.pipeline import pipeline
 
+from kge_kernels.pykeen import scoring
 from kge_kernels.pykeen.patching import REPLACEMENTS
 
 
@@ -127,10 +129,10 @@ def scores(model):
     return results
 
 
-def step(model, cls, smoothing=0.0, **arguments):
+def step(model, cls, smoothing=0.0, factory=None, **arguments):
     """The loss and the gradients of part of a batch, and the random numbers that follow."""
     torch.manual_seed(0)
-    factory = nations(model.use_inverse_triples).training
+    factory = factory or nations(model.use_inverse_triples).training
     loop = cls(model=model.train(), triples_factory=factory, **arguments)
     batch = next(
         iter(
@@ -140,15 +142,15 @@ def step(model, cls, smoothing=0.0, **arguments):
         )
     )
     loss = loop._process_batch(batch, 1, 8, smoothing)
-    grads = torch.autograd.grad(loss, list(model.get_grad_params()), materialize_grads=True)
+    grads = torch.autograd.grad(loss, list(model.get_grad_params()), allow_unused=True)
     model.post_parameter_update()
     return loss, grads, torch.rand(())
 
 
-def steps(model):
+def steps(model, **arguments):
     return [
-        step(model, training.SLCWATrainingLoop, negative_sampler_kwargs={"num_negs_per_pos": 3}),
-        step(model, training.LCWATrainingLoop),
+        step(model, training.SLCWATrainingLoop, negative_sampler_kwargs={"num_negs_per_pos": 3}, **arguments),
+        step(model, training.LCWATrainingLoop, **arguments),
     ]
 
 
@@ -162,6 +164,7 @@ def evaluate(model, evaluator=None, **arguments):
 
 @contextlib.contextmanager
 def forbidden(cls, name):
+    @functools.wraps(getattr(cls, name))
     def fail(*args, **kwargs):
         raise AssertionError(f"PyKEEN's {cls.__name__}.{name} ran")
 
@@ -189,10 +192,12 @@ def test_every_model(name, inverse, capsys):
     assert repr(model) == repr(plain) and list(model.state_dict()) == list(plain.state_dict())
     assert "left to PyKEEN" not in explained(model, capsys)
     expected = scores(plain)
+    alone = kk.pykeen.accelerate(make(name, inverse))
     owner = next(cls for cls in type(model.interaction).__mro__ if "forward" in vars(cls))
     with forbidden(owner, "forward"):
-        assert_close(scores(model), expected, **close)
+        assert_close([scores(model), scores(alone)], [expected] * 2, **close)
     expected, metrics = steps(plain), evaluate(plain)
+    assert_close((steps(alone), evaluate(alone)), (expected, metrics), **close)
     with kk.pykeen.patch():
         assert_close(steps(model), expected, **close)
         with (
@@ -239,12 +244,123 @@ def test_lcwa_losses(name, loss, reduction, smoothing, target):
     [
         {"dropout": 0.3, "regularizer": "lp"},
         {"normalizer": "normalize", "regularizer": "powersum"},
+        {"normalizer": "softmax", "normalizer_kwargs": {"dim": 0}},
         {"regularizer": "normlimit"},
         {"regularizer": "lp", "regularizer_kwargs": {"dim": 0}},
     ],
 )
 def test_representation_settings(entities):
-    assert_patch_keeps(custom(**entities), lambda model: (scores(model), steps(model)))
+    def run(model):
+        return scores(model), steps(model), evaluate(model), predict.predict_all(model, k=3).scores
+
+    assert_patch_keeps(custom(**entities), run)
+
+
+def test_a_normalizer_that_depends_on_the_batch_s_shape_is_explained(capsys):
+    assert "depend on the batch's shape" in explained(custom(normalizer="normalize"), capsys)
+    assert "fused filtered rank" in explained(make("PairRE"), capsys)
+
+
+def test_explaining_leaves_an_encoder_s_cache_empty(capsys):
+    model = make("RGCN")
+    explained(model, capsys)
+    assert model.entity_representations[0].enriched_embeddings is None
+
+
+@pytest.mark.parametrize("inverse", [False, True])
+def test_the_filtered_and_the_fixed_model(inverse, capsys):
+    factory = nations(inverse).training
+    plain = models.CooccurrenceFilteredModel(triples_factory=factory, base="ComplEx", random_seed=0).double()
+
+    def run(model):
+        hrt = some_triples()
+        return [model.predict(hrt, target).detach() for target in ("head", "tail")], evaluate(model)
+
+    expected, model = (run(plain), steps(plain)), kk.pykeen.accelerate(copy.deepcopy(plain))
+    for context in (contextlib.nullcontext, kk.pykeen.patch):
+        with context(), forbidden(modules.ComplExInteraction, "forward"):
+            assert_close((run(model), steps(model)), expected, **CLOSE)
+    assert "ComplEx is accelerated" in explained(model, capsys)
+    assert b"kge_kernels" not in pickle.dumps(model)
+    assert_patch_keeps(kk.pykeen.accelerate(models.FixedModel(triples_factory=factory)), run)
+
+
+@pytest.mark.parametrize("name", ["InductiveNodePiece", "InductiveNodePieceGNN"])
+def test_inductive_models_are_left_to_pykeen(name, capsys):
+    factory = nations(inverse=True).training
+    factories = dict.fromkeys(("triples_factory", "inference_factory", "test_factory"), factory)
+
+    def run():
+        model = kk.pykeen.accelerate(getattr(models, name)(embedding_dim=DIM, random_seed=0, **factories))
+        assert "left to PyKEEN" in explained(model, capsys)
+        return steps(model, mode="training"), evaluate(model, evaluation.RankBasedEvaluator(mode="testing"))
+
+    expected = run()
+    with kk.pykeen.patch():
+        assert_close(run(), expected, equal_nan=True, **CLOSE)
+
+
+@pytest.mark.parametrize("loss", ["marginranking", "nssa", "crossentropy", "bcewithlogits"])
+@pytest.mark.parametrize("filtered", [False, True])
+def test_slcwa_scores_a_batch_in_one_call(loss, filtered):
+    sampler = {"num_negs_per_pos": 5, "filtered": filtered, "filterer": "python-set" if filtered else None}
+    model = make("ComplEx", loss=loss)
+    expected = step(model, training.SLCWATrainingLoop, negative_sampler_kwargs=sampler)
+    with kk.pykeen.patch(), forbidden(models.ERModel, "score_hrt"):
+        assert_close(
+            step(model, training.SLCWATrainingLoop, negative_sampler_kwargs=sampler), expected, **CLOSE
+        )
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "settings", "fused"),
+    [
+        ("adam", {}, True),
+        ("adamw", {"weight_decay": 0.1, "amsgrad": True}, True),
+        ("adam", {"foreach": False}, False),
+        ("adagrad", {}, False),
+    ],
+)
+def test_the_optimizer_keeps_its_state_and_settings(optimizer, settings, fused, monkeypatch):
+    name = "_fused_adamw_" if optimizer == "adamw" else "_fused_adam_"
+    kernel = mock.Mock(wraps=getattr(torch, name))
+    monkeypatch.setattr(torch, name, kernel)
+
+    def run():
+        model, factory = make("DistMult"), nations().training
+        loop = training.SLCWATrainingLoop(
+            model=model,
+            triples_factory=factory,
+            optimizer=optimizer,
+            optimizer_kwargs=settings,
+            lr_scheduler="exponential",
+            lr_scheduler_kwargs={"gamma": 0.5},
+        )
+        loop.train(factory, 2, 512, continue_training=True, use_tqdm=False, pin_memory=False)
+        return str(loop.optimizer), (model.state_dict(), loop.optimizer.state_dict()["state"])
+
+    expected = run()
+    with kk.pykeen.patch():
+        actual = run()
+    assert (actual[0], kernel.called) == (expected[0], fused)
+    assert_close(actual[1], expected[1], **CLOSE)
+
+
+@pytest.mark.parametrize("target", ["head", "relation", "tail"])
+@pytest.mark.parametrize("k", [7, None])
+def test_predict_all_takes_its_queries_together(target, k):
+    model = make("RotatE").float()
+    expected = predict.predict_all(model, k=k, target=target)
+    with kk.pykeen.patch(), mock.patch.object(scoring, "_score_pairs", wraps=scoring._score_pairs) as calls:
+        actual = predict.predict_all(model, k=k, target=target)
+    assert calls.call_count == 1
+    assert_close(actual.scores, expected.scores)
+    assert k is None or torch.equal(actual.result, expected.result)
+
+
+def test_a_replaced_forward_is_left_alone(monkeypatch):
+    monkeypatch.setattr(modules.DistMultInteraction, "forward", lambda self, h, r, t: (h - r * t).sum(-1))
+    assert_patch_keeps(custom(), scores)
 
 
 def test_what_overrides_the_formula_is_left_alone(capsys):
@@ -260,7 +376,13 @@ def test_what_overrides_the_formula_is_left_alone(capsys):
     scores(changed)
     hooked.interaction.register_forward_hook(lambda module, inputs, output: -output)
     changed.interaction.mlp[4] = nn.Tanh()
+    quate, transformer = make("QuatE"), kk.pykeen.accelerate(make("Transformer"))
+    scores(transformer)
+    quate.interaction.table = -quate.interaction.table
+    transformer.interaction.transformer.layers[1].norm_first = True
     for model, reason in [
+        (quate, "multiplication table"),
+        (transformer, "settings of its Transformer"),
         (custom(Doubled()), "overrides forward"),
         (custom(cls=Negated), "overrides score_t"),
         (custom("complex"), "is real"),

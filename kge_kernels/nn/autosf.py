@@ -1,12 +1,13 @@
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from .interaction import Interaction
-from .query import Dot, row_sums
+from .query import Dot, Query, Reduction, row_sums
 from .rows import Expression, Rows, concat, constant
 from .score_ops import define_score_op
 
@@ -14,13 +15,39 @@ from .score_ops import define_score_op
 Block = tuple[int, int, int, int]
 
 
+class _BlockDot(Query):
+    """The sum of ``<factors[k], e[k]>`` over a candidate's tables. A kernel reads two of them at a time."""
+
+    def __init__(self, factors: dict[int, Expression]) -> None:
+        self.factors = factors
+
+    def _in_twos(self, scores: Callable[[Dot, list[int]], Tensor]) -> Tensor:
+        used = list(self.factors)
+        parts = [scores(self._dot(used[i : i + 2]), used[i : i + 2]) for i in range(0, len(used), 2)]
+        return functools.reduce(operator.add, parts)
+
+    def _dot(self, blocks: list[int]) -> Dot:
+        return Dot(concat(*[self.factors[k] for k in blocks]))
+
+    def paired(self, candidates: Sequence[Rows]) -> Tensor:
+        return self._in_twos(lambda dot, blocks: dot.paired([candidates[k] for k in blocks]))
+
+    def sweep(self, candidates: Sequence[Tensor]) -> Tensor:
+        return self._in_twos(lambda dot, blocks: dot.sweep([candidates[k] for k in blocks]))
+
+    def reduce(self, candidates: Sequence[Tensor], reduction: Reduction) -> tuple[Tensor, ...]:
+        # A reduction needs the whole score in one kernel, which repays a copy of the tables.
+        tables = [candidates[k] for k in self.factors]
+        return self._dot(list(self.factors)).reduce(
+            tables if len(tables) <= 2 else [torch.cat(tables, 1)], reduction
+        )
+
+
 class AutoSFInteraction(Interaction):
     """The sum of ``sign * sum(h[i] * r[j] * t[k])`` over ``(i, j, k, sign)`` (Zhang et al., 2020).
 
     Entities and relations have as many vectors as the coefficients use, unless the numbers are given.
     """
-
-    transforms_heads = transforms_tails = True
 
     def __init__(
         self,
@@ -57,29 +84,17 @@ class AutoSFInteraction(Interaction):
                 f"got {self.coefficients}"
             )
 
-    def tail_query(self, h: Any, r: Any) -> Dot:
-        return Dot(concat(*self._factors(False, _parts(h), _parts(r))))
+    def tail_query(self, h: Any, r: Any) -> Query:
+        return _BlockDot(self._factors(False, _parts(h), _parts(r)))
 
-    def head_query(self, r: Any, t: Any) -> Dot:
-        return Dot(concat(*self._factors(True, _parts(t), _parts(r))))
-
-    def transform_candidates(self, heads: bool, entities: Any) -> Sequence[Tensor]:
-        used = [_parts(entities)[k] for k in self._used(heads)]
-        if any([rows.width != used[0].width for rows in used]):
-            raise ValueError(f"an entity's vectors must be equally wide, got {[rows.width for rows in used]}")
-        # A kernel reads a candidate from one or two tables.
-        return [rows.gather() for rows in used] if len(used) <= 2 else [concat(*used).evaluate()]
+    def head_query(self, r: Any, t: Any) -> Query:
+        return _BlockDot(self._factors(True, _parts(t), _parts(r)))
 
     def triple_scores(self, h: Sequence[Rows], r: Sequence[Rows], t: Sequence[Rows]) -> Tensor:
-        terms = [
-            factor * t[k] for k, factor in zip(self._used(False), self._factors(False, h, r), strict=True)
-        ]
+        terms = [factor * t[k] for k, factor in self._factors(False, h, r).items()]
         return row_sums(functools.reduce(operator.add, terms), r[0])
 
-    def _used(self, heads: bool) -> list[int]:
-        return sorted({block[0 if heads else 2] for block in self.coefficients})
-
-    def _factors(self, heads: bool, known: Sequence[Rows], r: Sequence[Rows]) -> list[Expression]:
+    def _factors(self, heads: bool, known: Sequence[Rows], r: Sequence[Rows]) -> dict[int, Expression]:
         """What multiplies each of a candidate's vectors that are used."""
         sums: dict[int, Expression] = {}
         for i, j, k, sign in self.coefficients:
@@ -88,7 +103,7 @@ class AutoSFInteraction(Interaction):
                 sums[place] = sums[place] + term if sign > 0 else sums[place] - term
             else:
                 sums[place] = term if sign > 0 else term * constant(-1.0, r[j].width, r[j])
-        return [sums[place] for place in self._used(heads)]
+        return sums
 
     def extra_repr(self) -> str:
         return f"coefficients={self.coefficients}"

@@ -6,6 +6,7 @@ from torch import Tensor
 from . import chunks
 from .broadcast import Batch
 from .interaction import Interaction
+from .layers import is_dynamic
 from .query import Query
 from .rows import Rows
 from .summed import Summed
@@ -40,7 +41,8 @@ class DirectionAverageInteraction(Interaction):
         def terms(known: Sequence[Rows]) -> list[Query]:
             return [self.base.query(side, [known[i]], [known[2 + i]]) for i, side in _sides(heads)]
 
-        return Summed(terms, [*entity, *r], 0.5, self.mixes_batch)
+        dynamic = any([is_dynamic(layer) for layer in self.modules()])
+        return Summed(terms, [*entity, *r], 0.5, together=dynamic or self.base.mixes_batch)
 
     def shared_candidates(self, heads: bool, entities: Sequence[Rows]) -> Sequence[Tensor]:
         tables = [self.base.shared_candidates(side, [entities[i]]) for i, side in _sides(heads)]

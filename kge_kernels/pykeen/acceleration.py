@@ -1,5 +1,6 @@
 """``accelerate``: our scoring methods on one instance, in a way that pickles never see."""
 
+import contextlib
 import copy
 from types import MethodType
 from typing import Any
@@ -12,11 +13,11 @@ from .scoring import METHODS
 
 def accelerate_model(model: Any) -> None:
     check_pykeen_model(model)
-    try:
-        check_unchanged("the model", model, ERModel)
-    except CannotConvert:
-        return
-    _bind(model)
+    # PyKEEN's filtered model scores through one that it holds.
+    for part in model.modules():
+        with contextlib.suppress(CannotConvert):
+            check_unchanged("the model", part, ERModel)
+            _bind(part)
 
 
 def _bind(model: Any) -> None:

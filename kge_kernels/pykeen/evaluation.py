@@ -16,7 +16,7 @@ from ..nn import Rows
 from ..ranking import rank
 from ..targets import layout
 from .inspection import CannotConvert
-from .lookups import look_up
+from .lookups import check_fixed_rows, look_up
 from .scoring import Scorer, scorer_of
 
 #: PyKEEN does not count candidates with infinite scores. Below this, weights are far from giving any.
@@ -53,6 +53,7 @@ def check_rankable(scorer: Scorer) -> None:
 @torch.inference_mode()
 def _ranks(scorer: Scorer, triples: Tensor, true: Tensor, targets: Any, quiet: bool) -> list[Ranks]:
     check_rankable(scorer)
+    check_fixed_rows(scorer.entities + scorer.relations)
     sides = look_up([(scorer.entities, None), (scorer.relations, None)])
     if not scorer.fit(sides):
         raise CannotConvert("the kernels do not take its representations")

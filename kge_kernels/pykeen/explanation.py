@@ -3,13 +3,16 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from pykeen.models import CooccurrenceFilteredModel
+from pykeen.nn import Embedding
+
 from ..models.modes import evaluating
 from .acceleration import is_accelerated
 from .evaluation import check_rankable
 from .inspection import CannotConvert, check_pykeen_model
 from .layers import reordered_dropout
 from .lcwa import link_of
-from .lookups import why_called
+from .lookups import check_fixed_rows, why_called
 from .patching import is_patched
 from .scoring import Scorer
 
@@ -17,6 +20,10 @@ from .scoring import Scorer
 def explanation(model: Any) -> Iterator[str]:
     check_pykeen_model(model)
     name = type(model).__name__
+    if isinstance(model, CooccurrenceFilteredModel):
+        yield f"{name} masks its base's scores, and leaves ranks and losses to PyKEEN. Of the base alone:"
+        yield from explanation(model.base)
+        return
     try:
         with evaluating(model):
             scorer = Scorer(model)
@@ -42,9 +49,17 @@ def explanation(model: Any) -> Iterator[str]:
             )
             yield f"  {kind} representation {i}: {way}"
     when = "" if is_patched() else " under patch()"
-    yield f"  evaluation{when}: {_verdict(check_rankable, scorer, 'fused filtered rank')}"
+    with evaluating(model):
+        verdict = _verdict(_check_evaluation, scorer, "fused filtered rank")
+    yield f"  evaluation{when}: {verdict}"
     if dropout is None or not dropout.p:
         yield f"  LCWA loss{when}: {_verdict(link_of, scorer, 'fused')}"
+
+
+def _check_evaluation(scorer: Scorer) -> None:
+    check_rankable(scorer)
+    # An encoder would cache its output, without the gradient that the next training step needs.
+    check_fixed_rows([x for x in scorer.entities + scorer.relations if isinstance(x, Embedding)])
 
 
 def _verdict(check: Callable[[Scorer], object], scorer: Scorer, fused: str) -> str:

@@ -21,7 +21,7 @@ from .inspection import CannotConvert, check_unchanged, checked
 from .layers import check_foldable
 
 #: Each of PyKEEN's interactions has one of ours with its name.
-_DROP_INS = {
+_DROP_INS: dict[Any, Any] = {
     getattr(modules, name): getattr(ours, name)
     for name in ours.__all__
     if name.endswith("Interaction") and name not in ("Interaction", "NormBasedInteraction")
@@ -84,6 +84,8 @@ def _view(model: Any, theirs: Any) -> Interaction:
     if known is None:
         raise CannotConvert(f"its interaction, {type(theirs).__name__}, is not one of PyKEEN's own")
     check_unchanged("the interaction", theirs, known)
+    if getattr(known.forward, "__module__", None) != modules.__name__:
+        raise CannotConvert(f"{known.__name__}.forward was replaced")
     if known is modules.SimplEInteraction:
         check_unchanged("SimplE's base", theirs.base, modules.DistMultInteraction)
         view: Interaction = _SIMPLE

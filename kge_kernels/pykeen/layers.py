@@ -50,7 +50,7 @@ def check_foldable(model: Any, known: type) -> None:
     if known not in _LAYERED:
         return
     dim = model.entity_representations[0].shape[-1]
-    key = (known, dim, repr(theirs), *[type(layer) for _, layer in layers], *_encoder_settings(theirs))
+    key = (known, dim, *[(name, type(x), x.extra_repr()) for name, x in layers], *_encoder_settings(theirs))
     if key not in _checked_layers:
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             outline = checked(_outline, model, known, dim)

@@ -66,6 +66,23 @@ def why_called(representation: Any, training: bool = False) -> str | None:
     return None
 
 
+@torch.no_grad()
+def check_fixed_rows(representations: Sequence[Any]) -> None:
+    """Raise unless the ``(B, 1)`` ids of a query get rows of the whole table. Call it in eval mode.
+
+    They do not under a normaliser along dimension 1, which is the default of ``normalize``.
+    """
+    for representation in filter(why_called, representations):
+        whole = representation(indices=None)
+        ids = torch.arange(min(8, len(whole)), device=whole.device).flip(0).unsqueeze(1)
+        some = representation(indices=ids)
+        tolerance = 1e-4 * float(whole[ids].abs().max())
+        if some.shape != whole[ids].shape or not torch.allclose(some, whole[ids], rtol=0, atol=tolerance):
+            raise CannotConvert(
+                f"the rows of its {type(representation).__name__} depend on the batch's shape"
+            )
+
+
 def look_up(sides: Sequence[tuple[Sequence[Any], Tensor | None]]) -> list[list[Lookup]]:
     """Look up each side's ids in its representations. Regularisers and dropout act in PyKEEN's order."""
     results = []

@@ -14,6 +14,7 @@ def _can_fuse(optimizer: Any, group: dict[str, Any]) -> bool:
         group["fused"] is None
         and group["foreach"] is None
         and not (group["capturable"] or group["differentiable"])
+        and not any(torch.is_tensor(beta) for beta in group["betas"])
         and all(
             x.is_cpu and x.dtype in (torch.float32, torch.float64) and not x.is_sparse and x.is_contiguous()
             for weight in group["params"]

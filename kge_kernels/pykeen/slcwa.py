@@ -18,7 +18,7 @@ def _scores_each_alone(scorer: Scorer) -> bool:
     layers = scorer.model.interaction.modules()
     dynamic = any([is_dynamic(layer) for layer in layers])
     called = any([why_called(representation) for representation in scorer.entities + scorer.relations])
-    return not (dynamic or called or scorer.size_term)
+    return not (dynamic or called or scorer.size_term or scorer.interaction.mixes_batch)
 
 
 def process_batch(
@@ -32,14 +32,21 @@ def process_batch(
     scorer = scorer_of(self.model, self.mode) if usual else None
     if scorer is None or not _scores_each_alone(scorer):
         return _their_step(self, batch, start, stop, label_smoothing, slice_size)
-    positives, negatives, kept = batch["positives"][start:stop], batch["negatives"][start:stop], batch.get("masks")
+    positives, negatives, kept = (
+        batch["positives"][start:stop],
+        batch["negatives"][start:stop],
+        batch.get("masks"),
+    )
     if kept is not None:
         negatives, kept = negatives[kept[start:stop]], kept[start:stop].to(scorer.device)
     sizes = [len(positives), negatives.numel() // 3]
     ids = torch.cat([positives.T, negatives.reshape(-1, 3).T], dim=1).to(scorer.device)
     # The regularisers take the mean of each part on its own.
     sides, _ = [scorer.look_up(*part) for part in ids.split(sizes, dim=1)]
-    both = [[Lookup(x.representation, column, None) for x in side] for side, column in zip(sides, ids, strict=True)]
+    both = [
+        [Lookup(x.representation, column, None) for x in side]
+        for side, column in zip(sides, ids, strict=True)
+    ]
     positive_scores, negative_scores = scorer.scores(both, [(sum(sizes),)] * 3).split(sizes)
     loss = self.loss.process_slcwa_scores(
         positive_scores=positive_scores.unsqueeze(1),

@@ -245,6 +245,8 @@ def test_lcwa_losses(name, loss, reduction, smoothing, target):
         {"dropout": 0.3, "regularizer": "lp"},
         {"normalizer": "normalize", "regularizer": "powersum"},
         {"normalizer": "softmax", "normalizer_kwargs": {"dim": 0}},
+        {"normalizer": "normalize", "normalizer_kwargs": {"dim": -1}, "regularizer": "powersum"},
+        {"normalizer": "normalize", "normalizer_kwargs": {"dim": -1, "p": 1}, "regularizer": "normlimit"},
         {"regularizer": "normlimit"},
         {"regularizer": "lp", "regularizer_kwargs": {"dim": 0}},
     ],
@@ -316,13 +318,13 @@ def test_slcwa_scores_a_batch_in_one_call(loss, filtered):
     ("optimizer", "settings", "fused"),
     [
         ("adam", {}, True),
-        ("adamw", {"weight_decay": 0.1, "amsgrad": True}, True),
+        ("adam", {"decoupled_weight_decay": True, "weight_decay": 0.1, "amsgrad": True}, True),
         ("adam", {"foreach": False}, False),
         ("adagrad", {}, False),
     ],
 )
 def test_the_optimizer_keeps_its_state_and_settings(optimizer, settings, fused, monkeypatch):
-    name = "_fused_adamw_" if optimizer == "adamw" else "_fused_adam_"
+    name = "_fused_adamw_" if "decoupled_weight_decay" in settings else "_fused_adam_"
     kernel = mock.Mock(wraps=getattr(torch, name))
     monkeypatch.setattr(torch, name, kernel)
 
@@ -336,7 +338,7 @@ def test_the_optimizer_keeps_its_state_and_settings(optimizer, settings, fused, 
             lr_scheduler="exponential",
             lr_scheduler_kwargs={"gamma": 0.5},
         )
-        loop.train(factory, 2, 512, continue_training=True, use_tqdm=False, pin_memory=False)
+        loop.train(factory, 2, 512, use_tqdm=False, pin_memory=False)
         return str(loop.optimizer), (model.state_dict(), loop.optimizer.state_dict()["state"])
 
     expected = run()

@@ -29,7 +29,9 @@ def assert_compiles(case, interaction, layouts, backend="aot_eager", dynamic=Non
     torch.testing.assert_close(*results)
 
 
-@each([*MAIN, "simple-clamped", "pairre-unit", "proje-sigmoid", "ntn-unfused"])
+@each(
+    [*MAIN, "simple-clamped", "pairre-unit", "proje-sigmoid", "ntn-unfused", "mure-affine", "transe-average"]
+)
 def test_equal_to_eager(case):
     assert_compiles(case, case.make(), [TRIPLES, HEADS])
 

@@ -55,6 +55,20 @@ def test_queries_train_as_the_module_does(case, layout):
     torch.testing.assert_close(interaction.state_dict(), module.state_dict())
 
 
+@each(["crosse", "transformer", "ermlpe-average"])
+@pytest.mark.parametrize("heads", [True, False], ids=["heads", "tails"])
+def test_a_reduction_draws_the_module_s_dropout(case, heads, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 40)
+    interaction = case.make().train()
+    sides = case.draw(interaction, HEADS if heads else TAILS)
+    h, r, t = [[Rows(x.flatten(0, 1)) for x in side] for side in sides]
+    torch.manual_seed(1)
+    query = interaction.query(heads, t if heads else h, r)
+    scores = kk_nn.Query.sweep(query, interaction.shared_candidates(heads, h if heads else t))
+    torch.manual_seed(1)
+    torch.testing.assert_close(scores, interaction(*representations(interaction, sides)))
+
+
 @each(NORMALIZING)
 def test_frozen_batch_norm_in_a_training_module(case):
     interaction = without_dropout(case.make())

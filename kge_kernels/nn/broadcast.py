@@ -31,7 +31,7 @@ def fold_broadcast(
         return interaction.triple_scores(*rows).view(shapes[0])
     shape = broadcast_shapes(shapes)
     h, r, t = [[Batch(b.rows, _pad(b.shape, len(shape))) for b in side] for side in (h, r, t)]
-    h, r, t = aligned(h), aligned(r) if interaction.joins_relation else r, aligned(t)
+    h, r, t = _aligned(h), _aligned(r) if interaction.joins_relation else r, _aligned(t)
 
     # Dimensions along which only the candidates vary share one folded query.
     head_dims, tail_dims = _own_dims(shape, (*r, *t)), _own_dims(shape, (*h, *r))
@@ -70,7 +70,7 @@ def _pad(shape: Shape, ndim: int) -> Shape:
     return (1,) * (ndim - len(shape)) + shape
 
 
-def aligned(entity: Sequence[Batch]) -> Sequence[Batch]:
+def _aligned(entity: Sequence[Batch]) -> Sequence[Batch]:
     """The parts of an entity in one shape, since a candidate has one id for all of them."""
     if all([batch.shape == entity[0].shape for batch in entity]):
         return entity

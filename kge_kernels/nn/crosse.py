@@ -1,4 +1,4 @@
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -6,13 +6,14 @@ from torch import Tensor, nn
 
 from ..ops import Form
 from .activations import Activation, activate, activated, activated_form, fused_activation, make_activation
-from .broadcast import Batch, Shape, aligned, select
+from .broadcast import Batch, broadcast_shapes, select
 from .grouped import Grouped
+from .interaction import Interaction
 from .joint import distinct_parts
-from .layers import check_sizes, check_widths
-from .network import NetworkInteraction
+from .layers import check_sizes, check_widths, is_dynamic
+from .network import PRODUCTS, EachPair
 from .projections import Projection, projection
-from .query import Query, Unfused
+from .query import Dot, Query, Unfused
 from .rows import Expression, Rows, concat, literal, vector
 from .score_ops import define_score_op
 
@@ -24,11 +25,8 @@ def crosse_hidden(heads: Sequence[Rows], scale: Rows, weights: Sequence[Tensor],
     return Rows(hidden.gather())
 
 
-class CrossEInteraction(NetworkInteraction):
-    """``<dropout(act(c * h + c * h * r + b)), t>`` (Zhang et al., 2019). A relation is ``(r, c)``.
-
-    The network sees a relation as one vector, the scale ``c + c * r``.
-    """
+class CrossEInteraction(Interaction):
+    """``<dropout(act(c * h + c * h * r + b)), t>`` (Zhang et al., 2019). A relation is ``(r, c)``."""
 
     relation_shape = ("d", "d")
     joins_relation = True
@@ -50,48 +48,46 @@ class CrossEInteraction(NetworkInteraction):
         super().reset_parameters()
         nn.init.zeros_(self.bias)
 
-    def layers(self) -> Iterable[nn.Module | None]:
-        return [self.dropout]
+    def tail_query(self, h: Rows, r: Sequence[Rows]) -> Query:
+        return Dot(self._hidden(h, r))
 
-    def tail_query(self, h: Rows, r: Any) -> Query:
-        return super().tail_query(h, _scale(r))
-
-    def head_query(self, r: Any, t: Rows) -> Query:
-        return super().head_query(_scale(r), t)
-
-    def broadcast_scores(self, h: Sequence[Batch], r: Sequence[Batch], t: Sequence[Batch]) -> Tensor:
-        if self.has_dynamic_layers and len(r) == 2:
-            r = aligned(r)
-            r = [Batch(_scale([batch.rows.flat() for batch in r]), r[0].shape)]
-        return super().broadcast_scores(h, r, t)
-
-    def network(self, h: Batch, r: Batch, shape: Shape) -> Tensor:
-        hidden = self.fixed_network(select(h, shape), select(r, shape)).gather()
-        return hidden if self.dropout is None else self.dropout(hidden)
-
-    def fixed_network(self, h: Rows, r: Rows) -> Expression:
-        check_widths(self.bias.shape[0], h, r)
-        return activated(self.activation, h * r + vector(self.bias))
-
-    def fixed_head_query(self, r: Rows, t: Sequence[Rows]) -> Query:
-        check_widths(self.bias.shape[0], r, t[0])
-        form = activated_form("hidden", self.activation)
+    def head_query(self, r: Sequence[Rows], t: Rows) -> Query:
+        if is_dynamic(self.dropout):
+            known = [[Batch(rows, (t.size, 1)) for rows in side] for side in (r, [t])]
+            return EachPair(t.size, lambda heads: self.broadcast_scores([heads], *known))
+        check_widths(self.bias.shape[0], t)
+        used, ids = distinct_parts(r)
+        scales, form = Rows(_scale(used).evaluate(), ids), activated_form("hidden", self.activation)
         if form is not None:
-            hidden = Projection("crosse_hidden", r.width, f"{form.variant} {literal(form.parameter)}")
-            return Grouped(Form("dot"), t[0], hidden, r, [vector(self.bias).table])
+            hidden = Projection("crosse_hidden", t.width, f"{form.variant} {literal(form.parameter)}")
+            return Grouped(Form("dot"), t, hidden, scales, [vector(self.bias).table])
+        check_widths(t.width, scales)
 
         def formula(q: Tensor, e: Tensor) -> Tensor:
             scale, tail = q.unsqueeze(1).chunk(2, dim=2)
             return (tail * activate(self.activation, scale * e + self.bias)).sum(2)
 
-        return Unfused(concat(r, t[0]), formula, pair_width=r.width)
+        return Unfused(concat(scales, t), formula, pair_width=t.width)
+
+    def broadcast_scores(self, h: Sequence[Batch], r: Sequence[Batch], t: Sequence[Batch]) -> Tensor:
+        if not is_dynamic(self.dropout):
+            return super().broadcast_scores(h, r, t)
+        # Each pair of head and relation has one mask, whatever tails it meets.
+        shape = broadcast_shapes([batch.shape for batch in (*h, *r)])
+        hidden = self._hidden(select(h[0], shape), [select(batch, shape) for batch in r])
+        return PRODUCTS[0].broadcast_scores([Batch(Rows(hidden.gather()), shape)], [], t)
+
+    def _hidden(self, h: Rows, r: Sequence[Rows]) -> Expression:
+        check_widths(self.bias.shape[0], h)
+        hidden = activated(self.activation, h * _scale(r) + vector(self.bias))
+        if self.dropout is None or not is_dynamic(self.dropout):
+            return hidden
+        return Rows(self.dropout(hidden.gather()))
 
 
-def _scale(relation: Rows | Sequence[Rows]) -> Rows:
-    if isinstance(relation, Rows):
-        return relation
-    (r, c), ids = distinct_parts(relation)
-    return Rows((c * r + c).evaluate(), ids)
+def _scale(relation: Sequence[Rows]) -> Expression:
+    r, c = relation
+    return c * r + c
 
 
 define_score_op(

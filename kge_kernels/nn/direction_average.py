@@ -1,4 +1,4 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -38,8 +38,10 @@ class DirectionAverageInteraction(Interaction):
         return self._query(True, t, r)
 
     def _query(self, heads: bool, entity: Sequence[Rows], r: Sequence[Rows]) -> Query:
-        def terms(known: Sequence[Rows]) -> list[Query]:
-            return [self.base.query(side, [known[i]], [known[2 + i]]) for i, side in _sides(heads)]
+        def terms(known: Sequence[Rows]) -> Iterator[Query]:
+            # One at a time, so that dropout draws its masks in the directions' order.
+            for i, side in _sides(heads):
+                yield self.base.query(side, [known[i]], [known[2 + i]])
 
         dynamic = any([is_dynamic(layer) for layer in self.modules()])
         return Summed(terms, [*entity, *r], 0.5, together=dynamic or self.base.mixes_batch)

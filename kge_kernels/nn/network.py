@@ -54,7 +54,7 @@ class NetworkInteraction(Interaction, ABC):
             return self.fixed_head_query(r, tails)
         shape = (r.size, 1)
         known = [Batch(r, shape)], [Batch(rows, shape) for rows in tails]
-        return _EachPair(r.size, lambda heads: self.broadcast_scores([heads], *known))
+        return EachPair(r.size, lambda heads: self.broadcast_scores([heads], *known))
 
     def broadcast_scores(self, h: Sequence[Batch], r: Sequence[Batch], t: Sequence[Batch]) -> Tensor:
         if not self.has_dynamic_layers:
@@ -66,7 +66,7 @@ class NetworkInteraction(Interaction, ABC):
 
     @property
     def _product(self) -> "_Product":
-        return _PRODUCTS[len(self.entity_shape) - 1]
+        return PRODUCTS[len(self.entity_shape) - 1]
 
 
 class _Product(Interaction):
@@ -83,10 +83,10 @@ class _Product(Interaction):
         return Fused(Form("dot", query_bias=self.biased), concat(*t) if self.biased else t)
 
 
-_PRODUCTS = (_Product(biased=False), _Product(biased=True))
+PRODUCTS = (_Product(biased=False), _Product(biased=True))
 
 
-class _EachPair(Query):
+class EachPair(Query):
     """Queries that are scored in one piece, because BatchNorm takes its statistics over all pairs."""
 
     def __init__(self, size: int, scores: Callable[[Batch], Tensor]) -> None:

@@ -1,6 +1,6 @@
 """Scores that are the sum of several forms, each on one of a candidate's tables."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor
 
@@ -18,7 +18,7 @@ class Summed(Query):
 
     def __init__(
         self,
-        terms: Callable[[Sequence[Rows]], Sequence[Query]],
+        terms: Callable[[Sequence[Rows]], Iterable[Query]],
         known: Sequence[Rows],
         factor: float = 1.0,
         together: bool = False,

@@ -80,7 +80,7 @@ def _view(model: Any, theirs: Any) -> Interaction:
     if isinstance(theirs, Interaction):
         check_unchanged("the interaction", theirs, Interaction)
         return theirs
-    known = next((cls for cls in type(theirs).__mro__ if cls in _DROP_INS), None)
+    known: Any = next((cls for cls in type(theirs).__mro__ if cls in _DROP_INS), None)
     if known is None:
         raise CannotConvert(f"its interaction, {type(theirs).__name__}, is not one of PyKEEN's own")
     check_unchanged("the interaction", theirs, known)

@@ -1,14 +1,16 @@
 """A representation's rows for the kernels, with the side effects that calling it would have."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from pykeen import regularizers
-from pykeen.nn import Embedding
+from pykeen.nn import Embedding, quaternion
 from pykeen.utils import get_expected_norm, lp_norm, powersum_norm
 from torch import Tensor, nn
+from torch.nn import functional
 
 from ..nn import Rows
 from ..nn.layers import is_dynamic
@@ -16,22 +18,24 @@ from .inspection import CannotConvert, check_unchanged
 
 
 class Lookup(NamedTuple):
-    """The rows of one representation: ids into its table, or else the ``output`` of calling it."""
+    """The rows of one representation: the ``output`` of calling it, or else ids into its flat ``table``."""
 
     representation: Any
     ids: Tensor | None
     output: Tensor | None
+    table: Any
 
     def tensor(self) -> Tensor:
-        return self.representation._plain_forward(self.ids) if self.output is None else self.output
+        if self.output is not None:
+            return self.output
+        batch = self.table.shape[:1] if self.ids is None else self.ids.shape
+        x = self.rows().gather().view((*batch, *self.representation._shape))
+        return torch.view_as_complex(x) if self.representation.is_complex else x
 
     def rows(self) -> Rows:
         if self.output is None:
-            table = self.representation._embeddings.weight
-            return Rows(table, None if self.ids is None else self.ids.flatten().to(table.device))
-        count = self.representation.max_id if self.ids is None else self.ids.numel()
-        x = self.output
-        return Rows((torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).reshape(count, -1))
+            return Rows(self.table, None if self.ids is None else self.ids.flatten().to(self.table.device))
+        return Rows(_flat(self.output, self.representation.max_id if self.ids is None else self.ids.numel()))
 
     def fits(self, is_complex: bool) -> bool:
         """Whether the output is what the representation's shape promised."""
@@ -42,8 +46,8 @@ class Lookup(NamedTuple):
         return self.output.shape == shape and self.output.is_complex() == is_complex
 
 
-def why_called(representation: Any, training: bool = False) -> str | None:
-    """Why the kernels cannot read this representation's table themselves, now or in ``training``."""
+def why_called(representation: Any, count: float = math.inf, training: bool = False) -> str | None:
+    """Why the kernels do not read ``count`` rows of its table themselves, now or in ``training``."""
     try:
         check_unchanged("it", representation, Embedding)
         table, dropout = representation._embeddings, representation.dropout
@@ -59,7 +63,10 @@ def why_called(representation: Any, training: bool = False) -> str | None:
         or table.scale_grad_by_freq
     ):
         return f"its table is {table}"
-    if representation.normalizer is not None:
+    # With as many ids as rows, normalising the whole table is no more work.
+    if representation.normalizer is not None and not (
+        count >= representation.max_id and _normalizes_each_row(representation)
+    ):
         return "it has a normalizer"
     if dropout is not None and (dropout.p > 0 if training else is_dynamic(dropout)):
         return "it has dropout in training"
@@ -83,27 +90,56 @@ def check_fixed_rows(representations: Sequence[Any]) -> None:
             )
 
 
-def look_up(sides: Sequence[tuple[Sequence[Any], Tensor | None]]) -> list[list[Lookup]]:
-    """Look up each side's ids in its representations. Regularisers and dropout act in PyKEEN's order."""
+def look_up(
+    sides: Sequence[tuple[Sequence[Any], Tensor | None]], parts: list[int] | None = None
+) -> list[list[Lookup]]:
+    """Look up each side's ids in its representations. Regularisers and dropout act in PyKEEN's order.
+
+    Where no representation is called, ``parts`` may cut the ids into what PyKEEN would look up one by one.
+    """
     results = []
+    tables: dict[Any, Tensor] = {}
     averaged: dict[Any, list[Tensor | None]] = {}
     for representations, ids in sides:
+        count = math.inf if ids is None else ids.numel()
         # The parts of a candidate share their ids, so either all are read in place or none is.
-        if any([why_called(representation) for representation in representations]):
-            results.append([Lookup(each, ids, each(indices=ids)) for each in representations])
+        if any([why_called(representation, count) for representation in representations]):
+            results.append([Lookup(each, ids, each(indices=ids), None) for each in representations])
             continue
-        results.append([Lookup(each, ids, None) for each in representations])
-        for lookup in results[-1]:
-            regularizer = lookup.representation.regularizer
+        selections = [ids] if parts is None or ids is None else ids.split(parts)
+        for each in representations:
+            if each not in tables:
+                tables[each] = _table(each)
+            regularizer = each.regularizer
             if regularizer is None or type(regularizer) is regularizers.NoRegularizer:
                 continue
-            if not _averages_rows(regularizer) or not lookup.representation.shape:
-                regularizer.update(lookup.tensor())
+            if not _averages_rows(regularizer) or not each.shape:
+                for some in selections:
+                    regularizer.update(Lookup(each, some, None, tables[each]).tensor())
             elif regularizer.training and torch.is_grad_enabled():
-                averaged.setdefault(lookup.representation, []).append(ids)
-    for representation, selections in averaged.items():
-        _regularize(representation, selections)
+                averaged.setdefault(each, []).extend(selections)
+        results.append([Lookup(each, ids, None, tables[each]) for each in representations])
+    for each, selected in averaged.items():
+        _regularize(each, tables[each], selected)
     return results
+
+
+def _table(representation: Any) -> Tensor:
+    weight = representation._embeddings.weight
+    if representation.normalizer is None:
+        return weight
+    return _flat(representation.normalizer(representation._plain_forward(None)), len(weight))
+
+
+def _flat(x: Tensor, rows: int) -> Tensor:
+    return (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).reshape(rows, -1)
+
+
+def _normalizes_each_row(representation: Any) -> bool:
+    function = representation.normalizer
+    if isinstance(function, functools.partial) and not function.args and function.keywords.get("dim") == -1:
+        return function.func is functional.normalize and bool(representation.shape)
+    return function is quaternion.normalize and bool(representation.shape)
 
 
 def _averages_rows(regularizer: Any) -> bool:
@@ -117,9 +153,9 @@ def _averages_rows(regularizer: Any) -> bool:
     )
 
 
-def _regularize(representation: Any, selections: list[Tensor | None]) -> None:
+def _regularize(representation: Any, table: Tensor, selections: list[Tensor | None]) -> None:
     """Add each selection's mean term, with one pass over the table or over the selected rows."""
-    table, regularizer = representation._embeddings.weight, representation.regularizer
+    regularizer = representation.regularizer
     ids = [None if some is None else some.flatten().to(table.device) for some in selections]
     given = [some for some in ids if some is not None]
     sizes = [len(some) for some in given]

@@ -64,11 +64,13 @@ class Scorer:
                         f"{kind} representation {i} is {'complex' if representation.is_complex else 'real'}"
                     )
 
-    def look_up(self, h: Tensor | None, r: Tensor | None, t: Tensor | None) -> list[list[Lookup]]:
+    def look_up(
+        self, h: Tensor | None, r: Tensor | None, t: Tensor | None, parts: list[int] | None = None
+    ) -> list[list[Lookup]]:
         interaction = self.interaction
         heads = [self.entities[i] for i in interaction.head_indices]
         tails = [self.entities[i] for i in interaction.tail_indices]
-        return look_up([(heads, h), (self.relations, r), (tails, t)])
+        return look_up([(heads, h), (self.relations, r), (tails, t)], parts)
 
     def fit(self, sides: Sequence[Sequence[Lookup]]) -> bool:
         """Whether the kernels take what the called representations returned."""
@@ -101,7 +103,7 @@ class Scorer:
         else:
             given = self.relations if column == 1 else self.entities
             shapes.insert(column, (1, given[0].max_id if given else self.model.num_relations))
-        return self.look_up(*ids), shapes
+        return self.look_up(ids[0], ids[1], ids[2]), shapes
 
 
 def _tensors(side: Sequence[Lookup], shape: Shape) -> Any:

@@ -2,7 +2,10 @@
 PYTHON := .venv/bin/python
 # Further options for pytest or the benchmark, as in `make test ARGS="-m exhaustive"`.
 ARGS :=
+# The other torch that `make check-torch` installs, under build/.
+TORCH := 2.14.1
 
+CROSS_CXX := aarch64-linux-gnu-g++ -std=c++20 -O2 -fPIC -fvisibility=hidden -ffp-contract=off -fno-math-errno
 EXTENSION := kge_kernels/_C.abi3.so
 CPP := $(shell find csrc -name '*.cpp' -o -name '*.h')
 
@@ -13,7 +16,7 @@ else
 BUILD := $(PYTHON) setup.py build_ext --inplace
 endif
 
-.PHONY: setup test demo lint bench gpu-check sanitize check-install
+.PHONY: setup test demo lint bench gpu-check sanitize check-install check-torch check-aarch64
 
 setup: $(EXTENSION)
 
@@ -57,7 +60,22 @@ sanitize: $(ENVIRONMENT)
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 \
 	$(PYTHON) -m pytest -o pythonpath="build/sanitize/lib ." --capture=sys \
-		-m "not (interpreted or gpu or exhaustive)" tests/test_ops*.py $(ARGS)
+		-m "not (interpreted or gpu or exhaustive)" tests/test_ops*.py tests/test_propagate.py $(ARGS)
 
 check-install:
 	bash .ci/check-install
+
+# One build serves every torch, so this tests the extension as it is.
+check-torch: setup
+	bash .ci/check-torch $(TORCH) -n 2 --dist worksteal $(ARGS)
+
+# Needs Debian's g++-aarch64-linux-gnu. It compiles and links, and runs nothing.
+check-aarch64: $(ENVIRONMENT)
+	mkdir -p build/aarch64
+	for real in float double; do for source in kernels messages; do \
+		$(CROSS_CXX) -DKGE_TARGET=baseline_$$real -DKGE_DOUBLE=$$(test $$real = double && echo 1 || echo 0) \
+			-c csrc/$$source.cpp -o build/aarch64/$$source-$$real.o || exit 1; \
+	done; done
+	$(CROSS_CXX) -DTORCH_TARGET_VERSION=0x020a000000000000 -DPy_LIMITED_API=0x030B0000 \
+		$$($(PYTHON) -c "import sysconfig, torch; print('-I', sysconfig.get_path('include'), '-I', torch.__path__[0] + '/include')") \
+		-shared csrc/bindings.cpp build/aarch64/*.o -o build/aarch64/_C.abi3.so

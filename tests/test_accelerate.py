@@ -23,7 +23,7 @@ from pykeen.hpo import hpo_pipeline
 from pykeen.nn import modules
 from pykeen.pipeline import pipeline
 
-from kge_kernels.pykeen import scoring
+from kge_kernels.pykeen import garbage, scoring
 from kge_kernels.pykeen.patching import REPLACEMENTS
 
 
@@ -222,6 +222,8 @@ def test_every_model(name, inverse, capsys):
         ("crossentropy", "sum", 0.0, "head"),
         ("softplus", "mean", 0.0, "tail"),
         ("softplus", "mean", 0.1, "tail"),
+        ("marginranking", "mean", 0.0, "head"),
+        ("softmarginranking", "sum", 0.0, "tail"),
         ("crossentropy", "mean", 0.0, "relation"),
     ],
 )
@@ -256,6 +258,17 @@ def test_representation_settings(entities):
         return scores(model), steps(model), evaluate(model), predict.predict_all(model, k=3).scores
 
     assert_patch_keeps(custom(**entities), run)
+
+
+@pytest.mark.parametrize("name", ["ComplEx", "RESCAL"])
+@pytest.mark.parametrize("triples", [1, 40])
+def test_regularizers_on_few_and_on_many_rows(name, triples):
+    def term(model):
+        model.train().score_hrt(nations().training.mapped_triples[::31][:triples])
+        value = model.collect_regularization_term()
+        return value, torch.autograd.grad(value, list(model.parameters()))
+
+    assert_patch_keeps(make(name), term)
 
 
 def test_a_normalizer_that_depends_on_the_batch_s_shape_is_explained(capsys):
@@ -358,6 +371,22 @@ def test_predict_all_takes_its_queries_together(target, k):
     assert calls.call_count == 1
     assert_close(actual.scores, expected.scores)
     assert k is None or torch.equal(actual.result, expected.result)
+
+
+def test_garbage_is_collected_for_a_small_share_of_the_time(monkeypatch):
+    now, collected = [0.0], []
+
+    def collect():
+        collected.append(now[0])
+        now[0] += 1
+
+    monkeypatch.setattr(garbage, "monotonic", lambda: now[0])
+    monkeypatch.setattr(gc, "collect", collect)
+    collector = garbage.Collector()
+    for _ in range(7):
+        collector.collect()
+        now[0] += 8
+    assert collected == [0, 25, 50]
 
 
 def test_a_replaced_forward_is_left_alone(monkeypatch):

@@ -50,21 +50,25 @@ def explanation(model: Any) -> Iterator[str]:
             yield f"  {kind} representation {i}: {way}"
     when = "" if is_patched() else " under patch()"
     with evaluating(model):
-        verdict = _verdict(_check_evaluation, scorer, "fused filtered rank")
+        verdict = _verdict(_evaluation, scorer)
     yield f"  evaluation{when}: {verdict}"
     if dropout is None or not dropout.p:
-        yield f"  LCWA loss{when}: {_verdict(link_of, scorer, 'fused')}"
+        yield f"  LCWA loss{when}: {_verdict(_loss, scorer)}"
 
 
-def _check_evaluation(scorer: Scorer) -> None:
+def _evaluation(scorer: Scorer) -> str:
     check_rankable(scorer)
     # An encoder would cache its output, without the gradient that the next training step needs.
     check_fixed_rows([x for x in scorer.entities + scorer.relations if isinstance(x, Embedding)])
+    return "fused filtered rank"
 
 
-def _verdict(check: Callable[[Scorer], object], scorer: Scorer, fused: str) -> str:
+def _loss(scorer: Scorer) -> str:
+    return "on fused scores, with sparse labels" if link_of(scorer) == "margin" else "fused"
+
+
+def _verdict(way: Callable[[Scorer], str], scorer: Scorer) -> str:
     try:
-        check(scorer)
+        return way(scorer)
     except CannotConvert as reason:
         return f"PyKEEN's on fused scores, since {reason}"
-    return fused

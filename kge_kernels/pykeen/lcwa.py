@@ -17,6 +17,7 @@ from .scoring import Scorer, scorer_of
 
 _their_loader = LCWATrainingLoop._create_training_data_loader
 _their_step = LCWATrainingLoop._process_batch
+_MARGIN_LOSSES = (losses.MarginPairwiseLoss, losses.MarginRankingLoss, losses.SoftMarginRankingLoss)
 
 
 class SparseBatch(dict[str, Tensor]):
@@ -60,7 +61,7 @@ def create_training_data_loader(self: Any, triples_factory: Any, sampler: Any, *
 
 
 def link_of(scorer: Scorer, smoothing: float = 0.0) -> str:
-    """The fused loss that equals the model's."""
+    """The fused loss that equals the model's; or ``margin``, which needs the scores but no dense labels."""
     loss = scorer.model.loss
     check_unchanged("the loss", loss, type(loss))
     if scorer.size_term:
@@ -74,6 +75,12 @@ def link_of(scorer: Scorer, smoothing: float = 0.0) -> str:
             activation = loss.margin_activation
             if type(activation) is nn.Softplus and activation.beta == 1:
                 return "sigmoid"
+        if (
+            type(loss) in _MARGIN_LOSSES
+            and not smoothing
+            and type(loss.margin_activation) in (nn.ReLU, nn.Softplus)
+        ):
+            return "margin"
     raise CannotConvert(f"this {type(loss).__name__} has no fused form")
 
 
@@ -123,11 +130,15 @@ def _loss(scorer: Scorer, column: int, pairs: Tensor, labels: Any, link: str, sm
     if link == "sigmoid":
         total = query_losses(query, tables, positives, link, 1 - smoothing, smoothing / (count - 1), "sum")
         return total / (size * count) if loss.reduction == "mean" else total
+    answers = ends.diff()
+    owners = torch.repeat_interleave(answers, output_size=len(members))
+    if link == "margin":
+        total = _margin_loss(loss, query.sweep(tables), owners, members)
+        return total / (answers * (count - answers)).sum() if loss.reduction == "mean" else total
     if not isinstance(query, Fused):
         return dense_loss(query.sweep(tables))
     # A pair's answers share a label of 1, so their part differs between pairs and is scored apart.
-    queries, answers = query.rows.gather(), ends.diff()
-    owners = torch.repeat_interleave(answers, output_size=len(members))
+    queries = query.rows.gather()
 
     def select(ids: Tensor | None) -> Query:
         return Fused(query.form, Rows(queries, ids), query.weights)
@@ -136,3 +147,11 @@ def _loss(scorer: Scorer, column: int, pairs: Tensor, labels: Any, link: str, sm
     total = query_losses(select(None), tables, positives, link, smoothing / count, smoothing / count, "sum")
     total = total - (1 - smoothing) * (true / answers[owners]).sum()
     return total / size if loss.reduction == "mean" else total
+
+
+def _margin_loss(loss: Any, scores: Tensor, owners: Tensor, members: Tensor) -> Tensor:
+    """The sum over each true answer against each of its pair's false ones."""
+    true = scores[owners, members].unsqueeze(1)
+    # Both activations are zero and flat there.
+    false = scores.index_put((owners, members), scores.new_full((), -torch.inf))
+    return loss.margin_activation(false.index_select(0, owners).sub_(true - loss.margin)).sum()

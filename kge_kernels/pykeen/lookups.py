@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from pykeen import regularizers
 from pykeen.nn import Embedding, quaternion
-from pykeen.utils import get_expected_norm, lp_norm, powersum_norm
+from pykeen.utils import get_expected_norm
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..nn import Rows
+from ..nn import Fused, Rows
 from ..nn.layers import is_dynamic
+from ..nn.rows import zeros
+from ..ops import Form
 from .inspection import CannotConvert, check_unchanged
 
 
@@ -155,27 +157,26 @@ def _averages_rows(regularizer: Any) -> bool:
 
 def _regularize(representation: Any, table: Tensor, selections: list[Tensor | None]) -> None:
     """Add each selection's mean term, with one pass over the table or over the selected rows."""
-    regularizer = representation.regularizer
-    ids = [None if some is None else some.flatten().to(table.device) for some in selections]
-    given = [some for some in ids if some is not None]
-    sizes = [len(some) for some in given]
-    if len(given) < len(ids) or 2 * sum(sizes) >= len(table):
-        terms = _row_terms(representation, table)
-        parts: Sequence[Tensor] = [terms if some is None else terms.index_select(0, some) for some in ids]
-    else:
-        parts = _row_terms(representation, Rows(table, torch.cat(given)).gather()).split(sizes)
-    regularizer.regularization_term = regularizer.regularization_term + sum(part.mean() for part in parts)
-    regularizer.updated = True
-
-
-def _row_terms(representation: Any, rows: Tensor) -> Tensor:
     regularizer, (*leading, dim) = representation.regularizer, representation.shape
-    x = rows.view(len(rows), *leading, -1)
-    # The L2 norm of complex numbers is that of their parts, which is far quicker to take.
-    if representation.is_complex and regularizer.p != 2:
-        x = torch.view_as_complex(x.unflatten(-1, (dim, 2)))
-    if type(regularizer) is regularizers.LpRegularizer:
-        terms = lp_norm(x, regularizer.p, -1, normalize=False)
-        return terms / get_expected_norm(p=regularizer.p, d=dim) if regularizer.normalize else terms
-    terms = powersum_norm(x, regularizer.p, -1, normalize=False)
-    return terms / dim if regularizer.normalize else terms
+    is_norm, vectors = type(regularizer) is regularizers.LpRegularizer, math.prod(leading)
+    divisor = (get_expected_norm(p=regularizer.p, d=dim) if is_norm else dim) if regularizer.normalize else 1
+    # Each row's share of the term, negated as the kernel's norms are.
+    total = -1 / (float(divisor) * vectors)
+    ids = [some.flatten().to(table.device) for some in selections if some is not None]
+    # Thousands of equal shares add up for a frequent id, which float32 would round one way.
+    shares = [torch.full_like(some, total / max(1, len(some)), dtype=torch.float64) for some in ids]
+    if len(ids) < len(selections) or 2 * sum(map(len, ids)) >= len(table):
+        everywhere = (len(selections) - len(ids)) * total / len(table)
+        rows, weights = Rows(table), table.new_full(table.shape[:1], everywhere, dtype=torch.float64)
+        for some, share in zip(ids, shares, strict=True):
+            weights.index_add_(0, some, share)
+    else:
+        rows, weights = Rows(table, torch.cat(ids)), torch.cat(shares)
+    if vectors > 1:
+        weights = weights.repeat_interleave(vectors)
+        rows = Rows(rows.gather().view(len(weights), -1))
+    name = "complex_distance" if representation.is_complex else "distance"
+    form = Form(name, "norm" if is_norm else "power", float(regularizer.p))
+    norms = Fused(form, rows).paired([zeros(len(weights), rows)])
+    regularizer.regularization_term = regularizer.regularization_term + weights.to(norms.dtype) @ norms
+    regularizer.updated = True

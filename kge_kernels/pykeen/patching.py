@@ -9,7 +9,7 @@ from pykeen.models import ERModel
 from pykeen.training import LCWATrainingLoop, SLCWATrainingLoop
 from pykeen.training.callbacks import OptimizerTrainingCallback
 
-from . import evaluation, lcwa, optimizers, prediction, scoring, slcwa
+from . import evaluation, garbage, lcwa, optimizers, prediction, scoring, slcwa
 
 REPLACEMENTS = [
     *[(ERModel, name, method) for name, method in scoring.METHODS.items()],
@@ -23,6 +23,7 @@ REPLACEMENTS = [
     (LCWATrainingLoop, "_process_batch", lcwa.process_batch),
     (SLCWATrainingLoop, "_process_batch", slcwa.process_batch),
     (OptimizerTrainingCallback, "post_batch", optimizers.post_batch),
+    (import_module("pykeen.training.training_loop"), "gc", garbage.Collector()),
     (import_module("pykeen.predict"), "consume_scores", prediction.consume_scores),
 ]
 

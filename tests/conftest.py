@@ -71,7 +71,7 @@ def _mend_interpreter(patch):
 
     def dot(builder, a, b, sums, *precision):
         # BLAS rounds by an element's place in the tile; tensor cores do not.
-        products = (a.data.T[:, :, None] * b.data[:, None, :]).sum(0)
+        products = np.multiply(a.data.T[:, :, None], b.data[:, None, :], dtype=sums.data.dtype).sum(0)
         return interpreter.TensorHandle(products + sums.data, sums.dtype.scalar)
 
     def call(function, *args, **kwargs):

@@ -2,15 +2,19 @@
 
 import dataclasses
 import importlib
+import math
 
 import pytest
 import torch
 
 from kge_kernels.ops import Form
+from tests.accuracy import assert_accurate
 from tests.op_cases import (
     DOT,
     FILTERS,
     GIVEN,
+    HIDDEN,
+    KL,
     L1,
     L2,
     SLICES,
@@ -21,7 +25,7 @@ from tests.op_cases import (
     replace,
     scored,
 )
-from tests.op_oracle import OPS, check, outcome
+from tests.op_oracle import OPS, check, outcome, sweep, widen
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.parametrize(
@@ -32,8 +36,18 @@ BIASED_L2 = L2._replace(query_bias=True, candidate_bias=True)
 
 @pytest.fixture
 def small_chunks(device, monkeypatch):
-    for name in ("paired", "sweep_gradients", "topk"):
-        monkeypatch.setattr(importlib.import_module(f"kge_kernels.gpu.{name}"), "CHUNK_ELEMENTS", 256)
+    for name in ("paired", "sweep", "sweep_gradients", "topk"):
+        monkeypatch.setattr(
+            importlib.import_module(f"kge_kernels.gpu.{name}"),
+            "CHUNK_ELEMENTS",
+            16 if name == "sweep" else 256,
+        )
+
+
+@pytest.fixture
+def halves(device, monkeypatch):
+    for name in ("HALVES_QUERIES", "HALVES_WORK"):
+        monkeypatch.setattr(f"kge_kernels.gpu.sweep_plan.{name}", 0)
 
 
 @pytest.fixture(params=[False, True], ids=["atomic", "deterministic"])
@@ -69,6 +83,88 @@ def test_large_k_in_chunks(device, small_chunks, form):
 @pytest.mark.parametrize("form", [DOT, L2], ids=label)
 def test_blocks_of_queries_in_the_large_tile(device, name, form):
     check(name, arguments(name, device, form, Size(139, 141, 3)))
+
+
+@pytest.mark.parametrize(
+    ("name", "form", "d"),
+    [
+        ("sweep_rank", L1, 8),
+        ("sweep_rank", Form("distance", "norm", math.inf), 3),
+        ("sweep_topk", Form("scaled_distance", "norm", 2.0), 6),
+        ("sweep_loss", Form("complex_distance", "norm", 1.0), 2),
+        ("sweep", KL._replace(query_bias=True), 4),
+        ("sweep", HIDDEN, 5),
+        ("sweep_rank", FILTERS, 4),
+        ("sweep_rank", Form("dynamic_distance", "norm", 1.0), 4),
+    ],
+    ids=label,
+)
+def test_thin_tiles(device, name, form, d):
+    check(name, arguments(name, device, form, Size(139, 37, d)))
+
+
+PROJECTED = [Form("hyperplane_distance", "norm", 2.0), Form("dynamic_distance", "power", 2.0)]
+
+
+@pytest.mark.parametrize(
+    ("name", "form", "dtype"),
+    [
+        *(("sweep", form, torch.float32) for form in (DOT, SLICES, BIASED_L2, *PROJECTED)),
+        *(("sweep_rank", form, torch.bfloat16) for form in (DOT, L2, PROJECTED[0])),
+        ("sweep_topk", SLICES, torch.float16),
+        ("sweep_loss", L2, torch.float32),
+    ],
+    ids=label,
+)
+def test_products_of_halves(device, halves, name, form, dtype):
+    check(name, arguments(name, device, form, Size(9, 71, 37), dtype, split="halves"))
+
+
+@pytest.mark.parametrize("name", ["sweep", "sweep_rank", "sweep_topk", "sweep_loss"])
+def test_candidates_in_stretches(device, halves, small_chunks, name):
+    check(name, arguments(name, device, DOT, Size(9, 150, 3)))
+
+
+def test_halves_keep_rows_and_elements_of_any_size(device, halves):
+    sizes = torch.logspace(-15, 15, 7)[:, None]
+    queries, table = torch.randn(7, 40) * sizes, torch.randn(7, 40) * sizes
+    # Every term matters, though each row spans seven orders of magnitude.
+    columns = torch.logspace(-3.5, 3.5, 40)
+    queries, table = queries * columns, table / columns
+    scores = OPS.sweep(queries.to(device), [table.to(device)], None, *DOT).cpu()
+    scale = (sizes * sizes.T).double()
+    assert_accurate(
+        (scores / scale).float(), queries.double() @ table.double().T / scale, queries @ table.T / scale
+    )
+
+
+def test_halves_keep_infinity_and_nan(device, halves):
+    queries, table = torch.randn(3, 5), torch.randn(4, 5)
+    table[0, 1], table[1, 2], table[2, 0] = math.inf, math.nan, -math.inf
+    queries[2] = 0
+    torch.testing.assert_close(
+        OPS.sweep(queries.to(device), [table.to(device)], None, *DOT).cpu(), queries @ table.T, equal_nan=True
+    )
+
+
+@pytest.mark.parametrize("form", [L2, *PROJECTED], ids=label)
+def test_halves_recompute_near_pairs(device, halves, form):
+    queries, (table,), *rest = scored(form, device, Size(9, 20, 6))
+    queries[:, 6:] *= 1e-4
+    table *= 0.5
+    queries[:, :6] = table[:9, :6] + 1e-4 * torch.randn(9, 6, device=device)
+    args = [queries, [table], *rest]
+    exact, plain = (sweep(*widen(args, dtype)) for dtype in (torch.float64, torch.float32))
+    assert_accurate(*(scores.diagonal() for scores in (OPS.sweep(*args), exact, plain)))
+
+
+@pytest.mark.parametrize("form", [DOT, L1, L2, SLICES, *PROJECTED], ids=label)
+def test_equal_rows_tie_in_large_tiles(device, halves, small_chunks, form):
+    queries, (table,), *rest = scored(form, device, Size(131, 5, 12))
+    counts, _ = OPS.sweep_rank(
+        queries, [table.repeat(14, 1)], *rest, random_ids(70, 131, device), None, None, 70
+    )
+    assert (counts % 14 == torch.tensor([0, 13], device=device)).all()
 
 
 @pytest.mark.parametrize("form", [DOT, L1, L2], ids=label)

@@ -9,6 +9,11 @@ import functools
 import hashlib
 from typing import Any, dataclass_transform
 
+import triton.language as tl
+
+#: A compile-time integer within a record. Reusing the object spares each launch a comparison in Python.
+fixed = functools.lru_cache(maxsize=4096)(tl.constexpr)
+
 
 @dataclass_transform(eq_default=False)
 class Constant:

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .constant import Constant
-from .forms import distance
+from .forms import expanded
 from .forms.dot import accumulate
 from .formula import Columns, Scoring, add_tuples, read_parts, write_parts
 from .launch import Tile, blocks, choose_tile, launch, split
@@ -205,7 +205,7 @@ def contract(
     for own, other, view in (queries, candidates, planes), (candidates, queries, planes.mT):
         if any(table.grad is not None for table in own):
             _contract(view, own, other, weights, scoring, work, own is queries)
-            if scoring.formula is distance.EXPANDED:
+            if scoring.formula is expanded.PLAIN:
                 # At p = 2 only the first of the two coefficients matters, so the near pairs' plane is both.
                 near = view[1:].expand(2, -1, -1)
                 _contract(near, own, other, None, scoring.direct, "light", own is queries, sparse=True)

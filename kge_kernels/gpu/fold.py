@@ -104,7 +104,7 @@ def fold_kernel(out: tl.tensor, arguments: tl.tuple, count: tl.tensor, F: tl.con
     WIDTH: tl.constexpr = ARGUMENTS.part(-1).width
     b = tl.program_id(0).to(tl.int64) * F.tile.rows + tl.arange(0, F.tile.rows)[:, None]
     rows = select(arguments, b, b < count, True)
-    known = F.formula.measure(Pairs(rows, None, b < count, None, None, None), F)
+    known = F.formula.measure(Pairs(rows, None, b < count, None, None, None, None), F)
     for start in range(0, WIDTH, F.tile.columns):
         at = start + tl.arange(0, F.tile.columns)[None, :]
         values = F.formula.value(Columns(read_parts(rows, at, ARGUMENTS, 1, None), (), at, None), known, F)

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from .constant import Constant
-from .launch import Tile
+from .launch import THIN, Tile, blocks
 from .rows import Node, Rows, join_complex, read, split_complex, write
 
 
@@ -25,6 +25,8 @@ class Pairs(NamedTuple):
     #: In a sweep: the candidates' operands, and what a live pair adds to its lane to get their id.
     candidates: Any = None
     origin: Any = None
+    #: Where the rows of both sides lie split for tensor cores, if they do.
+    halves: Any = None
 
 
 class Columns(NamedTuple):
@@ -77,6 +79,8 @@ class Side(Constant):
 
     parts: tuple[Node, ...] = ()
     bias: Node | None = None
+    #: The columns that are split into halves.
+    vectors: Any = None
 
     def part(self, i: int) -> Node:
         return self.parts[i]
@@ -108,6 +112,8 @@ class Scoring(Constant):
     limit: float = 0.0
     filters: int = 0
     precision: str = "ieee"
+    #: How many products of halves make a dot; 0 multiplies the rows where they lie.
+    products: int = 0
     #: For a distance on tensor cores: how to score one candidate per query without them.
     direct: Any = None
 
@@ -132,6 +138,10 @@ class Scoring(Constant):
         return max(part.width for part in self.query.parts + self.candidate.parts)
 
     @property
+    def padded_width(self) -> int:
+        return blocks(self.e_width, self.tile.columns) * self.tile.columns
+
+    @property
     def slices(self) -> int:
         """How many vectors of the candidate's width the query's first part holds."""
         return self.q_width // self.e_width
@@ -139,6 +149,10 @@ class Scoring(Constant):
     @property
     def pairs(self) -> int:
         return self.tile.rows * self.tile.others
+
+    @property
+    def thin(self) -> bool:
+        return self.sweep and self.tile.columns <= THIN
 
 
 @triton.jit
@@ -171,14 +185,42 @@ def write_parts(
 
 
 @triton.jit
+def _expand(rows: Rows, AXIS: tl.constexpr) -> Rows:
+    starts = [tl.expand_dims(start, AXIS) for start in rows.starts]
+    return Rows(rows.ids, starts, [tl.expand_dims(valid, AXIS) for valid in rows.valid])
+
+
+@triton.jit
 def columns(pairs: Pairs, start: tl.tensor, F: tl.constexpr) -> tl.tuple:
     """The fields of ``Columns`` for one tile from ``start`` on, except the weights, which may be None."""
     QUERY: tl.constexpr = F.query
     CANDIDATE: tl.constexpr = F.candidate
     at = start + tl.arange(0, F.tile.columns)[None, :]
-    q = read_parts(pairs.q, at, QUERY, F.formula.lanes, 1 if F.sweep else None)
-    e = read_parts(pairs.e, at, CANDIDATE, F.formula.lanes, 0 if F.sweep else None)
+    if F.thin:
+        # Loading in three dimensions gives each thread its own queries. There are fewer elements of the
+        # candidates than threads, so Triton has every thread load them all, past shared memory and barriers.
+        q = read_parts(_expand(pairs.q, 1), at[None, :, :], QUERY, F.formula.lanes, None)
+        e = read_parts(_expand(pairs.e, 0), at[None, :, :], CANDIDATE, F.formula.lanes, None)
+    else:
+        q = read_parts(pairs.q, at, QUERY, F.formula.lanes, 1 if F.sweep else None)
+        e = read_parts(pairs.e, at, CANDIDATE, F.formula.lanes, 0 if F.sweep else None)
     return q, e, at
+
+
+@triton.jit
+def _add_terms(sums: tl.tensor, factors: tl.tuple, LARGEST: tl.constexpr) -> tl.tensor:
+    """Where the sums are narrower than the terms, they take one column after another."""
+    if factors[0].shape[-1] > sums.shape[-1]:
+        halves = [split_complex(factor) for factor in factors]
+        sums = _add_terms(sums, [half[0] for half in halves], LARGEST)
+        sums = _add_terms(sums, [half[1] for half in halves], LARGEST)
+    elif LARGEST:
+        sums = tl.maximum(sums, factors[0], tl.PropagateNan.ALL)
+    elif len(factors) == 2:
+        sums = tl.fma(factors[0], factors[1], sums)
+    else:
+        sums += factors[0]
+    return sums
 
 
 @triton.jit
@@ -187,18 +229,20 @@ def total(
 ) -> tl.tensor:
     """Each pair's sum, or largest, of ``TERM(Columns, known, F)``, which is zero past the rows' ends.
 
-    Every pair adds its columns in the same order, and threads exchange their sums only once.
+    A term may come as two factors. Every pair adds its columns in the same order, and threads exchange
+    their sums only once.
     """
-    LANES: tl.constexpr = F.tile.columns // F.formula.lanes
+    LANES: tl.constexpr = 1 if F.thin else F.tile.columns // F.formula.lanes
     if F.sweep:
         sums = tl.full((F.tile.rows, F.tile.others, LANES), 0, F.dtype)
         known = [value[:, :, None] for value in known]
     else:
         sums = tl.full((F.pairs, LANES), 0, F.dtype)
-    for start in range(0, F.width, F.tile.columns):
+    for start in tl.range(0, F.width, F.tile.columns, loop_unroll_factor=F.tile.unroll):
         q, e, at = columns(pairs, start, F)
-        terms = TERM(Columns(q, e, at, pairs.weights), known, F)
-        sums = tl.maximum(sums, terms, tl.PropagateNan.ALL) if LARGEST else sums + terms
+        term = TERM(Columns(q, e, at, pairs.weights), known, F)
+        factors = (term,) if isinstance(term, tl.tensor) else tl.broadcast(term[0], term[1])
+        sums = _add_terms(sums, factors, LARGEST)
     AXIS: tl.constexpr = 2 if F.sweep else 1
     if LARGEST:
         # tl.max skips NaN, which the sum then brings back.

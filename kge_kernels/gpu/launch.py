@@ -18,19 +18,25 @@ class Tile(NamedTuple):
     columns: int
     warps: int = 4
     stages: int = 1
+    unroll: int = 1
 
 
 #: The most candidates in a tile of the sweep: a query's set members among them are the bits of one word.
 SWEEP_CANDIDATES = 64
+#: A sweep's tile of at most so many columns is *thin*: each thread holds whole pairs.
+THIN = 4
 
 #: For each kind of work, its tiles from large to small. ``product`` work runs on tensor cores. Other
 #: formulas are ``light`` or ``heavy`` by the registers that one element takes.
 TILES = {
+    "sweep halves": (Tile(128, 64, 32, 4, 3),),
+    "sweep heavy halves": (Tile(128, 64, 32, 8, 3),),
     "sweep product": (Tile(128, 32, 16, 8, 3), Tile(16, 64, 32, 8, 2)),
     # Rows that do not load as vectors take a pointer for each element, which leaves slices too few registers.
     "sweep ragged slices": (Tile(32, 64, 16, 8, 3),),
-    "sweep light": (Tile(16, 64, 8), Tile(2, 64, 32)),
-    "sweep heavy": (Tile(8, 32, 8, 8), Tile(2, 64, 16, 8)),
+    "sweep light": (Tile(256, 16, 4, unroll=2), Tile(128, 16, 4, unroll=2), Tile(16, 64, 8), Tile(2, 64, 32)),
+    "sweep heavy": (Tile(128, 8, 4), Tile(8, 32, 8, 8), Tile(2, 64, 16, 8)),
+    "sweep given": (Tile(16, 64, 8), Tile(2, 64, 8)),
     "contraction product": (Tile(64, 16, 64, 4, 3),),
     "contraction light": (Tile(32, 8, 32, 8),),
     "contraction heavy": (Tile(16, 8, 32, 8),),
@@ -40,6 +46,9 @@ TILES = {
     "relation matmul": (Tile(64, 64, 16, 4, 3), Tile(16, 64, 32, 4, 2)),
     "relation outer": (Tile(64, 32, 64),),
     "bundles": (Tile(16, 1, 64),),
+    "halves": (Tile(16, 1, 128),),
+    "merge": (Tile(16, 32, 1),),
+    "groups": (Tile(2048, 1, 1, 8),),
     "checks": (Tile(256, 1, 1),),
 }
 #: A float64 takes two registers.
@@ -48,6 +57,7 @@ FLOAT64_TILES = TILES | {
     "sweep ragged slices": (Tile(16, 64, 16, 8),),
     "sweep light": (Tile(8, 16, 8, 8),),
     "sweep heavy": (Tile(8, 16, 8, 8),),
+    "sweep given": (Tile(8, 16, 8, 8),),
     "contraction product": (Tile(32, 16, 32),),
     "contraction light": (Tile(16, 8, 32, 8),),
     "contraction heavy": (Tile(8, 4, 32, 8),),
@@ -58,22 +68,16 @@ FLOAT64_TILES = TILES | {
 }
 
 #: The most elements that a temporary array may hold where its full size would grow with B times N.
-CHUNK_ELEMENTS = 1 << 23
+CHUNK_ELEMENTS = 1 << 24
 _PROGRAMS_PER_MULTIPROCESSOR = 4
 #: Programs count within their span in 32 bits.
 _LONGEST_SPAN = 1 << 30
 
 
 def choose_tile(kind: str, dtype: torch.dtype, rows: int = 0) -> Tile:
-    """The largest tile that ``rows`` fill by more than a quarter, or else the smallest."""
+    """The largest tile that ``rows`` fill by more than half, or else the smallest."""
     tiles = (FLOAT64_TILES if dtype == torch.float64 else TILES)[kind]
-    return next((tile for tile in tiles if 4 * rows > tile.rows), tiles[-1])
-
-
-def sweep_tile(work: str, queries: Tensor, candidates: list[Tensor], sliced: bool) -> Tile:
-    vectors = all(table.stride(0) % 4 == table.shape[1] % 4 == 0 for table in (queries, *candidates))
-    kind = "sweep ragged slices" if sliced and not vectors else f"sweep {work}"
-    return choose_tile(kind, queries.dtype, queries.shape[0])
+    return next((tile for tile in tiles if 2 * rows > tile.rows), tiles[-1])
 
 
 def dot_precision(dtype: torch.dtype) -> str:

@@ -11,17 +11,18 @@ from torch import Tensor
 
 from ..ops.sweep import COMMON
 from .activations import decay, sigmoid
+from .launch import TILES, blocks, launch
 from .sets import as_mask
 from .sweep import Block, Reduction, Scored, Sweep
 from .sweep_gradients import Planes, differentiate_sweep, store_planes
 
+(_MERGE,) = TILES["merge"]
 _INFINITY = tl.constexpr(math.inf)
 
 
 class _Loss(NamedTuple):
-    #: ``(3, B, spans)`` in float64: the largest score, the sum of exponentials, and the sum of other terms.
+    #: ``(B, spans, 3)`` in float64: the largest score, the sum of exponentials, and the sum of other terms.
     sums: Any
-    size: Any
     on: Any
     off: Any
 
@@ -86,10 +87,9 @@ def _sigmoid(state: tl.tuple, tile: Scored, loss: _Loss, block: Block, F: tl.con
 
 @triton.jit
 def _finish(state: tl.tuple, loss: _Loss, block: Block, F: tl.constexpr) -> None:
-    at = loss.sums + block.b * block.pieces + block.piece
+    at = loss.sums + (block.b * block.pieces + block.piece) * 3
     for i in tl.static_range(3):
-        tl.store(at, state[i].to(tl.float64), block.live)
-        at += loss.size
+        tl.store(at + i, state[i].to(tl.float64), block.live)
 
 
 @triton.jit
@@ -124,33 +124,58 @@ _LOSSES = {"softmax": Reduction(_softmax, _start, _finish), "sigmoid": Reduction
 _GRADIENTS = {"softmax": Reduction(_softmax_gradient), "sigmoid": Reduction(_sigmoid_gradient)}
 
 
+@triton.jit(do_not_specialize=["count", "pieces"])
+def merge_losses_kernel(
+    losses: tl.tensor,
+    normalizers: tl.tensor,
+    sums: tl.tensor,
+    count: tl.tensor,
+    pieces: tl.tensor,
+    SOFTMAX: tl.constexpr,
+    ROWS: tl.constexpr,
+    PIECES: tl.constexpr,
+) -> None:
+    b = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    largest = tl.full((ROWS,), -_INFINITY, tl.float64)
+    exponentials = tl.full((ROWS,), 0, tl.float64)
+    total, first = exponentials, pieces * 0
+    while first < pieces:
+        piece = first + tl.arange(0, PIECES)[None, :]
+        at, live = sums + (b[:, None] * pieces + piece) * 3, (b < count)[:, None] & (piece < pieces)
+        before, maxima = largest, tl.load(at, live, -_INFINITY)
+        largest = tl.maximum(before, tl.max(maxima, 1))
+        shift = tl.where(largest == -_INFINITY, 0.0, largest)
+        shares = tl.load(at + 1, live, 0.0) * tl.exp(maxima - shift[:, None])
+        exponentials = exponentials * tl.exp(before - shift) + tl.sum(shares, 1)
+        total += tl.sum(tl.load(at + 2, live, 0.0), 1)
+        first += PIECES
+    tl.store(losses + b, total + (largest + tl.log(exponentials)) if SOFTMAX else total, b < count)
+    tl.store(normalizers + 2 * b, largest if SOFTMAX else exponentials, b < count)
+    tl.store(normalizers + 2 * b + 1, exponentials, b < count)
+
+
 def sweep_loss(losses: Tensor, normalizers: Tensor, *arguments: Any) -> None:
     spans, members, link, on, off = arguments[COMMON:]
-    problem = Sweep(*arguments[:COMMON]).with_sets(spans, members)
-    queries = losses.shape[0]
-    sums = losses.new_empty(3, queries, problem.spans(queries, problem.count)[0], dtype=torch.float64)
-    problem.run(_LOSSES[link], _Loss(sums, sums.stride(0), *_bits(on, off)))
-    maxima, exponentials, terms = sums
-    total = terms.sum(1)
-    if link == "softmax":
-        largest = maxima.amax(1, keepdim=True)
-        exponentials = (exponentials * (maxima - largest.nan_to_num()).exp()).sum(1, keepdim=True)
-        normalizers.copy_(torch.cat([largest, exponentials], 1))
-        total += (largest + exponentials.log())[:, 0]
-    else:
-        normalizers.zero_()
-    losses.copy_(total)
+    problem = Sweep(*arguments[:COMMON], trains=True).with_sets(spans, members)
+    queries, parts = losses.shape[0], []
+    for ids in problem.stretches():
+        pieces, _ = problem.spans(queries, ids.stop - ids.start)
+        parts.append(losses.new_empty(queries, pieces, 3, dtype=torch.float64))
+        problem.run(_LOSSES[link], _Loss(parts[-1], *_bits(on, off)), ids)
+    sums = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+    sizes = queries, sums.shape[1], link == "softmax", _MERGE.rows, _MERGE.others
+    launch(merge_losses_kernel, blocks(queries, _MERGE.rows), _MERGE, sums, losses, normalizers, sums, *sizes)
 
 
 def sweep_loss_backward(
     grads: list[Tensor], slots: list[int], grad: Tensor, normalizers: Tensor, *arguments: Any
 ) -> None:
     spans, members, link, on, off = arguments[COMMON:]
-    problem, labels = Sweep(*arguments[:COMMON]).with_sets(spans, members), _bits(on, off)
+    problem, labels = Sweep(*arguments[:COMMON], trains=True).with_sets(spans, members), _bits(on, off)
 
     def fill(planes: Planes, rows: slice, ids: slice) -> None:
         problem.run(
-            _GRADIENTS[link], _LossGradient(_Saved(grad[rows], normalizers[rows], *labels), planes), rows, ids
+            _GRADIENTS[link], _LossGradient(_Saved(grad[rows], normalizers[rows], *labels), planes), ids, rows
         )
 
     differentiate_sweep(problem, grads, slots, fill)

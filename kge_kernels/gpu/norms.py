@@ -4,6 +4,7 @@ The gradient of a norm is ``slope * direction``: a value per pair times a value 
 """
 
 import math
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -50,9 +51,11 @@ def _modulus(difference: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _term(x: Columns, known: tl.tuple, F: tl.constexpr) -> tl.tensor:
+def _term(x: Columns, known: tl.tuple, F: tl.constexpr) -> Any:
     difference = F.formula.difference(x, known, F)
-    if F.parameter == 2:
+    if F.parameter == 2 and len(difference) == 1:
+        term = difference[0], difference[0]
+    elif F.parameter == 2:
         term = _square(difference)
     elif F.parameter == INFINITY:
         term = _modulus(difference)

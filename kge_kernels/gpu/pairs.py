@@ -59,7 +59,7 @@ def paired_kernel(
     out: tl.tensor, queries: tl.tuple, candidates: tl.tuple, weights: tl.tensor, batch: Batch, F: tl.constexpr
 ) -> None:
     q, e, live, places = _select_pairs(queries, candidates, batch, F)
-    pairs = Pairs(q, e, live, weights, None, None)
+    pairs = Pairs(q, e, live, weights, None, None, None)
     tl.store(out + places.e, score(pairs, F.formula.measure(pairs, F), F), live)
 
 
@@ -85,7 +85,7 @@ def paired_backward_kernel(
     QUERY: tl.constexpr = F.query
     CANDIDATE: tl.constexpr = F.candidate
     q, e, live, places = _select_pairs(queries, candidates, batch, F)
-    pairs = Pairs(q, e, live, weights, None, None)
+    pairs = Pairs(q, e, live, weights, None, None, None)
     grad = live.to(F.dtype) if grads is None else tl.load(grads + places.e, live, 0.0)
 
     if F.formula.backward is not None:

@@ -37,7 +37,9 @@ _STORE = Reduction(_store)
 
 def sweep(out: Tensor, *common: Any) -> None:
     if out.numel():
-        Sweep(*common).run(_STORE, Matrix(out, out.stride(0)))
+        problem = Sweep(*common)
+        for ids in problem.stretches():
+            problem.run(_STORE, Matrix(out[:, ids] if ids.start else out, out.stride(0)), ids)
 
 
 @triton.jit
@@ -49,48 +51,51 @@ def raise_flag(flag: tl.tensor, counts: tl.tensor) -> None:
 
 @triton.jit
 def is_nan(tile: Scored) -> tl.tensor:
-    return (tile.pairs.live & (tile.scores != tile.scores)).to(tl.int32)
+    """Pairs that are not live repeat live ones, or score zero."""
+    return (tile.scores != tile.scores).to(tl.int32)
 
 
 class _Rank(NamedTuple):
     counts: Any
     nan: Any
     targets: Any
+    target_scores: Any
     candidates: Any
 
 
 @triton.jit
 def _start_rank(rank: _Rank, block: Block, F: tl.constexpr) -> tl.tuple:
     target = tl.load(rank.targets + block.b, block.live, 0).to(tl.int64)
+    target_score = tl.where(block.leading, 0.0, tl.load(rank.target_scores + block.b, block.live, 0.0))
     none = tl.full(block.b.shape, 0, tl.int32)
-    return target, tl.full(block.b.shape, 0, F.dtype), none, none, none
+    return target, target_score, none, none, none
 
 
 @triton.jit
 def _count(state: tl.tuple, tile: Scored, rank: _Rank, block: Block, F: tl.constexpr) -> tl.tuple:
-    target, target_score, above, tied, nans = state
-    if tile.position < block.first:
-        target_score += tl.sum(tl.where(tile.pairs.live, tile.scores, 0.0), 1, keep_dims=True)
+    target, target_score, above, level, nans = state
+    if block.leading:
+        own = tl.sum(tl.where(tile.pairs.live, tile.scores, 0.0), 1, keep_dims=True)
+        tl.store(rank.target_scores + block.b, own, tile.live != 0)
     else:
-        competes = as_mask(
-            tile.live & ~tile.members & ~only(target - tile.position, F.tile.others), F.tile.others
-        )
+        left_out = tile.members | only(target - tile.position, F.tile.others)
+        competes = as_mask(tile.live & ~left_out, F.tile.others)
         # A tile's three counts fit a byte each, so one sum finds them all.
-        votes = tl.where(tile.scores > target_score, 1, tl.where(tile.scores == target_score, 1 << 8, 0))
-        votes = tl.sum(tl.where(competes, votes, 0) + (is_nan(tile) << 16), 1, keep_dims=True)
+        votes = tl.where(competes & (tile.scores >= target_score), 1 << 8, is_nan(tile) << 16)
+        votes = tl.sum(votes + (competes & (tile.scores > target_score)).to(tl.int32), 1, keep_dims=True)
         above += votes & 255
-        tied += (votes >> 8) & 255
+        level += (votes >> 8) & 255
         nans += votes >> 16
-    return target, target_score, above, tied, nans
+    return target, target_score, above, level, nans
 
 
 @triton.jit
 def _finish_rank(state: tl.tuple, rank: _Rank, block: Block, F: tl.constexpr) -> None:
-    _, target_score, above, tied, nans = state
+    _, target_score, above, level, nans = state
     # Integers add to the same sum in any order.
-    tl.atomic_add(rank.counts + 2 * block.b, above.to(tl.int64), block.live, sem="relaxed")
-    tl.atomic_add(rank.counts + 2 * block.b + 1, tied.to(tl.int64), block.live, sem="relaxed")
-    raise_flag(rank.nan, nans + (block.live & (target_score != target_score)).to(tl.int32))
+    tl.atomic_add(rank.counts + 2 * block.b, above.to(tl.int64), above > 0, sem="relaxed")
+    tl.atomic_add(rank.counts + 2 * block.b + 1, (level - above).to(tl.int64), level > above, sem="relaxed")
+    raise_flag(rank.nan, nans + (target_score != target_score).to(tl.int32))
 
 
 _RANK = Reduction(_count, _start_rank, _finish_rank, targets=True)
@@ -100,5 +105,7 @@ def sweep_rank(counts: Tensor, nan: Tensor, *arguments: Any) -> None:
     targets, spans, members, competitors = arguments[COMMON:]
     problem = Sweep(*arguments[:COMMON]).with_sets(spans, members)
     check_ids((targets, problem.count))
-    rank = _Rank(counts.zero_(), nan.zero_(), targets, problem.count)
-    problem.run(_RANK, rank, ids=slice(0, competitors))
+    scores = problem.queries.rows.new_empty(targets.shape)
+    rank = _Rank(counts.zero_(), nan.zero_(), targets, scores, problem.count)
+    for ids in problem.stretches(competitors):
+        problem.run(_RANK, rank, ids)

@@ -205,7 +205,12 @@ def write(
 
 @triton.jit
 def split_complex(tile: tl.tensor) -> tl.tuple:
-    return tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)))
+    """The even and the odd columns."""
+    if len(tile.shape) == 3:
+        pairs = tl.reshape(tile, (tile.shape[0], tile.shape[1], tile.shape[2] // 2, 2))
+    else:
+        pairs = tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2))
+    return tl.split(pairs)
 
 
 @triton.jit

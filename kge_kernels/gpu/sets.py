@@ -1,53 +1,71 @@
 """Sets of a tile's candidates, as one *word* per query with a bit for each lane.
 
-Words combine for the price of one lane, where masks would cost a whole tile. A cursor per query walks the
-sorted members of its set.
+Words combine for the price of one lane, where masks would cost a whole tile. They are marked ahead of the
+sweep, which then neither searches nor asserts.
 """
-
-from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-#: Members read at once. Most sets have none in a tile, and a hub's few rounds cost little.
-_WINDOW = tl.constexpr(8)
+from .launch import SWEEP_CANDIDATES, TILES, blocks, launch
+
+(_TILE,) = TILES["checks"]
+_BITS = tl.constexpr(SWEEP_CANDIDATES)
 
 
-class Sets(NamedTuple):
-    spans: Any
-    members: Any
-    size: Any
+@triton.jit(do_not_specialize=["size", "limit", "begin", "end"])
+def mark_kernel(
+    words: tl.tensor,
+    spans: tl.tensor,
+    members: tl.tensor,
+    size: tl.tensor,
+    limit: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A program checks one query's members, and sets the bits of those from ``begin`` to ``end``."""
+    b, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    width = (end - begin + (_BITS - 1)) // _BITS
+    row, cleared = words + b * width, width * 0
+    while cleared < width:
+        tl.store(row + cleared + lane, 0, cleared + lane < width)
+        cleared += BLOCK
+    tl.debug_barrier()
+
+    first, last = tl.load(spans + 2 * b), tl.load(spans + 2 * b + 1)
+    fits = (first >= 0) & (first <= last) & (last <= size)
+    tl.device_assert(fits, "kge_kernels: spans must lie within members")
+    position = first
+    while fits & (position < last):
+        at = position + lane
+        member = tl.load(members + at, at < last, -1)
+        previous = tl.load(members + at - 1, (at > first) & (at < last), -1)
+        in_order = (previous < member) & (member < limit)
+        tl.device_assert(in_order | (at >= last), "kge_kernels: members must be increasing candidate ids")
+        bit = member - begin
+        inside = (member >= begin) & (member < end)
+        tl.atomic_or(row + bit // _BITS, only(bit % _BITS, _BITS), inside, sem="relaxed")
+        position += BLOCK
+
+
+def mark(spans: Tensor, members: Tensor, candidates: int, ids: slice) -> Tensor:
+    """Each query's row of words for a range of the candidates."""
+    words = spans.new_empty(spans.shape[0], blocks(ids.stop - ids.start, SWEEP_CANDIDATES))
+    arguments = words, spans, members, members.shape[0], candidates, ids.start, ids.stop, _TILE.rows
+    launch(mark_kernel, spans.shape[0], _TILE, spans, *arguments, asserts=True)
+    return words
 
 
 @triton.jit
-def seek(sets: Sets, b: tl.tensor, live: tl.tensor, first: tl.tensor) -> tl.tuple:
-    """Each query's cursor at its first member from ``first`` on, and the end of its members."""
-    low = tl.maximum(tl.load(sets.spans + 2 * b, live, 0), 0)
-    end = tl.minimum(tl.load(sets.spans + 2 * b + 1, live, 0), sets.size)
-    high = end
-    while tl.max((low < high).to(tl.int32)) > 0:
-        searching, middle = low < high, low + (high - low) // 2
-        below = tl.load(sets.members + middle, searching, 0) < first
-        low = tl.where(searching & below, middle + 1, low)
-        high = tl.where(searching & ~below, middle, high)
-    return low, end
-
-
-@triton.jit
-def take(sets: Sets, cursor: tl.tensor, end: tl.tensor, first: tl.tensor, LANES: tl.constexpr) -> tl.tuple:
-    """The word of each query's members among ``LANES`` candidates, and the cursors after them."""
-    word = narrow(tl.full(cursor.shape, 0, tl.int32), LANES)
-    most = tl.full((), _WINDOW, tl.int32)
-    while most == _WINDOW:
-        at = cursor + tl.arange(0, _WINDOW)[None, :]
-        lane = tl.load(sets.members + at, at < end, 0) - first
-        inside = (at < end) & (lane < LANES)
-        # Members differ, so the sum of their bits is the union.
-        word |= tl.sum(tl.where(inside, only(lane, LANES), 0), 1, keep_dims=True)
-        taken = tl.sum(inside.to(tl.int32), 1, keep_dims=True)
-        cursor += taken
-        most = tl.max(taken)
-    return word, cursor
+def marked(
+    words: tl.tensor, b: tl.tensor, lane: tl.tensor, lanes: tl.tensor, LANES: tl.constexpr
+) -> tl.tensor:
+    """The word of ``LANES`` from ``lane`` on, in rows that cover ``lanes``."""
+    row = words + b * ((lanes + (_BITS - 1)) // _BITS)
+    exists = tl.broadcast_to(lane, b.shape) < lanes
+    return narrow(tl.load(row + lane // _BITS, exists, 0) >> (lane % _BITS), LANES)
 
 
 @triton.jit
@@ -66,5 +84,6 @@ def only(lane: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
 def as_mask(word: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
     lane = tl.arange(0, LANES)[None, :]
     if LANES > 32:
-        word = (word >> (lane & 32).to(tl.int64)).to(tl.int32)
-    return (word >> (lane & 31)) & 1 != 0
+        word = tl.where(lane < 32, word.to(tl.int32), (word >> 32).to(tl.int32))
+    # On tensor cores only a lane's last three bits depend on the thread, so the others test constant bits.
+    return (word >> (lane & 7)) & (1 << (lane & 24)) != 0

@@ -5,23 +5,23 @@ the reduction consumes them; the two meet nowhere else. Work is split over candi
 so a pair's score does not depend on its tile.
 """
 
-import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..ops.forms import Form
-from . import forms
-from .checks import check_sets
+from . import halves
 from .constant import Constant
-from .formula import Formula, Pairs, Scoring, Side, score
-from .launch import SWEEP_CANDIDATES, Tile, blocks, dot_precision, launch, split, sweep_tile
-from .rows import load, select
-from .sets import Sets, as_mask, narrow, only, seek, take
-from .tables import Table, operands, widths
+from .formula import Pairs, score
+from .halves import Halves
+from .launch import CHUNK_ELEMENTS, THIN, blocks, launch, pieces, split, whole_tiles
+from .rows import select
+from .sets import as_mask, mark, marked, narrow, only
+from .sweep_plan import plan_sweep
+from .tables import Table, operands
 
 
 class Block(NamedTuple):
@@ -34,6 +34,8 @@ class Block(NamedTuple):
     pieces: Any
     first: Any
     begin: Any
+    #: Whether this launch scores the targets.
+    leading: Any
 
 
 class Scored(NamedTuple):
@@ -44,7 +46,7 @@ class Scored(NamedTuple):
     members: Any
     pairs: Any
     known: Any
-    #: The candidate in the first lane; for a tile of targets, less than the span's first.
+    #: The candidate in the first lane.
     position: Any
 
 
@@ -70,63 +72,65 @@ class Reduction(Constant):
     start: Any = _no_state
     #: ``(state, arguments, Block, F)`` writes the span's result.
     finish: Any = _no_result
-    #: Whether tiles of the block's ``arguments.targets`` lead the span. In them a query meets only its own.
+    #: Whether a launch for ``arguments.targets``, among ``arguments.candidates``, leads the others.
     targets: bool = False
     #: Whether ``consume`` looks at the scores.
     scores: bool = True
 
 
-@triton.jit(do_not_specialize=["count", "end"])
+@triton.jit(do_not_specialize=["count", "end", "leading"])
 def sweep_kernel(
     queries: tl.tuple,
     candidates: tl.tuple,
     weights: tl.tensor,
-    sets: Sets,
+    split_rows: Halves,
+    words: tl.tensor,
     arguments: tl.tuple,
     count: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
     span: tl.tensor,
+    leading: tl.tensor,
     F: tl.constexpr,
     REDUCTION: tl.constexpr,
 ) -> None:
+    """With ``leading``, the candidates are the block's own targets, and a query meets only its own.
+
+    The very instructions that score the other candidates then score the targets, so they round alike.
+    """
+    LANES: tl.constexpr = F.tile.others
     # Neighbouring programs share their candidates, which then come from the cache.
     query_blocks = (count + (F.tile.rows - 1)) // F.tile.rows
     piece = (tl.program_id(0) // query_blocks).to(tl.int64)
     first_query = (tl.program_id(0) % query_blocks).to(tl.int64) * F.tile.rows
     b = first_query + tl.arange(0, F.tile.rows)[:, None]
     first = begin + piece * span
-    last = tl.minimum(first + span, end)
-    block = Block(b, b < count, piece, tl.num_programs(0) // query_blocks, first, begin)
+    last = tl.where(leading != 0, first + span, tl.minimum(first + span, end))
+    block = Block(b, b < count, piece, tl.num_programs(0) // query_blocks, first, begin, leading != 0)
 
-    q = select(queries, b, block.live)
+    # Rows past the end repeat the last, so that no load needs a mask.
+    own, lane = tl.minimum(b, count - 1), tl.arange(0, LANES)[:, None]
+    q = select(queries, own, tl.full(b.shape, 1, tl.int1))
     state = REDUCTION.start(arguments, block, F)
-    if sets is not None:
-        cursor, cursor_end = seek(sets, b, block.live, first)
-    LANES: tl.constexpr = F.tile.others
-    LEAD: tl.constexpr = max(F.tile.rows, LANES) if REDUCTION.targets else 0
-    if REDUCTION.targets:
-        own_target = tl.load(arguments.targets + b, block.live, -1).to(tl.int64)
-    position = first - LEAD
+    position = first
     while position < last:
-        lane, filled = tl.arange(0, LANES), tl.minimum(last - position, LANES)
-        ids, exists, origin = position + lane, lane < filled.to(tl.int32), position
+        filled = tl.minimum(last - position, LANES)
+        ids, origin = tl.minimum(position + lane, last - 1), position
+        places = ids - begin
         live = tl.where(block.live, narrow(~(tl.full((), -2, tl.int64) << (filled - 1)), LANES), 0)
         if REDUCTION.targets:
-            # The very instructions that score the other candidates score the targets, so they round alike.
-            leading, query = position < first, first_query + position - (first - LEAD)
-            wanted = (query + lane < count) & (query + lane < first_query + F.tile.rows)
-            targets = tl.load(arguments.targets + query + lane, wanted, -1).to(tl.int64)
-            exists = tl.where(leading, (targets >= 0) & (targets < arguments.candidates), exists)
-            ids = tl.where(leading, targets, ids)
-            own_lane = tl.where((own_target >= 0) & (own_target < arguments.candidates), b - query, -1)
-            live = tl.where(leading, only(own_lane, LANES), live)
-            origin = tl.where(leading, own_target - own_lane, position)
+            leaders = tl.minimum(first_query + places, count - 1)
+            own_lane = b - first_query - (position - begin)
+            ids = tl.where(block.leading, _target(arguments, leaders), ids)
+            places = tl.where(block.leading, end - begin + leaders, places)
+            live = tl.where(block.leading, live & only(own_lane, LANES), live)
+            origin = tl.where(block.leading, _target(arguments, own) - own_lane, position)
         members = narrow(tl.full((1, 1), 0, tl.int32), LANES)
-        if sets is not None:
-            members, cursor = take(sets, cursor, cursor_end, position, LANES)
-        e = select(candidates, ids[:, None], exists[:, None])
-        pairs = Pairs(q, e, as_mask(live, LANES), weights, candidates, origin)
+        if words is not None:
+            members = marked(words, own, position - begin, end - begin, LANES)
+        e = select(candidates, ids, tl.full(lane.shape, 1, tl.int1))
+        rows = None if split_rows is None else halves.at_rows(split_rows, own, places, F)
+        pairs = Pairs(q, e, as_mask(live, LANES), weights, candidates, origin, rows)
         known = F.formula.measure(pairs, F)
         scores = score(pairs, known, F) if REDUCTION.scores else None
         state = REDUCTION.consume(
@@ -137,75 +141,71 @@ def sweep_kernel(
 
 
 @triton.jit
-def _given(pairs: Pairs, known: tl.tuple, F: tl.constexpr) -> tl.tensor:
-    return load(pairs.q.starts[0] + pairs.origin + tl.arange(0, F.tile.others)[None, :], pairs.live)
-
-
-GIVEN = Formula(_given)
-
-
-@functools.lru_cache(maxsize=1024)
-def _scoring(
-    form: Form, row_widths: tuple[int, ...], filters: int, dtype: torch.dtype, tile: Tile, precision: str
-) -> Scoring:
-    if form.name == "given":
-        return Scoring(GIVEN, Side(), Side(), dtype, tile, sweep=True)
-    query, candidate = forms.table_row(row_widths[:1]), forms.table_row(row_widths[1:])
-    return forms.scoring(form, query, candidate, filters, dtype, tile, precision)
+def _target(arguments: tl.tuple, b: tl.tensor) -> tl.tensor:
+    """A bad id has failed an assertion by now."""
+    return tl.minimum(tl.maximum(tl.load(arguments.targets + b).to(tl.int64), 0), arguments.candidates - 1)
 
 
 class Sweep:
     """The arguments that all sweeps start with, ready to launch."""
 
     def __init__(
-        self, queries: Tensor, candidates: list[Tensor], weights: Tensor | None, *fields: Any
+        self,
+        queries: Tensor,
+        candidates: list[Tensor],
+        weights: Tensor | None,
+        *form: Any,
+        trains: bool = False,
+        registers: bool = False,
     ) -> None:
-        form, dtype = Form(*fields), queries.dtype
-        self.queries, self.candidates = Table(queries), list(map(Table, candidates))
-        self.weights = None if weights is None else weights.contiguous()
+        """``trains`` asks for a formula with a gradient, and ``registers`` for room beside the scores."""
         self.count = candidates[0].shape[0] if candidates else queries.shape[1]
-        work = forms.work_of(form) if candidates else "light"
-        self.scoring = _scoring(
-            form,
-            widths([self.queries, *self.candidates]) if candidates else (),
-            0 if weights is None else weights.shape[0],
-            dtype,
-            sweep_tile(work, queries, candidates, form.name == "slices"),
-            dot_precision(dtype),
-        )
-        self.work = work
+        self.weights = None if weights is None else weights.contiguous()
+        self.scoring, self.work = plan_sweep(Form(*form), queries, candidates, weights, trains, registers)
+        if self.scoring.thin and queries.stride(0) % self.scoring.tile.columns:
+            width = queries.shape[1]
+            queries = queries.new_empty(len(queries), blocks(width, THIN) * THIN)[:, :width].copy_(queries)
+        self.queries, self.candidates = Table(queries), list(map(Table, candidates))
         self.sets: tuple[Tensor, Tensor] | None = None
 
     def with_sets(self, spans: Tensor | None, members: Tensor | None) -> "Sweep":
         if spans is not None and members is not None:
-            check_sets(spans, members, self.count)
             self.sets = spans, members
         return self
 
+    def stretches(self, count: int | None = None) -> Iterable[slice]:
+        """Ranges of the first ``count`` candidates, at least one, whose words and halves are bounded."""
+        count = self.count if count is None else count
+        size = self.queries.rows.shape[0] // 8 if self.sets else 0
+        size += halves.bytes_per_candidate(self.scoring) if self.scoring.products else 0
+        length = whole_tiles(4 * CHUNK_ELEMENTS // size) if size else count
+        return [slice(0, count)] if count <= length else pieces(count, length)
+
     def spans(self, queries: int, candidates: int) -> tuple[int, int]:
         """Into how many spans, and of what length, a launch cuts the candidates."""
-        query_blocks = blocks(queries, self.scoring.tile.rows)
-        return split(candidates, SWEEP_CANDIDATES, query_blocks, self.queries.rows.device)
+        tile = self.scoring.tile
+        return split(candidates, tile.others, blocks(queries, tile.rows), self.queries.rows.device)
 
-    def run(
-        self,
-        reduction: Reduction,
-        arguments: tuple[Any, ...],
-        rows: slice | None = None,
-        ids: slice | None = None,
-    ) -> None:
-        """Reduce some rows of the queries against a range of the candidates; by default, all."""
+    def run(self, reduction: Reduction, arguments: Any, ids: slice, rows: slice | None = None) -> None:
+        """Reduce some rows of the queries, or all, against a range of the candidates."""
         queries = self.queries if rows is None else self.queries.part(rows)
-        begin, end = (0, self.count) if ids is None else (ids.start, ids.stop)
-        count, tile, sets = queries.rows.shape[0], self.scoring.tile, None
-        if self.sets is not None:
-            spans, members = self.sets
-            sets = Sets(spans if rows is None else spans[rows], members, members.shape[0])
-        query = queries.operand()
-        if not self.candidates:
+        count, scoring, tile = queries.rows.shape[0], self.scoring, self.scoring.tile
+        query, candidates = queries.operand(), operands(self.candidates)
+        if not candidates:
             # The stride of given scores is no property of the model, so it gets no kernel of its own.
             query = query._replace(stride=queries.rows.stride(0))
-        pieces, span = self.spans(count, end - begin)
-        tables = (query,), operands(self.candidates) or (query,), self.weights
-        arguments = *tables, sets, arguments, count, begin, end, span, self.scoring, reduction
-        launch(sweep_kernel, blocks(count, tile.rows) * pieces, tile, queries.rows, *arguments)
+        leads = reduction.targets and ids.start == 0 and self.count > 0
+        words = split_rows = None
+        if self.sets is not None:
+            spans, members = self.sets
+            words = mark(spans if rows is None else spans[rows], members, self.count, ids)
+        if scoring.products:
+            targets = arguments.targets if reduction.targets else None
+            split_rows = halves.split(query, candidates, ids, targets, count * leads, scoring)
+        common = (query,), candidates or (query,), self.weights, split_rows, words, arguments, count
+        launches = [(*self.spans(count, ids.stop - ids.start), 0)]
+        if leads:
+            launches.insert(0, (blocks(tile.rows, tile.others), tile.others, 1))
+        for span_count, span, leading in launches:
+            programs, sizes = blocks(count, tile.rows) * span_count, (ids.start, ids.stop, span, leading)
+            launch(sweep_kernel, programs, tile, queries.rows, *common, *sizes, scoring, reduction)

@@ -115,7 +115,7 @@ def differentiate_sweep(
         _plane_count(scoring),
         scoring.query.bias is not None or scoring.candidate.bias is not None,
     )
-    for rows, ids in chunks(size, problem.count, CHUNK_ELEMENTS // count):
+    for rows, ids in chunks(size, problem.count, 2 * CHUNK_ELEMENTS // count):
         if passes and grad is not None:
             planes = grad[None, rows, ids]
         else:
@@ -131,9 +131,9 @@ def differentiate_sweep(
 
 
 def sweep_backward(grads: list[Tensor], slots: list[int], grad: Tensor, *common: Any) -> None:
-    problem = Sweep(*common)
+    problem = Sweep(*common, trains=True)
 
     def fill(planes: Planes, rows: slice, ids: slice) -> None:
-        problem.run(_PULL_BACK, _Given(Matrix(grad[rows, ids], grad.stride(0)), planes), rows, ids)
+        problem.run(_PULL_BACK, _Given(Matrix(grad[rows, ids], grad.stride(0)), planes), ids, rows)
 
     differentiate_sweep(problem, grads, slots, fill, grad)

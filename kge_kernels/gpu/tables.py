@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
+from .constant import fixed
 from .rows import Operand, Sink
 
 #: A small table's gradient is spread over copies, so that about this many adds meet at one address.
@@ -24,7 +24,7 @@ class Table(NamedTuple):
 
     def operand(self) -> Operand:
         # Triton learns of a run-time stride only whether 16 divides it; rows of 200 would load unvectorised.
-        stride = tl.constexpr(self.rows.stride(0))
+        stride = fixed(self.rows.stride(0))
         if self.ids is None:
             return Operand(self.rows, stride)
         # Kernels address (B, K) ids by their offsets.
@@ -68,7 +68,7 @@ def _sink(table: Table, count: int, repeats: int, afterwards: contextlib.ExitSta
     rows, width = grad.shape
     if table.blank:
         if repeats == 1:
-            return Sink(grad, tl.constexpr(width))
+            return Sink(grad, fixed(width))
         grad.zero_()
 
     if torch.are_deterministic_algorithms_enabled():
@@ -78,15 +78,15 @@ def _sink(table: Table, count: int, repeats: int, afterwards: contextlib.ExitSta
         else:
             # In this mode index_add_ sorts the ids, and adds in a fixed order.
             afterwards.callback(lambda: grad.index_add_(0, ids.flatten(), shares.sum(1)))
-        return Sink(shares, tl.constexpr(width))
+        return Sink(shares, fixed(width))
 
-    hubs = None if ids is None else tl.constexpr(True)
+    hubs = None if ids is None else fixed(1)
     copies = min(_MOST_COPIES, count * repeats // (_ADDS_PER_ROW * max(1, rows)))
     if copies < 2:
-        return Sink(grad, tl.constexpr(width), 1, 0, hubs)
+        return Sink(grad, fixed(width), 1, 0, hubs)
     spread = grad.new_zeros(copies, rows, width)
     afterwards.callback(lambda: grad.add_(spread.sum(0)))
-    return Sink(spread, tl.constexpr(width), copies, grad.numel(), hubs)
+    return Sink(spread, fixed(width), copies, grad.numel(), hubs)
 
 
 @contextlib.contextmanager

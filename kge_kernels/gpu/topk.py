@@ -6,6 +6,7 @@ NaN, which sorts last, for a place that holds no candidate.
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..ops.sweep import COMMON
+from .constant import fixed
 from .launch import CHUNK_ELEMENTS, chunks
 from .reductions import is_nan, pointers, raise_flag
 from .sets import as_mask
@@ -80,7 +82,7 @@ def _finish_best(state: tl.tuple, best: _Best, block: Block, F: tl.constexpr) ->
     keys, ids, places, _, nans = state
     at, used = (block.b * block.pieces + block.piece) * best.k + places, block.live & (places < best.k)
     tl.store(best.keys + at, keys, used)
-    tl.store(best.ids + at, block.first + ids, used)
+    tl.store(best.ids + at, tl.where(keys == keys, block.first + ids, -1), used)
     raise_flag(best.nan, nans)
 
 
@@ -96,33 +98,41 @@ _BEST = Reduction(_keep_best, _start_best, _finish_best)
 _KEYS = Reduction(_store_keys)
 
 
-def _first(keys: Tensor, ids: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    keys, order = keys.sort(dim=1, stable=True)
-    return keys[:, :k], ids.gather(1, order[:, :k])
+def _offers(
+    problem: Sweep, k: int, nan: Tensor, floor: Tensor | None
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Rows of queries, with the keys and ids of candidates for them; equal keys come in order of id."""
+    like = problem.queries.rows
+    queries = like.shape[0]
+    if 0 < k <= _MOST_SLOTS:
+        slots = fixed(max(_MOST_SLOTS // 2, triton.next_power_of_2(k)))
+        for some in problem.stretches():
+            keys = like.new_empty(queries, problem.spans(queries, some.stop - some.start)[0] * k)
+            ids = torch.empty_like(keys, dtype=torch.int64)
+            problem.run(_BEST, _Best(keys, ids, nan, floor, k, slots), some)
+            yield slice(0, queries), keys, ids
+        return
+    # The sort takes several times the memory of its keys.
+    for rows, some in chunks(queries, problem.count, CHUNK_ELEMENTS // 8):
+        keys = like.new_empty(rows.stop - rows.start, some.stop - some.start)
+        problem.run(_KEYS, _Chunk(keys, keys.stride(0), nan, floor), some, rows)
+        yield rows, keys, torch.arange(some.start, some.stop, device=like.device).where(keys == keys, -1)
 
 
 def sweep_topk(values: Tensor, ids: Tensor, nan: Tensor, *arguments: Any) -> None:
     spans, members, floor = arguments[COMMON:]
-    problem = Sweep(*arguments[:COMMON]).with_sets(spans, members)
-    queries, k = values.shape
+    problem = Sweep(*arguments[:COMMON], registers=True).with_sets(spans, members)
+    k = values.shape[1]
     nan.zero_()
-    if 0 < k <= _MOST_SLOTS:
-        pieces, _ = problem.spans(queries, problem.count)
-        slots = tl.constexpr(max(_MOST_SLOTS // 2, triton.next_power_of_2(k)))
-        best = _Best(
-            values.new_empty(queries, pieces * k), ids.new_empty(queries, pieces * k), nan, floor, k, slots
-        )
-        problem.run(_BEST, best)
-        keys, found = _first(best.keys, best.ids, k)
-    else:
-        keys, found = values.fill_(math.nan), ids.fill_(-1)
-        # The sort takes several times the memory of its keys.
-        for rows, some in chunks(queries, problem.count, CHUNK_ELEMENTS // 4):
-            offered = values.new_empty(rows.stop - rows.start, some.stop - some.start)
-            problem.run(_KEYS, _Chunk(offered, offered.stride(0), nan, floor), rows, some)
-            offered_ids = torch.arange(some.start, some.stop, device=ids.device).expand_as(offered)
-            merged = torch.cat([keys[rows], offered], 1), torch.cat([found[rows], offered_ids], 1)
-            keys[rows], found[rows] = _first(*merged, k)
-    missing = keys.isnan()
-    ids.copy_(found).masked_fill_(missing, -1)
-    values.copy_(0 - keys).masked_fill_(missing, -math.inf)
+    # Slots fill all k places at once, and chunks may not.
+    started = not 0 < k <= _MOST_SLOTS
+    if started:
+        values.fill_(math.nan)
+        ids.fill_(-1)
+    for rows, keys, found in _offers(problem, k, nan, floor):
+        if started:
+            keys, found = torch.cat([values[rows], keys], 1), torch.cat([ids[rows], found], 1)
+        keys, order = keys.sort(dim=1, stable=True)
+        values[rows], started = keys[:, :k], True
+        torch.gather(found, 1, order[:, :k], out=ids[rows])
+    torch.nan_to_num(0 - values, -math.inf, math.inf, -math.inf, out=values)

@@ -1,6 +1,5 @@
 """The forms, as ``reference/forms.py`` states them, and how each cuts its rows into parts."""
 
-import dataclasses
 import itertools
 from collections.abc import Sequence
 
@@ -11,7 +10,7 @@ from ..activations import ACTIVATIONS
 from ..formula import Formula, Scoring, cut
 from ..launch import Tile
 from ..rows import Node, concatenate
-from . import box, distance, dot, filters, gaussian, hidden, projected, slices, torus
+from . import box, distance, dot, expanded, filters, gaussian, hidden, projected, slices, torus
 
 _FORMULAS = {
     "dot": dot.DOT,
@@ -33,21 +32,28 @@ _FORMULAS = {
 _ACTIVATION_IN_NAME = {"box_distance": "identity", "tanh_box_distance": "tanh"}
 
 
-def formula_of(form: Form, sweep: bool = False) -> Formula:
-    """In a sweep, whatever is made of dot products has a formula for tensor cores."""
-    if form.name in ("distance", "complex_distance") and form.parameter == 2:
-        return distance.EXPANDED if sweep else distance.PLAIN
-    if sweep and form.name in ("dot", "slices"):
-        return dot.PRODUCT if form.name == "dot" else slices.PRODUCTS
+def formula_of(form: Form) -> Formula:
+    if form.name == "complex_distance" and form.parameter == 2:
+        return distance.PLAIN
     return _FORMULAS[form.variant if form.name == "gaussian" else form.name]
 
 
+def product_formula(form: Form, projections: bool) -> Formula | None:
+    """The form on tensor cores, if it is made of dot products."""
+    if form.name in ("dot", "slices"):
+        return dot.PRODUCT if form.name == "dot" else slices.PRODUCTS
+    if form.parameter != 2:
+        return None
+    projected = {"hyperplane_distance": expanded.HYPERPLANE, "dynamic_distance": expanded.DYNAMIC}
+    plain = formula_of(form) is distance.PLAIN
+    return expanded.PLAIN if plain else projected.get(form.name) if projections else None
+
+
 def work_of(form: Form) -> str:
-    """The form's row in the launch table of sweeps."""
-    work = formula_of(form, sweep=True).work
+    """The form's row in the launch table of sweeps, without tensor cores."""
     costly_norm = form.name.endswith("distance") and form.parameter not in (1, 2)
     costly_activation = form.variant in ("tanh", "sigmoid", "gelu")
-    return "heavy" if work == "light" and (costly_norm or costly_activation) else work
+    return "heavy" if costly_norm or costly_activation else formula_of(form).work
 
 
 def table_row(widths: Sequence[int]) -> Node:
@@ -66,15 +72,14 @@ def query_cuts(form: Form, width: int) -> Sequence[int]:
 
 
 def scoring(
-    form: Form, query: Node, candidate: Node, count: int, dtype: torch.dtype, tile: Tile, precision: str = ""
+    form: Form, query: Node, candidate: Node, count: int, dtype: torch.dtype, tile: Tile, sweep: bool = False
 ) -> Scoring:
-    """``count`` is the number of filters. A sweep gives the ``precision`` of its products."""
-    sweep = bool(precision)
-    formula = formula_of(form, sweep)
+    """The form without tensor cores. ``count`` is the number of filters."""
+    formula = formula_of(form)
     q, e = query.width - form.query_bias, candidate.width - form.candidate_bias
     k = q // (e + 2)
     q_parts = [k * e, k, k] if form.name == "slices" else _equal_parts(q, formula.parts[0])
-    result = Scoring(
+    return Scoring(
         formula,
         cut(query, q_parts, form.query_bias),
         cut(candidate, _equal_parts(e, formula.parts[1]), form.candidate_bias),
@@ -85,9 +90,4 @@ def scoring(
         form.variant == "power",
         ACTIVATIONS.get(_ACTIVATION_IN_NAME.get(form.name, form.variant)),
         filters=count,
-        precision=precision,
     )
-    if formula is not distance.EXPANDED:
-        return result
-    direct = dataclasses.replace(result, formula=distance.PLAIN, tile=tile._replace(others=1), sweep=False)
-    return dataclasses.replace(result, direct=direct)

@@ -7,9 +7,7 @@ import triton.language as tl
 
 from .. import norms
 from ..formula import Columns, Formula, Pairs
-from ..rows import select
 from ..steps import complex_product
-from .dot import accumulate, factors
 
 
 @triton.jit
@@ -92,54 +90,3 @@ PLAIN = norm_of(_difference, _gradient)
 SCALED = norm_of(_scaled_difference, _scaled_gradient, parts=2)
 COMPLEX = norm_of(_difference, _gradient, lanes=2)
 SCALED_COMPLEX = norm_of(_scaled_complex_difference, _scaled_complex_gradient, parts=2, lanes=2, work="heavy")
-
-
-@triton.jit
-def _is_far(sums: tl.tensor, squares: tl.tensor) -> tl.tensor:
-    """Whether the expanded square loses at most two bits. Overflow and NaN count as near."""
-    return sums > 0.25 * squares
-
-
-@triton.jit
-def _measure_expanded(pairs: Pairs, F: tl.constexpr) -> tl.tuple:
-    """``|q|^2``, ``|e|^2`` and the L2 norm: from those and ``<q, e>``, but directly for near pairs."""
-    PRECISION: tl.constexpr = F.precision
-    DIRECT: tl.constexpr = F.direct
-    products = tl.full((F.tile.rows, F.tile.others), 0, F.dtype)
-    q_squares, e_squares = tl.full((F.tile.rows,), 0, F.dtype), tl.full((F.tile.others,), 0, F.dtype)
-    for start in range(0, F.e_width, F.tile.columns):
-        q, e = factors(pairs, 0, start, F)
-        products = accumulate(q, tl.trans(e), products, PRECISION)
-        q_squares += tl.sum(q * q, 1)
-        e_squares += tl.sum(e * e, 1)
-    squares = q_squares[:, None] + e_squares[None, :]
-    sums = squares - 2 * products
-    size = tl.where(pairs.live, tl.where(_is_far(sums, squares), norms.root(sums, F), -1.0), 0.0)
-
-    # A negative size is still to be found. Each round, every query takes its next such candidate.
-    lane = tl.arange(0, F.tile.others)[None, :]
-    chosen = tl.min(tl.where(size < 0, lane, F.tile.others), 1, keep_dims=True)
-    while tl.min(chosen) < F.tile.others:
-        near = select(pairs.candidates, pairs.origin + chosen, chosen < F.tile.others)
-        direct = norms.norm(Pairs(pairs.q, near, None, None, None, None), (), DIRECT)
-        size = tl.where(lane == chosen, direct, size)
-        chosen = tl.min(tl.where(size < 0, lane, F.tile.others), 1, keep_dims=True)
-    return q_squares[:, None], e_squares[None, :], size
-
-
-@triton.jit
-def _expanded_coefficients(pairs: Pairs, known: tl.tuple, grad: tl.tensor, F: tl.constexpr) -> tl.tuple:
-    """The slopes of the far pairs, for tensor cores, and of the near ones, for ``PLAIN``."""
-    q_squares, e_squares, size = known
-    far = _is_far(size if F.power else size * size, q_squares + e_squares)
-    slope = -grad * norms.slope(pairs, (), size, F)
-    return tl.where(far, slope, 0.0), tl.where(far, 0.0, slope)
-
-
-EXPANDED = Formula(
-    negative_size,
-    measure=_measure_expanded,
-    coefficients=_expanded_coefficients,
-    planes=2,
-    work="product",
-)

@@ -3,13 +3,14 @@
 import triton
 import triton.language as tl
 
+from .. import halves
 from ..formula import Columns, Formula, Pairs, total
 from ..rows import read
 
 
 @triton.jit
-def _term(x: Columns, known: tl.tuple, F: tl.constexpr) -> tl.tensor:
-    return x.q[0] * x.e[0]
+def _term(x: Columns, known: tl.tuple, F: tl.constexpr) -> tl.tuple:
+    return x.q[0], x.e[0]
 
 
 @triton.jit
@@ -45,10 +46,13 @@ def accumulate(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PRECISION: tl.conste
 def product(pairs: Pairs, k: tl.tensor, F: tl.constexpr) -> tl.tensor:
     """The k-th vector of each of a sweep's queries times each of its candidates."""
     PRECISION: tl.constexpr = F.precision
-    sums = tl.full((F.tile.rows, F.tile.others), 0, F.dtype)
-    for start in range(0, F.e_width, F.tile.columns):
-        q, e = factors(pairs, k, start, F)
-        sums = accumulate(q, tl.trans(e), sums, PRECISION)
+    if F.products > 0:
+        sums = halves.product(pairs, k, F)
+    else:
+        sums = tl.full((F.tile.rows, F.tile.others), 0, F.dtype)
+        for start in range(0, F.e_width, F.tile.columns):
+            q, e = factors(pairs, k, start, F)
+            sums = accumulate(q, tl.trans(e), sums, PRECISION)
     return sums
 
 

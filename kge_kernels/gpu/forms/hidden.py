@@ -7,8 +7,8 @@ from ..formula import Columns, Formula, Pairs, total
 
 
 @triton.jit
-def _term(x: Columns, known: tl.tuple, F: tl.constexpr) -> tl.tensor:
-    return x.q[1] * F.activation(x.q[0] + x.e[0], F.parameter)[0]
+def _term(x: Columns, known: tl.tuple, F: tl.constexpr) -> tl.tuple:
+    return x.q[1], F.activation(x.q[0] + x.e[0], F.parameter)[0]
 
 
 @triton.jit

@@ -13,8 +13,8 @@ from .distance import difference_gradient, negative_size
 
 
 @triton.jit
-def _height(x: Columns, known: tl.tuple, F: tl.constexpr) -> tl.tensor:
-    return x.e[0] * x.q[1]
+def _height(x: Columns, known: tl.tuple, F: tl.constexpr) -> tl.tuple:
+    return x.e[0], x.q[1]
 
 
 @triton.jit

@@ -13,12 +13,15 @@ from .models import Model
 from .models.ids import check_id_tensor, columns
 from .models.modes import evaluating
 from .nn import Rows
+from .nn.projections import MAY_WAIT
 from .nn.query import Reduction, reduce_given
 from .ops import Form
 from .targets import Target, entity_and_relation
 
-#: Queries folded at once. A sweep costs about as much as ten more queries, and a GPU needs many to fill it.
+#: Queries folded at once. A sweep costs about as much as ten more queries.
 CHUNK = 8192
+#: A GPU takes so many chunks at once, to outlast their launches.
+GPU_CHUNKS = 4
 #: Multiply-adds for each thread in one call of a CPU kernel, which Ctrl-C cannot stop: under a second's work.
 CALL_WORK = 1 << 35
 #: Fewer queries would take hardly less time, which then goes into reading the candidates.
@@ -28,7 +31,7 @@ PROGRESS_DELAY = 2.0
 
 #: Gets the arguments that all sweep ops start with, and the numbers of their queries. Returns whether a
 #: score was NaN, and keeps the other results itself.
-Step = Callable[[tuple[Any, ...], Tensor], Tensor]
+Step = Callable[[tuple[Any, ...], slice | Tensor], Tensor]
 
 
 def check_model(model: Model) -> None:
@@ -63,7 +66,7 @@ def checked_subset(model: Model, name: str, ids: Tensor | None, kind: str) -> Te
     return ids.long().unique()
 
 
-def sets_of(sets: Sets | None, queries: Tensor) -> tuple[Tensor | None, Tensor | None]:
+def sets_of(sets: Sets | None, queries: slice | Tensor) -> tuple[Tensor | None, Tensor | None]:
     return (None, None) if sets is None else (sets.spans[queries], sets.members)
 
 
@@ -71,9 +74,10 @@ class Driver:
     """Runs queries against one encoding of a model's entities. ``driving`` makes it."""
 
     def __init__(self, model: Model, advance: Callable[[int], Any]) -> None:
-        self.model, self.advance, self.chunk = model, advance, CHUNK
+        self.model, self.advance = model, advance
         (self.entities,) = model.entity_rows(None)
         self.device = self.entities[0].table.device
+        self.chunk = CHUNK if self.device.type == "cpu" else GPU_CHUNKS * CHUNK
         self.dtype = torch.promote_types(self.entities[0].table.dtype, torch.float32)
         self.nan = torch.zeros((), dtype=torch.bool, device=self.device)
 
@@ -92,6 +96,8 @@ class Driver:
         self, target: Target, pairs: Tensor, tables: Sequence[Tensor], step: Step, most: int | None = None
     ) -> None:
         """Call ``step`` until it has seen every pair's query once, ``most`` at a time or fewer."""
+        if 0 < len(pairs) <= (FEW if pairs.is_cpu else self.chunk):
+            return self._reduce(target, pairs, tables, self._reduction(None, step, most or self.chunk))
         if target == "relation":
             order = torch.arange(len(pairs), device=self.device)
         else:
@@ -115,15 +121,21 @@ class Driver:
             entities, relations = entity_and_relation(target, pairs)
             self.model.query(target == "head", self.select(entities), relations).reduce(tables, reduction)
 
-    def _reduction(self, numbers: Tensor, step: Step, most: int) -> Reduction:
-        def reduction(arguments: tuple[Any, ...], positions: slice | Tensor) -> tuple[Tensor]:
-            queries, own = arguments[0], numbers[positions]
+    def _reduction(self, numbers: Tensor | None, step: Step, most: int) -> Reduction:
+        """Without ``numbers`` the queries are in their own order, and slices spare the indexing."""
+
+        def reduction(arguments: tuple[Any, ...], positions: slice | Tensor) -> tuple[Tensor, ...]:
+            queries, own = arguments[0], positions if numbers is None else numbers[positions]
             size = min(most, _queries_per_call(*arguments))
-            for start in range(0, len(own), size):
-                some = own[start : start + size]
-                self.nan |= step((queries[start : start + size], *arguments[1:]), some)
-                self.advance(len(some))
-            return (own,)
+            for start in range(0, len(queries), size):
+                stop = min(start + size, len(queries))
+                if isinstance(own, slice):
+                    some: slice | Tensor = slice((own.start or 0) + start, (own.start or 0) + stop)
+                else:
+                    some = own[start:stop]
+                self.nan |= step((queries[start:stop], *arguments[1:]), some)
+                self.advance(stop - start)
+            return ()
 
         return reduction
 
@@ -131,7 +143,7 @@ class Driver:
 def _queries_per_call(queries: Tensor, candidates: list[Tensor], weights: Tensor | None, *form: Any) -> int:
     """Estimated from shapes and not by the clock, so that the same call always does the same sums."""
     if not queries.is_cpu or not candidates:
-        return CHUNK
+        return GPU_CHUNKS * CHUNK
     pair = _element_cost(Form(*form)) * (queries.shape[1] if weights is None else weights.numel())
     fitting = CALL_WORK * torch.get_num_threads() // max(1, pair * len(candidates[0]))
     return max(FEW, fitting // FEW * FEW)
@@ -162,6 +174,10 @@ def driving(model: Model, description: str, queries: int, progress: bool | None)
         ) as bar,
     ):
         driver = Driver(model, bar.update)
-        yield driver
+        token = MAY_WAIT.set(True)
+        try:
+            yield driver
+        finally:
+            MAY_WAIT.reset(token)
         if driver.nan:
             raise ValueError("the model gave a NaN score, which has no rank; look for NaN in its weights")

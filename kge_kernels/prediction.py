@@ -56,7 +56,7 @@ def topk(
         indices = pairs.new_full((len(pairs), k), -1)
         width = min(k, len(tables[0]))
 
-        def step(arguments: tuple[Any, ...], queries: Tensor) -> Tensor:
+        def step(arguments: tuple[Any, ...], queries: slice | Tensor) -> Tensor:
             best, places, nan = ops.sweep_topk(*arguments, *sets_of(sets, queries), None, width)
             values[queries, :width], indices[queries, :width] = best, places
             return nan
@@ -121,7 +121,7 @@ class _BestTriples:
         sets = None if self.known is None else self.known.answers("tail", pairs)
         keys, width = pairs[:, 0] * model.num_relations + pairs[:, 1], min(self.k, model.num_entities)
 
-        def step(arguments: tuple[Any, ...], queries: Tensor) -> Tensor:
+        def step(arguments: tuple[Any, ...], queries: slice | Tensor) -> Tensor:
             values, tails, nan = ops.sweep_topk(*arguments, *sets_of(sets, queries), self.values[-1], width)
             self._offer(values, keys[queries], tails)
             return nan

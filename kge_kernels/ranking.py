@@ -137,7 +137,7 @@ def _rank(
         tables = driver.tables(target, torch.cat([candidates, others]))
     counts = pairs.new_empty(pairs.shape)
 
-    def step(arguments: tuple[Any, ...], queries: Tensor) -> Tensor:
+    def step(arguments: tuple[Any, ...], queries: slice | Tensor) -> Tensor:
         counts[queries], nan = ops.sweep_rank(
             *arguments, answers[queries], *sets_of(sets, queries), competitors
         )

@@ -3,8 +3,10 @@
 import pytest
 import torch
 
+import kge_kernels as kk
 from kge_kernels import ops
 from kge_kernels.nn import Projection, Rows, chunks
+from tests import model_cases
 from tests.cases import CASES, MAIN, each, representations
 
 
@@ -78,3 +80,24 @@ def test_the_table_is_projected_once_for_each_distinct_relation(case, monkeypatc
     gathered = representations(interaction, [sides[0], [x[ids] for x in sides[1]], sides[2]])
     torch.testing.assert_close(interaction.score_h(*gathered), expected)
     assert len(calls) == 6
+
+
+@pytest.mark.parametrize(
+    ("queries", "elements"), [(7, 2**22), (7, 20), (300, 2**10)], ids=["pairs", "each", "slots"]
+)
+@pytest.mark.parametrize("name", ["TransR", "ERMLPE"])
+def test_groups_found_without_waiting_score_alike(monkeypatch, name, queries, elements):
+    """How a GPU groups queries by relation."""
+    model, hrt = model_cases.make(name), model_cases.triples(queries)
+    hrt[: queries // 2, 1] = 1
+
+    def outcome():
+        outputs = [model.score_h(hrt[:, 1:]), kk.losses.cross_entropy(model, hrt, "head")]
+        return outputs, model_cases.gradients(outputs, model.parameters())
+
+    expected = outcome()
+    monkeypatch.setattr(kk.nn.chunks, "CHUNK_ELEMENTS", elements)
+    monkeypatch.setattr(kk.nn.grouped.Grouped, "_fits", lambda *_: False)
+    for module in (kk.nn.grouped, kk.nn.grouped_ops):
+        monkeypatch.setattr(module, "may_wait", lambda _: False)
+    torch.testing.assert_close(outcome(), expected)

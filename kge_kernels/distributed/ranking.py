@@ -178,7 +178,7 @@ def _count(
 ) -> Tensor:
     counts = torch.empty_like(chunk.pairs)
 
-    def step(arguments: tuple[Any, ...], queries: Tensor) -> Tensor:
+    def step(arguments: tuple[Any, ...], queries: slice | Tensor) -> Tensor:
         counts[queries], nan = ops.sweep_rank(
             *arguments, targets[queries], *sets_of(sets, queries), competitors
         )
@@ -195,7 +195,7 @@ def _topk_of_block(shard: _Shard, chunk: _Chunk, block: range, sets: Sets | None
     padded = torch.arange(shard.block_size, device=shard.model.device).clamp(max=count - 1)
     candidates = [table[block.start : block.stop] for table in shard.tables]
 
-    def step(arguments: tuple[Any, ...], queries: Tensor) -> Tensor:
+    def step(arguments: tuple[Any, ...], queries: slice | Tensor) -> Tensor:
         rows, tables, *form = arguments
         unpadded = (rows, [table[:count] for table in tables]) if tables else (rows[:, :count], [])
         found.values[queries], found.indices[queries], nan = ops.sweep_topk(

@@ -19,9 +19,13 @@ def check_ids_kernel(tables: tl.tuple, count: tl.tensor, BLOCK: tl.constexpr) ->
     select(tables, positions, positions < count, True)
 
 
-def check_ids(*selections: tuple[Tensor | None, int]) -> None:
-    """Each selection is ids, all equally many, and the number of rows that they select from."""
-    tables = tuple([Operand(ids, 0, ids, ids.stride(0), rows) for ids, rows in selections if ids is not None])
+def selections(*pairs: tuple[Tensor | None, int]) -> tuple[Operand, ...]:
+    """Each pair is ids, all equally many, and the number of rows that they select from."""
+    return tuple([Operand(ids, 0, ids, ids.stride(0), rows) for ids, rows in pairs if ids is not None])
+
+
+def check_ids(*pairs: tuple[Tensor | None, int]) -> None:
+    tables = selections(*pairs)
     if tables:
         ids = tables[0].ids
         count = ids.shape[0]

@@ -178,7 +178,7 @@ def _contract(
         kernel, chunks = contract_columns_kernel, blocks(scoring.width, tile.columns)
     _, count, others = planes.shape
     programs = blocks(count, tile.rows) * chunks
-    pieces, span = split(others, _STRETCH.value, programs, planes.device)
+    pieces, span = split(others, _STRETCH.value, programs, tile, planes.device)
     with sinks(own, count, pieces) as own_sinks:
         tables = operands(own), operands(other), weights, own_sinks
         arguments = (

@@ -23,7 +23,7 @@ SCALE, SQUARE, CROSS, _FACTS = map(tl.constexpr, range(4))
 
 
 class Halves(NamedTuple):
-    """Vectors, as alternating tiles of high and low halves, and their facts. Targets follow the candidates."""
+    """Vectors, as alternating tiles of high and low halves, and facts. Targets follow the candidates."""
 
     q: Any
     e: Any

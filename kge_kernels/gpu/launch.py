@@ -19,6 +19,10 @@ class Tile(NamedTuple):
     warps: int = 4
     stages: int = 1
     unroll: int = 1
+    #: The most that a thread may take. Left to itself, ptxas spills a few to fit one more block.
+    registers: int = 255
+    #: For how many programs on each multiprocessor a loop is cut up.
+    programs: int = 4
 
 
 #: The most candidates in a tile of the sweep: a query's set members among them are the bits of one word.
@@ -69,7 +73,6 @@ FLOAT64_TILES = TILES | {
 
 #: The most elements that a temporary array may hold where its full size would grow with B times N.
 CHUNK_ELEMENTS = 1 << 24
-_PROGRAMS_PER_MULTIPROCESSOR = 4
 #: Programs count within their span in 32 bits.
 _LONGEST_SPAN = 1 << 30
 
@@ -93,18 +96,17 @@ def blocks(count: int, size: int) -> int:
 
 
 @functools.cache
-def _enough_programs(device: torch.device) -> int:
-    count = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
-    return _PROGRAMS_PER_MULTIPROCESSOR * count
+def _multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
-def split(count: int, step: int, programs: int, device: torch.device) -> tuple[int, int]:
+def split(count: int, step: int, programs: int, tile: Tile, device: torch.device) -> tuple[int, int]:
     """Cut a loop that each of ``programs`` would run, until the card is full.
 
     Returns the number of pieces, at least one, and their length, a multiple of ``step``.
     """
-    steps = max(1, blocks(count, step))
-    length = min(blocks(steps, blocks(_enough_programs(device), max(1, programs))), _LONGEST_SPAN // step)
+    steps, wanted = max(1, blocks(count, step)), tile.programs * _multiprocessors(device)
+    length = min(blocks(steps, blocks(wanted, max(1, programs))), _LONGEST_SPAN // step)
     return blocks(steps, length), length * step
 
 
@@ -132,8 +134,7 @@ def launch(
                 *arguments,
                 num_warps=tile.warps,
                 num_stages=tile.stages,
-                # Left to itself, ptxas spills a few registers to fit one more block on a multiprocessor.
-                maxnreg=255,
+                maxnreg=tile.registers,
                 debug=asserts,
                 sanitize_overflow=False,
                 # Ties and ranks need every copy of a formula to round alike, so only tl.fma fuses.

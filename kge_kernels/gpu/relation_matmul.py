@@ -6,16 +6,15 @@ programs find their runs of equal relations themselves. A matrix is ``(slices, d
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .checks import check_ids
 from .constant import Constant
 from .forms.dot import accumulate
+from .groups import Groups, bounds_of, group, relations_at, rows_at
 from .launch import Tile, blocks, choose_tile, dot_precision, launch
 from .rows import Operand, load, select
 from .tables import Table
@@ -42,35 +41,6 @@ class _Shape(Constant):
 _shape = functools.lru_cache(maxsize=1024)(_Shape)
 
 
-class _Groups(NamedTuple):
-    """The relation ids in order, and the rows that they belong to. None stands for ``0, 1, 2, ...``."""
-
-    relations: Any
-    stride: Any
-    order: Any
-
-
-def _group(ids: Tensor | None) -> _Groups:
-    if ids is None:
-        return _Groups(None, None, None)
-    if ids.stride(0) == 0 or ids.shape[0] == 1:
-        return _Groups(ids, 0, None)
-    relations, order = ids.sort(stable=True)
-    return _Groups(relations, relations.stride(0), order)
-
-
-@triton.jit
-def _rows_at(groups: _Groups, positions: tl.tensor, live: tl.tensor) -> tl.tensor:
-    return positions if groups.order is None else tl.load(groups.order + positions, live, 0)
-
-
-@triton.jit
-def _relations_at(groups: _Groups, positions: tl.tensor, live: tl.tensor) -> tl.tensor:
-    if groups.relations is not None:
-        positions = tl.load(groups.relations + positions * groups.stride, live, -1).to(tl.int64)
-    return positions
-
-
 @triton.jit
 def _offsets(i: tl.tensor, column: tl.tensor, S: tl.constexpr) -> tl.tensor:
     return (column // S.e).to(tl.int64) * (S.d * S.e) + i.to(tl.int64) * S.e + column % S.e
@@ -81,7 +51,7 @@ def relation_matmul_kernel(
     out: tl.tensor,
     x: Operand,
     matrices: Operand,
-    groups: _Groups,
+    groups: Groups,
     count: tl.tensor,
     limit: tl.tensor,
     lanes: tl.tensor,
@@ -97,10 +67,10 @@ def relation_matmul_kernel(
     place = tl.arange(0, S.tile.rows)
     positions = (program // CHUNKS // lanes).to(tl.int64) * S.tile.rows + place
     live = positions < count
-    relations = _relations_at(groups, positions, live)
-    starts = live & ((place == 0) | (relations != _relations_at(groups, positions - 1, live & (place > 0))))
+    relations = relations_at(groups, positions, live)
+    starts = live & ((place == 0) | (relations != relations_at(groups, positions - 1, live & (place > 0))))
     runs, run_count = tl.cumsum(starts.to(tl.int32), 0) - 1, tl.sum(starts.to(tl.int32))
-    b = _rows_at(groups, positions, live)[:, None]
+    b = rows_at(groups, positions, live)[:, None]
 
     run = program // CHUNKS % lanes
     while run < run_count:
@@ -130,8 +100,7 @@ def relation_matmul(
     count, relations = out.shape[0], matrices.shape[0]
     if not count:
         return
-    check_ids((x_ids, x.shape[0]), (relation_ids, relations))
-    groups = _group(relation_ids)
+    groups, _ = group(relation_ids, relations, (x_ids, x.shape[0]))
     distinct = 1 if groups.stride == 0 else max(1, min(relations, count))
     tile = choose_tile("relation matmul", out.dtype, count // distinct)
     d, wide = (out.shape[1], x.shape[1]) if transpose else (x.shape[1], out.shape[1])
@@ -159,7 +128,7 @@ def relation_outer_kernel(
     out: tl.tensor,
     spill: tl.tensor,
     factors: tl.tuple,
-    groups: _Groups,
+    groups: Groups,
     bounds: tl.tensor,
     count: tl.tensor,
     relations: tl.tensor,
@@ -187,14 +156,14 @@ def relation_outer_kernel(
     else:
         result = spill + (piece - relations) * (S.d * S.wide)
         position = (piece - relations + 1) * span
-        relation = _relations_at(groups, position, position < count)
+        relation = relations_at(groups, position, position < count)
         last = tl.load(bounds + relation + 1, (relation >= 0) & (relation < relations), 0)
         last = tl.minimum(last, position + span)
 
     sums = tl.full((S.tile.rows, S.tile.columns), 0, S.dtype)
     while position < last:
         positions = position + tl.arange(0, S.tile.others)[:, None]
-        rows = select(factors, _rows_at(groups, positions, positions < last), positions < last)
+        rows = select(factors, rows_at(groups, positions, positions < last), positions < last)
         x = load(rows.starts[0] + i[None, :], rows.valid[0] & (i[None, :] < S.d))
         y = load(rows.starts[1] + column, rows.valid[1] & (column < S.wide))
         sums = accumulate(tl.trans(x), y, sums, PRECISION)
@@ -216,11 +185,10 @@ def relation_outer(
         out.zero_()
         return
     factors = Table(x, x_ids), Table(y, y_ids)
-    check_ids((x_ids, x.shape[0]), (y_ids, y.shape[0]), (relation_ids, relations))
-    groups, bounds, span, spills = _group(relation_ids), None, 0, 0
+    groups, bounds = group(relation_ids, relations, (x_ids, x.shape[0]), (y_ids, y.shape[0]))
+    span = spills = 0
     if groups.relations is not None:
-        every = torch.arange(relations + 1, dtype=groups.relations.dtype, device=out.device)
-        bounds = torch.searchsorted(groups.relations.contiguous(), every)
+        bounds = bounds_of(groups, relations) if bounds is None else bounds
         span = max(_PIECE_ROWS, blocks(count, _MOST_PIECES))
         spills = blocks(count, span) - 1
     spill = out.new_empty(spills, out.shape[1]) if spills else out

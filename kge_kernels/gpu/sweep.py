@@ -184,7 +184,7 @@ class Sweep:
     def spans(self, queries: int, candidates: int) -> tuple[int, int]:
         """Into how many spans, and of what length, a launch cuts the candidates."""
         tile = self.scoring.tile
-        return split(candidates, tile.others, blocks(queries, tile.rows), self.queries.rows.device)
+        return split(candidates, tile.others, blocks(queries, tile.rows), tile, self.queries.rows.device)
 
     def run(self, reduction: Reduction, arguments: Any, ids: slice, rows: slice | None = None) -> None:
         """Reduce some rows of the queries, or all, against a range of the candidates."""

@@ -188,8 +188,14 @@ class Model(nn.Module, ABC):
 
         The kernels check ids as they read them, so scoring comes here only after one has failed.
         """
-        if ids is None:
+        if ids is None or not ids.numel():
             return
+        if not ids.is_cpu:
+            # One wait for the GPU, where all is well.
+            low, high = torch.stack(ids.reshape(-1, len(kinds)).aminmax(dim=0)).tolist()
+            limits = [self.num_entities if kind == "e" else self.num_relations for kind in kinds]
+            if min(low) >= 0 and all(map(int.__lt__, high, limits)):
+                return
         for kind, column in zip(kinds, ids.unbind(1) if len(kinds) > 1 else [ids], strict=True):
             if kind == "e":
                 check_range(name, "entity", column, self.num_entities)

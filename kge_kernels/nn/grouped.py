@@ -8,8 +8,8 @@ from torch import Tensor
 from ..ops import Form
 from . import chunks
 from .distinct import has_values, merge_copies
-from .grouped_ops import grouped_scores
-from .projections import Projection, groups
+from .grouped_ops import GPU_CHUNKS_IN_A_PIECE, grouped_scores
+from .projections import Projection, groups, may_wait
 from .query import Query, Reduction, candidates_each, reduce_given
 from .rows import Expression, Rows
 
@@ -56,7 +56,7 @@ class Grouped(Query):
         if self._fits(count, _SMALL):
             return reduction((self.sweep(candidates), [], None, *Form("given")), slice(None))
         queries = self.rows.gather()
-        if has_values(queries):
+        if has_values(queries) and may_wait(queries):
             return self._reduce_groups(queries, candidates, reduction)
 
         # A reduction is Python code, so it cannot go into the op that hides the groups from the compiler.
@@ -64,12 +64,14 @@ class Grouped(Query):
             relations = Rows(table[chunk]) if ids is None else Rows(table, ids[chunk])
             return self._scores(queries[chunk], candidates, relations, None)
 
-        return reduce_given(queries.shape[0], count, scores, reduction)
+        elements = count if queries.is_cpu else count // GPU_CHUNKS_IN_A_PIECE
+        return reduce_given(queries.shape[0], elements, scores, reduction)
 
     def _fits(self, count: int, share: float) -> bool:
         """Never while compiling, so that one graph serves every batch size."""
         elements = self.relations.size * count * self.projection.width
-        return has_values(self.relations.table) and elements <= share * chunks.CHUNK_ELEMENTS
+        limit = share if self.relations.table.is_cpu else GPU_CHUNKS_IN_A_PIECE
+        return has_values(self.relations.table) and elements <= limit * chunks.CHUNK_ELEMENTS
 
     def _scores(
         self, queries: Tensor, tables: Sequence[Tensor], relations: Rows, ids: Tensor | None

@@ -17,10 +17,14 @@ from ..ops.forms import SCHEMA
 from ..ops.library import allocate_gradients, define, differentiable, no_second_derivative
 from . import chunks
 from .distinct import merge_copies
-from .projections import PROJECTIONS, Projection, groups
+from .projections import PROJECTIONS, Projection, groups, may_wait, padded_groups
 from .rows import Rows, widen
 
+#: A processor does best on pieces that fit its cache, and a GPU on ones that outlast their launches.
 _PIECES_IN_A_CHUNK = 4
+GPU_CHUNKS_IN_A_PIECE = 8
+#: Up to so many queries for each relation, a GPU projects for every query sooner than it launches each group.
+_FEW_FOR_EACH = 4
 
 
 class _Arguments(NamedTuple):
@@ -46,6 +50,8 @@ class _Piece(NamedTuple):
     relation_rows: Tensor | None
     #: For each query, its place among ``relation_rows``; None where all have the one relation.
     places: Tensor | None = None
+    #: Which of the positions are no repeats; None for all.
+    real: Tensor | None = None
 
     def rows(self, x: _Arguments) -> list[Tensor | None]:
         shared = [None] * len(x.weights)
@@ -68,20 +74,30 @@ def _unpack(args: Sequence[Any]) -> _Arguments:
 
 
 def _pieces(x: _Arguments) -> Iterator[_Piece]:
-    relations = Rows(x.relations, x.relation_ids)
-    if x.candidate_ids is None:
+    relations, (queries, count) = Rows(x.relations, x.relation_ids), (len(x.queries), len(x.candidates[0]))
+    several_fit = 2 * count * x.projection.width <= GPU_CHUNKS_IN_A_PIECE * chunks.CHUNK_ELEMENTS
+    if x.candidate_ids is not None:
+        yield from _pairs(x, x.candidate_ids)
+    elif may_wait(x.queries):
         used, order, sizes = groups(relations)
         for row, positions in zip(used.split(1), order.split(sizes), strict=True):
             yield _Piece(positions, None, row)
-        return
-    # A processor does best on pieces that fit its cache; a GPU on large ones, found without waiting for it.
-    ids, order = relations.row_ids().sort(stable=True)
-    elements = x.candidate_ids.shape[1] * x.projection.width * (_PIECES_IN_A_CHUNK if ids.is_cpu else 1)
+    elif several_fit and queries <= _FEW_FOR_EACH * len(x.relations):
+        yield from _pairs(x, Rows(x.candidates[0]).row_ids().expand(queries, -1))
+    else:
+        for row, positions, real in zip(*padded_groups(relations), strict=True):
+            yield _Piece(positions, None, row.unsqueeze(0), real=real)
+
+
+def _pairs(x: _Arguments, candidate_ids: Tensor) -> Iterator[_Piece]:
+    ids, order = Rows(x.relations, x.relation_ids).row_ids().sort(stable=True)
+    elements = candidate_ids.shape[1] * x.projection.width
+    elements = elements * _PIECES_IN_A_CHUNK if ids.is_cpu else elements // GPU_CHUNKS_IN_A_PIECE
     for piece in chunks.slices(ids.shape[0], elements):
         rows, places = (
             ids[piece].unique_consecutive(return_inverse=True) if ids.is_cpu else (None, ids[piece])
         )
-        yield _Piece(order[piece], x.candidate_ids[order[piece]].flatten(), rows, places)
+        yield _Piece(order[piece], candidate_ids[order[piece]].flatten(), rows, places)
 
 
 def _check(x: _Arguments) -> tuple[tuple[int, int], torch.dtype]:
@@ -111,7 +127,7 @@ def _allocate(*args: Any) -> Tensor:
 @torch.no_grad()
 def _launch(out: Tensor, *args: Any) -> None:
     x = _unpack(args)
-    if x.candidate_ids is None:
+    if x.candidate_ids is None and may_wait(out):
         relations = merge_copies(Rows(x.relations, x.relation_ids))
         x = x._replace(relations=relations.table, relation_ids=relations.ids)
     for piece in _pieces(x) if out.numel() else ():
@@ -131,6 +147,8 @@ def _launch_backward(grads: list[Tensor], grad: Tensor, *args: Any) -> None:
         total.zero_()
     for piece in _pieces(x) if grad.numel() and wanted else ():
         tables, rows, upstream = piece.gather(x), piece.rows(x), grad[piece.positions]
+        if piece.real is not None:
+            upstream = upstream.where(piece.real.unsqueeze(1), 0)
         # This switches autograd on again, which is off inside an op.
         with torch.inference_mode(False):
             leaves = [

@@ -1,6 +1,7 @@
 """Functions by which a relation changes the candidates."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,10 @@ from .rows import Expression, Rows
 #: Maps entities, a relation row for each (or one for all), shared weights and a setting to candidates.
 Project = Callable[[Sequence[Rows], Rows, Sequence[Tensor], str], Rows]
 PROJECTIONS: dict[str, Project] = {}
+#: Set by the drivers, which wait for a GPU in the end anyway.
+MAY_WAIT = ContextVar("may_wait", default=False)
+#: The fewest queries for which a slot has room: a tile of the sweep.
+_SLOT = 128
 
 
 def projection(function: Project) -> Project:
@@ -60,3 +65,27 @@ def groups(relations: Rows) -> tuple[Tensor, Tensor, list[int]]:
     ids, order = relations.row_ids().sort(stable=True)
     used, sizes = torch.unique_consecutive(ids, return_counts=True)
     return used, order, sizes.tolist()
+
+
+def may_wait(x: Tensor) -> bool:
+    """Whether the host may read ``x`` to find the groups."""
+    return x.is_cpu or MAY_WAIT.get()
+
+
+def padded_groups(relations: Rows) -> tuple[Tensor, Tensor, Tensor]:
+    """Groups in *slots*, whose number and size follow from the shapes alone.
+
+    Returns each slot's row, its queries' positions, and which of those are real: the others repeat one.
+    """
+    ids, order = relations.row_ids().sort(stable=True)
+    queries, rows = ids.shape[0], relations.table.shape[0]
+    size = min(queries, max(_SLOT, queries // rows))
+    count = rows + queries // size
+    if queries <= count:
+        return ids, order.unsqueeze(1), torch.ones_like(order, dtype=torch.bool).unsqueeze(1)
+    numbers = torch.arange(queries, device=ids.device)
+    opens = (numbers - torch.searchsorted(ids, ids)) % size == 0
+    starts = torch.searchsorted(opens.cumsum(0) - 1, numbers[: count + 1]).unsqueeze(1)
+    places = starts[:-1] + numbers[:size]
+    members = places.minimum(starts[1:] - 1)
+    return ids[members[:, 0]], order[members], places == members

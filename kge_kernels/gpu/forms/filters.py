@@ -114,7 +114,7 @@ def add_weights_gradient(
         return
     tile = choose_tile("filter weights", grad.dtype)
     programs = blocks(scoring.filters, tile.rows) * blocks(scoring.e_width, tile.columns)
-    spans, span = split(grad.numel(), tile.others, programs, grad.device)
+    spans, span = split(grad.numel(), tile.others, programs, tile, grad.device)
     out = grad.new_empty(spans, 5, scoring.filters, scoring.e_width)
     tables = operands(queries), operands(candidates), weights.rows
     arguments = out, grad, grad.stride(0), *tables, batch, span, scoring, tile.rows, tile.others, tile.columns

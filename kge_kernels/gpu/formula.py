@@ -138,6 +138,14 @@ class Scoring(Constant):
         return max(part.width for part in self.query.parts + self.candidate.parts)
 
     @property
+    def q_vectors(self) -> int:
+        return self.query.vectors.width // self.e_width
+
+    @property
+    def e_vectors(self) -> int:
+        return self.candidate.vectors.width // self.e_width
+
+    @property
     def padded_width(self) -> int:
         return blocks(self.e_width, self.tile.columns) * self.tile.columns
 

@@ -33,13 +33,13 @@ THIN = 4
 #: For each kind of work, its tiles from large to small. ``product`` work runs on tensor cores. Other
 #: formulas are ``light`` or ``heavy`` by the registers that one element takes.
 TILES = {
-    "sweep halves": (Tile(128, 64, 32, 4, 3),),
-    "sweep heavy halves": (Tile(128, 64, 32, 8, 3),),
+    "sweep halves": (Tile(128, 64, 32, 8, 3, programs=16),),
+    "sweep heavy halves": (Tile(128, 64, 32, 8, 3, programs=8),),
     "sweep product": (Tile(128, 32, 16, 8, 3), Tile(16, 64, 32, 8, 2)),
     # Rows that do not load as vectors take a pointer for each element, which leaves slices too few registers.
     "sweep ragged slices": (Tile(32, 64, 16, 8, 3),),
-    "sweep light": (Tile(256, 16, 4, unroll=2), Tile(128, 16, 4, unroll=2), Tile(16, 64, 8), Tile(2, 64, 32)),
-    "sweep heavy": (Tile(128, 8, 4), Tile(8, 32, 8, 8), Tile(2, 64, 16, 8)),
+    "sweep light": (Tile(256, 16, 4, unroll=2, programs=16), Tile(128, 16, 4, unroll=2), Tile(16, 64, 8), Tile(2, 64, 32)),
+    "sweep heavy": (Tile(128, 8, 4, programs=8), Tile(8, 32, 8, 8), Tile(2, 64, 16, 8)),
     "sweep given": (Tile(16, 64, 8), Tile(2, 64, 8)),
     "contraction product": (Tile(64, 16, 64, 4, 3),),
     "contraction light": (Tile(32, 8, 32, 8),),

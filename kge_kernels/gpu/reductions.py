@@ -50,9 +50,10 @@ def raise_flag(flag: tl.tensor, counts: tl.tensor) -> None:
 
 
 @triton.jit
-def is_nan(tile: Scored) -> tl.tensor:
-    """Pairs that are not live repeat live ones, or score zero."""
-    return (tile.scores != tile.scores).to(tl.int32)
+def has_nan(tile: Scored) -> tl.tensor:
+    """For each query. Pairs that are not live repeat live ones, or score zero."""
+    sizes = tl.sum(tl.abs(tile.scores), 1, keep_dims=True)
+    return (sizes != sizes).to(tl.int32)
 
 
 class _Rank(NamedTuple):
@@ -79,13 +80,11 @@ def _count(state: tl.tuple, tile: Scored, rank: _Rank, block: Block, F: tl.const
         tl.store(rank.target_scores + block.b, own, tile.live != 0)
     else:
         left_out = tile.members | only(target - tile.position, F.tile.others)
-        competes = as_mask(tile.live & ~left_out, F.tile.others)
-        # A tile's three counts fit a byte each, so one sum finds them all.
-        votes = tl.where(competes & (tile.scores >= target_score), 1 << 8, is_nan(tile) << 16)
-        votes = tl.sum(votes + (competes & (tile.scores > target_score)).to(tl.int32), 1, keep_dims=True)
-        above += votes & 255
-        level += (votes >> 8) & 255
-        nans += votes >> 16
+        rivals = tl.where(as_mask(tile.live & ~left_out, F.tile.others), tile.scores, float("nan"))
+        # A comparison gives a float in one instruction, and an integer in two.
+        above += tl.sum(tl.where(rivals > target_score, 1.0, 0.0), 1, keep_dims=True).to(tl.int32)
+        level += tl.sum(tl.where(rivals >= target_score, 1.0, 0.0), 1, keep_dims=True).to(tl.int32)
+        nans |= has_nan(tile)
     return target, target_score, above, level, nans
 
 

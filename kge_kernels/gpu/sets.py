@@ -82,8 +82,6 @@ def only(lane: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def as_mask(word: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
-    lane = tl.arange(0, LANES)[None, :]
-    if LANES > 32:
-        word = tl.where(lane < 32, word.to(tl.int32), (word >> 32).to(tl.int32))
-    # On tensor cores only a lane's last three bits depend on the thread, so the others test constant bits.
-    return (word >> (lane & 7)) & (1 << (lane & 24)) != 0
+    return (
+        word & (narrow(tl.full((), 1, tl.int32), LANES) << narrow(tl.arange(0, LANES)[None, :], LANES)) != 0
+    )

@@ -116,20 +116,20 @@ def sweep_kernel(
     while position < last:
         filled = tl.minimum(last - position, LANES)
         ids, origin = tl.minimum(position + lane, last - 1), position
-        places = ids - begin
+        place = position - begin
         live = tl.where(block.live, narrow(~(tl.full((), -2, tl.int64) << (filled - 1)), LANES), 0)
         if REDUCTION.targets:
-            leaders = tl.minimum(first_query + places, count - 1)
-            own_lane = b - first_query - (position - begin)
+            leaders = tl.minimum(first_query + place + lane, count - 1)
+            own_lane = b - first_query - place
             ids = tl.where(block.leading, _target(arguments, leaders), ids)
-            places = tl.where(block.leading, end - begin + leaders, places)
+            place += tl.where(block.leading, halves.whole(end - begin, LANES) + first_query, 0)
             live = tl.where(block.leading, live & only(own_lane, LANES), live)
             origin = tl.where(block.leading, _target(arguments, own) - own_lane, position)
         members = narrow(tl.full((1, 1), 0, tl.int32), LANES)
         if words is not None:
             members = marked(words, own, position - begin, end - begin, LANES)
         e = select(candidates, ids, tl.full(lane.shape, 1, tl.int1))
-        rows = None if split_rows is None else halves.at_rows(split_rows, own, places, F)
+        rows = None if split_rows is None else halves.at_rows(split_rows, first_query, place, F)
         pairs = Pairs(q, e, as_mask(live, LANES), weights, candidates, origin, rows)
         known = F.formula.measure(pairs, F)
         scores = score(pairs, known, F) if REDUCTION.scores else None
@@ -201,7 +201,7 @@ class Sweep:
             words = mark(spans if rows is None else spans[rows], members, self.count, ids)
         if scoring.products:
             targets = arguments.targets if reduction.targets else None
-            split_rows = halves.split(query, candidates, ids, targets, count * leads, scoring)
+            split_rows = halves.split(query, candidates, ids, targets, leads, scoring)
         common = (query,), candidates or (query,), self.weights, split_rows, words, arguments, count
         launches = [(*self.spans(count, ids.stop - ids.start), 0)]
         if leads:

@@ -17,7 +17,7 @@ from torch import Tensor
 from ..ops.sweep import COMMON
 from .constant import fixed
 from .launch import CHUNK_ELEMENTS, chunks
-from .reductions import is_nan, pointers, raise_flag
+from .reductions import has_nan, pointers, raise_flag
 from .sets import as_mask
 from .sweep import Block, Reduction, Scored, Sweep
 
@@ -74,7 +74,7 @@ def _keep_best(state: tl.tuple, tile: Scored, best: _Best, block: Block, F: tl.c
         ids = tl.where(evicted, (tile.position - block.first).to(tl.int32) + chosen, ids)
         worst = tl.sum(tl.where(places == best.k - 1, keys, 0.0), 1, keep_dims=True)
         waiting &= (lane != chosen) & ~(offered >= worst)
-    return keys, ids, places, worst, nans | tl.max(is_nan(tile), 1, keep_dims=True)
+    return keys, ids, places, worst, nans | has_nan(tile)
 
 
 @triton.jit
@@ -90,7 +90,7 @@ def _finish_best(state: tl.tuple, best: _Best, block: Block, F: tl.constexpr) ->
 def _store_keys(state: tl.tuple, tile: Scored, chunk: _Chunk, block: Block, F: tl.constexpr) -> tl.tuple:
     keys = tl.where(_eligible(tile, chunk.floor), 0.0 - tile.scores, float("nan"))
     tl.store(pointers(chunk, tile, block), keys, tile.pairs.live)
-    raise_flag(chunk.nan, is_nan(tile))
+    raise_flag(chunk.nan, has_nan(tile))
     return state
 
 

@@ -21,8 +21,9 @@ def _is_far(sums: tl.tensor, squares: tl.tensor) -> tl.tensor:
 def _sizes(pairs: Pairs, sums: tl.tensor, far: tl.tensor, F: tl.constexpr) -> tl.tensor:
     DIRECT: tl.constexpr = F.direct
     # A negative size is still to be found. Each round, every query takes its next such candidate.
-    size = tl.where(pairs.live & ~far, -1.0, tl.where(far, norms.root(sums, F), 0.0))
+    size = tl.where(far, norms.root(sums, F), -1.0)
     if tl.min(tl.min(size, 1)) < 0:
+        size = tl.where(pairs.live, size, 0.0)
         lane = tl.arange(0, F.tile.others)[None, :]
         chosen = tl.min(tl.where(size < 0, lane, F.tile.others), 1, keep_dims=True)
         while tl.min(chosen) < F.tile.others:
@@ -38,7 +39,7 @@ def _measure(pairs: Pairs, F: tl.constexpr) -> tl.tuple:
     """``|q|^2``, ``|e|^2`` and the norm."""
     PRECISION: tl.constexpr = F.precision
     if F.products > 0:
-        q_squares, e_squares = query_fact(pairs, 0, SQUARE), candidate_fact(pairs, 0, SQUARE)
+        q_squares, e_squares = query_fact(pairs, 0, SQUARE, F), candidate_fact(pairs, 0, SQUARE, F)
         products = halves.product(pairs, 0, F)
     else:
         products = tl.full((F.tile.rows, F.tile.others), 0, F.dtype)
@@ -70,14 +71,14 @@ PLAIN = Formula(negative_size, measure=_measure, coefficients=_coefficients, pla
 def _projected(pairs: Pairs, F: tl.constexpr, DYNAMIC: tl.constexpr) -> tl.tuple:
     """The distance from q to ``c (e + a v)``, for a query ``(q, v)``."""
     ve = halves.product(pairs, 1, F)
-    a = candidate_fact(pairs, 1, CROSS) if DYNAMIC else -ve
-    parts = tl.fma(a * a, query_fact(pairs, 1, SQUARE), candidate_fact(pairs, 0, SQUARE))
+    a = candidate_fact(pairs, 1, CROSS, F) if DYNAMIC else -ve
+    parts = tl.fma(a * a, query_fact(pairs, 1, SQUARE, F), candidate_fact(pairs, 0, SQUARE, F))
     image = tl.fma(2 * a, ve, parts)
-    dot = tl.fma(a, query_fact(pairs, 1, CROSS), halves.product(pairs, 0, F))
+    dot = tl.fma(a, query_fact(pairs, 1, CROSS, F), halves.product(pairs, 0, F))
     if DYNAMIC:
         c = steps.clamp_factor(tl.sqrt(image), 1.0)
         dot, image, parts = c * dot, c * c * image, c * c * parts
-    qq = query_fact(pairs, 0, SQUARE)
+    qq = query_fact(pairs, 0, SQUARE, F)
     sums = tl.fma(dot, -2.0, qq + image)
     return (_sizes(pairs, sums, _is_far(sums, qq + parts), F),)
 

@@ -168,11 +168,16 @@ def bind(job: Job, side: Side, triples: Tensor) -> Run:
     """The job's call, from no gradients to fresh ones, and finished on the device when it returns."""
     call = job.prepare(side, triples)
 
-    def run() -> Any:
+    def afresh() -> Any:
         if job.trains:
             clear_gradients(side)
         with side.context(), torch.set_grad_enabled(job.trains):
-            result = call()
+            return call()
+
+    launch = side.launcher(afresh)
+
+    def run() -> Any:
+        result = launch()
         if not triples.is_cpu:
             torch.accelerator.synchronize()
         return result

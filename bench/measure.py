@@ -22,6 +22,13 @@ def seconds(run: Callable[[], Any], enough: float = 0.0) -> float:
     return min(times)
 
 
+def busy_seconds(run: Callable[[], Any]) -> float:
+    """For how long a call's kernels and copies keep the GPU busy. The rest of its time is the host's."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        run()
+    return sum(event.device_time_total for event in profile.key_averages()) / 1e6
+
+
 def graphs_compiled() -> int:
     """A call during which this changes was slowed by ``torch.compile``, and must be repeated."""
     utils = sys.modules.get("torch._dynamo.utils")

@@ -33,6 +33,10 @@ class Side:
     def context(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
+    def launcher(self, call: Callable[[], Any]) -> Callable[[], Any]:
+        """What is timed in place of ``call``."""
+        return call
+
     def score_t(self, hr: Tensor, tails: Tensor | None = None) -> Tensor:
         return self.model.score_t(hr, tails=tails)
 
@@ -115,8 +119,18 @@ class Ours(Side):
         return self.kk.losses.cross_entropy(self.model, triples)
 
 
-class Compiled(Ours):
-    """Ours under ``torch.compile``. Ranking and top-k are eager drivers, so they have no such side."""
+class _Traced(Ours):
+    """Ranking and top-k are eager drivers, so they have no such side."""
+
+    def rank(self, triples: Tensor) -> tuple[float, float]:
+        raise Unsupported("evaluate is an eager driver")
+
+    def topk(self, hr: Tensor, k: int) -> Tensor:
+        raise Unsupported("topk is an eager driver")
+
+
+class Compiled(_Traced):
+    """Ours under ``torch.compile``."""
 
     def __init__(self, source: Any, known: Tensor) -> None:
         super().__init__(source, known)
@@ -124,11 +138,28 @@ class Compiled(Ours):
         for name in ("score_t", "score_h", "score_hrt", "interaction", "loss"):
             setattr(self, name, torch.compile(getattr(self, name), fullgraph=True))
 
-    def rank(self, triples: Tensor) -> tuple[float, float]:
-        raise Unsupported("evaluate is an eager driver")
 
-    def topk(self, hr: Tensor, k: int) -> Tensor:
-        raise Unsupported("topk is an eager driver")
+class Graphed(_Traced):
+    """Ours, replayed from a CUDA graph."""
+
+    def launcher(self, call: Callable[[], Any]) -> Callable[[], Any]:
+        if not self.known.is_cuda:
+            raise Unsupported("a CUDA graph needs a GPU")
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            call()
+        with torch.cuda.graph(graph, stream=stream):
+            result = call().detach()
+        grads = [parameter.grad for parameter in self.parameters]
+
+        def replay() -> Tensor:
+            graph.replay()
+            for parameter, grad in zip(self.parameters, grads, strict=True):
+                parameter.grad = grad
+            return result
+
+        return replay
 
 
 class Accelerated(PyKEEN):
@@ -211,4 +242,5 @@ SIDES: dict[str, Callable[[Any, Tensor], Side]] = {
     "faiss": Faiss,
     "accelerated": Accelerated,
     "compiled": Compiled,
+    "graphed": Graphed,
 }

@@ -6,7 +6,7 @@ from pytest_benchmark.fixture import BenchmarkFixture
 from bench import limits, sampling
 from bench.accuracy import TOLERANCE
 from bench.jobs import JOBS, bind, clear_gradients
-from bench.measure import PeakMemory, graphs_compiled
+from bench.measure import PeakMemory, busy_seconds, graphs_compiled
 from bench.session import Session
 from bench.sides import Unsupported
 
@@ -62,5 +62,7 @@ def test_speed(benchmark: BenchmarkFixture, run: Session, model: str, job_name: 
         "compute_limit": 2 * work / run.limits.flops,
         "memory_limit": moved / run.limits.bandwidth,
     }
+    if triples.is_cuda and side_name in ("ours", "expert"):
+        cell["busy"] = busy_seconds(call) * len(triples) / len(plan.triples)
     benchmark.extra_info.update(cell)
     run.cells.append(cell)

@@ -36,7 +36,9 @@ def cross_entropy(
     check_options(target, label_smoothing, reduction)
     columns("triples", triples, 3)
     pairs, answers = layout(target).split(triples)
-    assert_range("triples", "entity", answers, model.num_entities)
+    # A GPU's kernel asserts this itself.
+    if not answers.is_cuda:
+        assert_range("triples", "entity", answers, model.num_entities)
     starts = torch.arange(triples.shape[0], device=triples.device)
     positives = Sets(torch.stack([starts, starts + 1], dim=1), answers.long())
     try:

@@ -28,7 +28,9 @@ triton = pytest.importorskip("triton")
 #: The most shared memory that one block may use.
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
 #: A batch that takes the large tiles, with rows that load as vectors, and one query with rows that do not.
-BATCH, SINGLE = Size(70, 200, 200), Size(1, 1, 51)
+BATCH, SINGLE = Size(300, 200, 200), Size(1, 1, 51)
+#: For the tiles in between.
+SOME, MORE = Size(20, 200, 200), Size(200, 200, 200)
 
 
 class Case(NamedTuple):
@@ -37,6 +39,7 @@ class Case(NamedTuple):
     size: Size = BATCH
     dtype: torch.dtype = torch.float32
     #: A loss's link, a k, a fold program, ``transpose``, ``tf32`` or ``deterministic``.
+    #: With a leading ``+``, the sweep is as if large enough for halves.
     option: str = ""
 
 
@@ -46,10 +49,11 @@ class Kernel(NamedTuple):
     spills: int
     matrix_instructions: int
     asserts: bool
+    stores_planes: bool
 
 
 def _arguments(case):
-    op, form, size, dtype, option = case
+    op, form, size, dtype, option = case._replace(option=case.option.removeprefix("+"))
     if op == "propagate":
         widths = size.d, size.d * (5 if option == "blocks" else size.d)
         edge = [torch.tensor(ids) for ids in ([0], [0, 1, 2], [0, 1])]
@@ -88,6 +92,7 @@ def _inspect(compiled):
         int(re.search(r"STACK:(\d+)", usage)[1]),
         len(re.findall(r"\bw?g?mma\.(?:sync|mma_async)", ptx)),
         "__assertfail" in ptx,
+        "store_planes" in compiled.asm["source"],
     )
 
 
@@ -107,11 +112,13 @@ def compile_case(case, architecture):
         compiled = run(self, *args, warmup=True, **options)
         kernels[compiled.hash] = compiled
 
-    torch.set_float32_matmul_precision("high" if case.option == "tf32" else "highest")
+    torch.set_float32_matmul_precision("high" if case.option.endswith("tf32") else "highest")
     torch.use_deterministic_algorithms(case.option == "deterministic")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(triton.JITFunction, "run", only_compile)
         patch.setitem(library.BACKENDS, "cpu", library.BACKENDS["cuda"])
+        if case.option.startswith("+"):
+            patch.setattr("kge_kernels.gpu.sweep_plan.HALVES_WORK", 0)
         outcome(case.op, _arguments(case))
     return [_inspect(compiled) for compiled in kernels.values()]
 
@@ -127,6 +134,7 @@ def worker():
 
 BF16, F16, F64 = torch.bfloat16, torch.float16, torch.float64
 BIASED = DOT._replace(query_bias=True, candidate_bias=True)
+PROJECTED = [Form(name, "norm", 2.0) for name in ("hyperplane_distance", "dynamic_distance")]
 ROTATION = "row row unit conjugate complex_multiply"
 FOLDS = [
     ROTATION,
@@ -176,6 +184,13 @@ SAMPLE = [
     Case("sweep_rank", Form("hidden", "gelu")),
     Case("sweep_rank", DOT, option="tf32"),
     *(
+        Case(op, form, option="+" + option)
+        for (op, option), form in zip(REDUCTIONS, [BIASED, DOT, L2, DOT, SLICES, L2], strict=True)
+    ),
+    *(Case("sweep_rank", form, option="+") for form in [L2, SLICES, *PROJECTED]),
+    Case("sweep_rank", DOT, BATCH._replace(d=51), BF16, "+"),
+    *(Case("sweep_rank", form, size) for size in (SOME, MORE) for form in (L1, L2)),
+    *(
         Case("paired", form)
         for form in [BIASED, SLICES, KL, FILTERS, Form("hyperplane_distance", "norm", float("inf"))]
     ),
@@ -196,6 +211,7 @@ PRODUCT = [
     for size, dtype in SHAPES
     for op, option, form in [
         *((*reduction, form) for reduction in REDUCTIONS for form in [*VARIANTS, GIVEN]),
+        *((op, "+" + option, form) for op, option in REDUCTIONS for form in [DOT, L2, SLICES, *PROJECTED]),
         *(("paired", option, form) for option in ("", "deterministic") for form in VARIANTS),
         *(("fold", program, DOT) for program in (FOLDS[1:-1] if size.d % 2 else FOLDS)),
         *(("relation_matmul", option, DOT) for option in ("", "transpose", "tf32")),
@@ -211,7 +227,12 @@ def _on_tensor_cores(case, kernel):
     form = case.form
     is_l2 = form.name in ("distance", "complex_distance") and form.parameter == 2
     if kernel.name == "sweep_kernel":
-        return form.name in ("dot", "slices") or is_l2
+        if form.name == "slices":
+            return True
+        if form in PROJECTED:
+            halves = case.option.startswith("+") and case.size.queries >= 96
+            return halves and case.op != "sweep_loss" and not kernel.stores_planes
+        return (form.name == "dot" or is_l2) and case.size.queries > 2
     return kernel.name in ("contract_products_kernel", "relation_matmul_kernel", "relation_outer_kernel")
 
 
@@ -233,9 +254,11 @@ def test_kernels_compile_and_fit_the_card(worker, case, architecture):
         assert any(kernel.asserts for kernel in kernels), "no kernel checks the ids"
 
 
-def test_float32_takes_three_products_unless_tf32_is_allowed(worker):
+@pytest.mark.parametrize("halves", ["", "+"])
+def test_float32_takes_three_products_unless_tf32_is_allowed(worker, halves):
     def matrix_instructions(option):
-        kernels = worker.submit(compile_case, Case("sweep_rank", option=option), 80).result()
-        return sum(kernel.matrix_instructions for kernel in kernels)
+        # A single step of the loop, which the compiler cannot unroll differently.
+        case = Case("sweep_rank", size=BATCH._replace(d=32), option=halves + option)
+        return sum(kernel.matrix_instructions for kernel in worker.submit(compile_case, case, 80).result())
 
     assert matrix_instructions("") == 3 * matrix_instructions("tf32") > 0

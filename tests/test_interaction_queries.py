@@ -101,3 +101,15 @@ def test_groups_found_without_waiting_score_alike(monkeypatch, name, queries, el
     for module in (kk.nn.grouped, kk.nn.grouped_ops):
         monkeypatch.setattr(module, "may_wait", lambda _: False)
     torch.testing.assert_close(outcome(), expected)
+
+
+@pytest.mark.parametrize("name", ["TransR", "ConvE"])
+def test_groups_projected_together_score_alike(monkeypatch, name):
+    """How the drivers group queries on a GPU."""
+    model, hrt = model_cases.make(name), model_cases.triples(60)
+    expected = kk.topk(model, hrt[:, 1:], 5, "head")
+    monkeypatch.setattr(kk.nn.grouped.Grouped, "_fits", lambda *_: False)
+    monkeypatch.setattr(kk.nn.grouped, "_joins_groups", lambda _: True)
+    for room in (2**9, 2**11, 2**22):
+        monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", room)
+        torch.testing.assert_close(kk.topk(model, hrt[:, 1:], 5, "head"), expected)

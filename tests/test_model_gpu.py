@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 import kge_kernels as kk
 from kge_kernels.nn import chunks, conve, ermlpe
+from tests.accuracy import assert_accurate
 from tests.graphs import Watch
 from tests.model_cases import ALL_NAMES, gradients, make, perturb, scores_and_losses, triples
 
@@ -25,6 +26,7 @@ def model(request, monkeypatch):
     name, way = request.param
     if way == "as if large":
         monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 200)
+        monkeypatch.setattr(conve, "_GPU_FACTOR", 1)
         for module in (conve, ermlpe):
             monkeypatch.setattr(module, "_ROWS_TO_FOLD", 1)
     return make(name, inverse_relations=way == "inverse").float().train(way == "training")
@@ -78,3 +80,25 @@ def test_nothing_goes_to_the_host_or_comes_from_it(model):
         step(model, hrt, known)
     for op, args in watch.calls:
         assert not any(isinstance(x, torch.Tensor) and x.is_cpu for x in tree_leaves(args)), op
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_compiled_loss_runs_in_torchs_own_graphs():
+    model = make("NTN").float().cuda()
+    compiled = torch.compile(kk.losses.cross_entropy, mode="reduce-overhead", fullgraph=True)
+    for _ in range(4):
+        hrt = triples(20, "cuda")
+        results = [
+            gradients([loss(model, hrt)], model.parameters()) for loss in (kk.losses.cross_entropy, compiled)
+        ]
+        torch.testing.assert_close(*results)
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_conve_is_not_tf32_by_default():
+    model, hrt = kk.models.ConvE(300, 7, embedding_dim=200).eval(), torch.randint(7, (512, 3))
+    plain, exact = model.score_t(hrt[:, :2]), model.double().score_t(hrt[:, :2])
+    assert_accurate(model.float().cuda().score_t(hrt[:, :2].cuda()), exact, plain)

@@ -27,12 +27,12 @@ def tanh(x: tl.tensor, SLOPE: tl.constexpr) -> tl.tuple:
     # Near zero 1 - exp(-2|x|) cancels; there, five levels of Lambert's continued fraction are exact enough.
     size, square = tl.abs(x), x * x
     small = size < (0.125 if x.dtype == tl.float64 else 0.75)
-    t = tl.exp(-2 * size)
-    above = tl.where(small, square * (315 + 14 * square), 2 * t)
-    below = tl.where(small, 945 + square * (420 + 15 * square), 1 + t)
+    t = tl.exp(-2 * size) if x.dtype == tl.float64 else tl.exp2(size * -2.8853900817779268)
+    above = tl.where(small, square * tl.fma(square, 14.0, 315.0), 2 * t)
+    below = tl.where(small, tl.fma(square, tl.fma(square, 15.0, 420.0), 945.0), 1 + t)
     shortfall = above / below
     lead = tl.where(small, x, tl.where(x < 0, -1.0, 1.0))
-    y = lead - lead * shortfall
+    y = tl.fma(-lead, shortfall, lead)
     return y, 1 - y * y
 
 

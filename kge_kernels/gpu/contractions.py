@@ -93,7 +93,9 @@ def contract_columns_kernel(
         stretch = zeros
         while position < stop:
             other = position + tl.arange(0, OWNER.tile.others)[:, None]
-            theirs = read_parts(select(other_tables, other, other < stop), at, OTHER, F.formula.lanes, 1)
+            # Past the end the last row repeats, with coefficients of zero.
+            repeated = select(other_tables, tl.minimum(other, stop - 1), tl.full(other.shape, 1, tl.int1))
+            theirs = read_parts(repeated, at, OTHER, F.formula.lanes, 1)
             pointers, mask = planes + other * chunk.other_step, (other < stop) & tl.trans(live)
             coefficients: tl.tuple = ()
             for _ in tl.static_range(PLANES):
@@ -103,9 +105,7 @@ def contract_columns_kernel(
                 grads = F.formula.gradient(Columns(mine, theirs, at, weights), coefficients, F)[0]
             else:
                 grads = F.formula.gradient(Columns(theirs, mine, at, weights), coefficients, F)[1]
-            stretch = add_tuples(
-                stretch, [tl.sum(tl.where((other < stop)[:, :, None], grad, 0.0), 0) for grad in grads]
-            )
+            stretch = add_tuples(stretch, [tl.sum(grad, 0) for grad in grads])
             position += OWNER.tile.others
         sums = add_tuples(sums, stretch)
         position = stop
@@ -168,7 +168,6 @@ def _contract(
     scoring: Scoring,
     work: str,
     queries: bool,
-    sparse: bool = False,
 ) -> None:
     tile = choose_tile(f"contraction {work}", planes.dtype)
     if work == "product":
@@ -188,7 +187,7 @@ def _contract(
             others,
             span,
             scoring,
-            _owner(queries, tile, sparse),
+            _owner(queries, tile, work == "sparse"),
         )
         launch(kernel, programs * pieces, tile, planes, *arguments)
 
@@ -208,4 +207,4 @@ def contract(
             if scoring.formula is expanded.PLAIN:
                 # At p = 2 only the first of the two coefficients matters, so the near pairs' plane is both.
                 near = view[1:].expand(2, -1, -1)
-                _contract(near, own, other, None, scoring.direct, "light", own is queries, sparse=True)
+                _contract(near, own, other, None, scoring.direct, "sparse", own is queries)

@@ -1,5 +1,6 @@
 """The launch tables, and how work is split to fill a card. One table serves sm_80 and newer."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -30,40 +31,56 @@ SWEEP_CANDIDATES = 64
 #: A sweep's tile of at most so many columns is *thin*: each thread holds whole pairs.
 THIN = 4
 
-#: For each kind of work, its tiles from large to small. ``product`` work runs on tensor cores. Other
-#: formulas are ``light`` or ``heavy`` by the registers that one element takes.
+#: For each kind of work, its tiles from large to small, as timed on an H100. ``halves`` and ``product`` work
+#: runs on tensor cores. Other formulas are ``light``, ``medium`` or ``heavy`` by the registers they take.
 TILES = {
-    "sweep halves": (Tile(128, 64, 32, 8, 3, programs=16),),
-    "sweep heavy halves": (Tile(128, 64, 32, 8, 3, programs=8),),
-    "sweep product": (Tile(128, 32, 16, 8, 3), Tile(16, 64, 32, 8, 2)),
-    # Rows that do not load as vectors take a pointer for each element, which leaves slices too few registers.
-    "sweep ragged slices": (Tile(32, 64, 16, 8, 3),),
-    "sweep light": (Tile(256, 16, 4, unroll=2, programs=16), Tile(128, 16, 4, unroll=2), Tile(16, 64, 8), Tile(2, 64, 32)),
-    "sweep heavy": (Tile(128, 8, 4, programs=8), Tile(8, 32, 8, 8), Tile(2, 64, 16, 8)),
-    "sweep given": (Tile(16, 64, 8), Tile(2, 64, 8)),
-    "contraction product": (Tile(64, 16, 64, 4, 3),),
-    "contraction light": (Tile(32, 8, 32, 8),),
+    "sweep halves": (Tile(128, 64, 32, 4, 3, programs=16),),
+    "sweep distance halves": (Tile(128, 64, 32, 8, 3, programs=16),),
+    "sweep heavy halves": (Tile(64, 64, 32, 4, 3, programs=16),),
+    "sweep product": (Tile(64, 64, 32, 4, 3), Tile(16, 64, 32, 4, 3, programs=16)),
+    # Rows that do not load as vectors take a pointer for each element.
+    "sweep heavy product": (Tile(32, 64, 16, 8, 3),),
+    "sweep light": (
+        Tile(512, 16, 4, programs=16),
+        Tile(256, 8, 4, unroll=2, registers=128, programs=16),
+        Tile(128, 16, 4, unroll=2, programs=16),
+        Tile(16, 64, 8, programs=16),
+        Tile(2, 64, 32, programs=16),
+    ),
+    "sweep medium": (
+        Tile(256, 16, 4, unroll=2, programs=16),
+        Tile(128, 16, 4, unroll=2, programs=16),
+        Tile(16, 64, 8, programs=16),
+        Tile(2, 64, 32, programs=16),
+    ),
+    "sweep heavy": (
+        Tile(128, 8, 4, programs=16),
+        Tile(8, 32, 8, 8, programs=16),
+        Tile(2, 64, 16, 8, programs=16),
+    ),
+    "sweep given": (Tile(16, 64, 8, programs=16), Tile(2, 64, 8, programs=16)),
+    "contraction product": (Tile(32, 32, 64, 4, 3),),
+    "contraction light": (Tile(64, 4, 32),),
     "contraction heavy": (Tile(16, 8, 32, 8),),
-    "triples": (Tile(16, 1, 64, 8),),
-    "candidates": (Tile(1, 16, 64),),
+    "contraction sparse": (Tile(16, 2, 256, 8),),
+    "triples": (Tile(8, 1, 64, 1),),
+    "candidates": (Tile(1, 16, 64, 1),),
     "filter weights": (Tile(4, 16, 32, 8),),
-    "relation matmul": (Tile(64, 64, 16, 4, 3), Tile(16, 64, 32, 4, 2)),
+    "relation matmul": (Tile(128, 128, 32, 8, 3), Tile(32, 128, 32, 4, 3), Tile(16, 64, 32, 4, 2)),
     "relation outer": (Tile(64, 32, 64),),
     "bundles": (Tile(16, 1, 64),),
     "halves": (Tile(16, 1, 128),),
-    "merge": (Tile(16, 32, 1),),
+    "merge": (Tile(2, 128, 1),),
     "groups": (Tile(2048, 1, 1, 8),),
-    "checks": (Tile(256, 1, 1),),
+    "checks": (Tile(128, 1, 1, 1),),
 }
 #: A float64 takes two registers.
 FLOAT64_TILES = TILES | {
-    "sweep product": (Tile(16, 64, 16, 8),),
-    "sweep ragged slices": (Tile(16, 64, 16, 8),),
-    "sweep light": (Tile(8, 16, 8, 8),),
-    "sweep heavy": (Tile(8, 16, 8, 8),),
-    "sweep given": (Tile(8, 16, 8, 8),),
+    **{f"sweep {kind}": (Tile(16, 64, 16, 8),) for kind in ("product", "heavy product")},
+    **{f"sweep {kind}": (Tile(8, 16, 8, 8),) for kind in ("light", "medium", "heavy", "given")},
     "contraction product": (Tile(32, 16, 32),),
     "contraction light": (Tile(16, 8, 32, 8),),
+    "contraction sparse": (Tile(16, 8, 32, 8),),
     "contraction heavy": (Tile(8, 4, 32, 8),),
     "triples": (Tile(8, 1, 32, 8),),
     "candidates": (Tile(1, 8, 32, 8),),
@@ -75,6 +92,7 @@ FLOAT64_TILES = TILES | {
 CHUNK_ELEMENTS = 1 << 24
 #: Programs count within their span in 32 bits.
 _LONGEST_SPAN = 1 << 30
+_STAY = contextlib.nullcontext()
 
 
 def choose_tile(kind: str, dtype: torch.dtype, rows: int = 0) -> Tile:
@@ -128,15 +146,19 @@ def launch(
     kernel: Any, programs: int, tile: Tile, like: Tensor, *arguments: Any, asserts: bool = False
 ) -> None:
     """Run a kernel on the device of ``like``. Its assertions are compiled only with ``asserts``."""
-    if programs:
-        with torch.cuda.device_of(like):
-            kernel[(programs,)](
-                *arguments,
-                num_warps=tile.warps,
-                num_stages=tile.stages,
-                maxnreg=tile.registers,
-                debug=asserts,
-                sanitize_overflow=False,
-                # Ties and ranks need every copy of a formula to round alike, so only tl.fma fuses.
-                enable_fp_fusion=False,
-            )
+    if not programs:
+        return
+    elsewhere = like.is_cuda and like.get_device() != torch.cuda.current_device()
+    with torch.cuda.device_of(like) if elsewhere else _STAY:
+        kernel.run(
+            *arguments,
+            grid=(programs,),
+            warmup=False,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            maxnreg=tile.registers,
+            debug=asserts,
+            sanitize_overflow=False,
+            # Ties and ranks need every copy of a formula to round alike, so only tl.fma fuses.
+            enable_fp_fusion=False,
+        )

@@ -156,7 +156,7 @@ def merge_losses_kernel(
 
 def sweep_loss(losses: Tensor, normalizers: Tensor, *arguments: Any) -> None:
     spans, members, link, on, off = arguments[COMMON:]
-    problem = Sweep(*arguments[:COMMON], trains=True).with_sets(spans, members)
+    problem = Sweep(*arguments[:COMMON], use="gradient").with_sets(spans, members)
     queries, parts = losses.shape[0], []
     for ids in problem.stretches():
         pieces, _ = problem.spans(queries, ids.stop - ids.start)
@@ -171,7 +171,7 @@ def sweep_loss_backward(
     grads: list[Tensor], slots: list[int], grad: Tensor, normalizers: Tensor, *arguments: Any
 ) -> None:
     spans, members, link, on, off = arguments[COMMON:]
-    problem, labels = Sweep(*arguments[:COMMON], trains=True).with_sets(spans, members), _bits(on, off)
+    problem, labels = Sweep(*arguments[:COMMON], use="gradient").with_sets(spans, members), _bits(on, off)
 
     def fill(planes: Planes, rows: slice, ids: slice) -> None:
         problem.run(

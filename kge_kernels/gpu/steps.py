@@ -98,7 +98,7 @@ def _derive_unit(a: tl.tensor, grad: tl.tensor) -> tl.tensor:
 def at_least_eps(x: tl.tensor) -> tl.tuple:
     """The clamped values, and where the clamp lets a gradient through."""
     EPS: tl.constexpr = 2.0**-52 if x.dtype == tl.float64 else 2.0**-23
-    return tl.where(x < EPS, EPS, x), ~(x < EPS)
+    return tl.maximum(x, EPS, tl.PropagateNan.ALL), ~(x < EPS)
 
 
 @triton.jit

@@ -20,7 +20,7 @@ from .halves import Halves
 from .launch import CHUNK_ELEMENTS, THIN, blocks, launch, pieces, split, whole_tiles
 from .rows import select
 from .sets import as_mask, mark, marked, narrow, only
-from .sweep_plan import plan_sweep
+from .sweep_plan import Use, plan_sweep
 from .tables import Table, operands
 
 
@@ -155,13 +155,11 @@ class Sweep:
         candidates: list[Tensor],
         weights: Tensor | None,
         *form: Any,
-        trains: bool = False,
-        registers: bool = False,
+        use: Use = "",
     ) -> None:
-        """``trains`` asks for a formula with a gradient, and ``registers`` for room beside the scores."""
         self.count = candidates[0].shape[0] if candidates else queries.shape[1]
         self.weights = None if weights is None else weights.contiguous()
-        self.scoring, self.work = plan_sweep(Form(*form), queries, candidates, weights, trains, registers)
+        self.scoring, self.work = plan_sweep(Form(*form), queries, candidates, weights, use)
         if self.scoring.thin and queries.stride(0) % self.scoring.tile.columns:
             width = queries.shape[1]
             queries = queries.new_empty(len(queries), blocks(width, THIN) * THIN)[:, :width].copy_(queries)

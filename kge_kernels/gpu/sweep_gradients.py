@@ -131,7 +131,7 @@ def differentiate_sweep(
 
 
 def sweep_backward(grads: list[Tensor], slots: list[int], grad: Tensor, *common: Any) -> None:
-    problem = Sweep(*common, trains=True)
+    problem = Sweep(*common, use="gradient")
 
     def fill(planes: Planes, rows: slice, ids: slice) -> None:
         problem.run(_PULL_BACK, _Given(Matrix(grad[rows, ids], grad.stride(0)), planes), ids, rows)

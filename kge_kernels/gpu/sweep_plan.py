@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from typing import Literal
 
 import torch
 import triton
@@ -11,14 +12,23 @@ from torch import Tensor
 
 from ..ops.forms import Form
 from . import forms
-from .forms import dot, expanded, slices
+from .forms import distance, dot, expanded, slices
 from .formula import Formula, Pairs, Scoring, Side
 from .launch import THIN, Tile, choose_tile, dot_precision
 from .rows import Node, load
 
+#: What else the kernel must have registers for. ``gradient`` also needs a formula that has one.
+Use = Literal["", "top-k", "gradient"]
+
 #: From so many queries and multiply-adds, splitting the rows into halves repays its launch and its traffic.
 HALVES_QUERIES = 96
-HALVES_WORK = 1 << 29
+HALVES_WORK = 1 << 31
+#: Without halves a projected distance has no tensor cores, and takes about so many times as long.
+_PROJECTION_COST = 8
+#: So few queries are bound by memory, which plain loads read faster than those for tensor cores.
+_FEW_QUERIES = 2
+#: Each span of a top-k first has to fill its slots.
+_TOPK_PROGRAMS = 2
 
 
 @triton.jit
@@ -70,34 +80,45 @@ def _scoring(
     )
 
 
+def _kind(form: Form, formula: Formula | None, split: bool, vectors: bool, use: Use) -> str:
+    """The row of the launch table."""
+    if formula is None:
+        work, simple = forms.work_of(form), forms.formula_of(form) is distance.PLAIN
+        return "heavy" if use == "top-k" else "medium" if work == "light" and (use or not simple) else work
+    if not split:
+        return "product" if vectors or formula is dot.PRODUCT else "heavy product"
+    if use == "top-k" or formula is slices.PRODUCTS:
+        return "heavy halves"
+    return "halves" if formula is dot.PRODUCT and not use else "distance halves"
+
+
 def plan_sweep(
-    form: Form,
-    queries: Tensor,
-    candidates: list[Tensor],
-    weights: Tensor | None,
-    trains: bool,
-    registers: bool,
+    form: Form, queries: Tensor, candidates: list[Tensor], weights: Tensor | None, use: Use
 ) -> tuple[Scoring, str]:
     """The scoring, and its kind of work in the launch table of contractions."""
     (count, width), dtype = queries.shape, queries.dtype
     if not candidates:
         return _given_scoring(dtype, choose_tile("sweep given", dtype, count)), "light"
     widths, precision = (width, *[table.shape[1] for table in candidates]), dot_precision(dtype)
-    large = count >= HALVES_QUERIES and count * width * candidates[0].shape[0] >= HALVES_WORK
-    split = large and dtype == torch.float32
-    same_spaces = (
-        form.name != "dynamic_distance" or width - form.query_bias == sum(widths[1:]) - form.candidate_bias
-    )
-    formula, products = forms.product_formula(form, split and same_spaces and not trains), 0
-    work = forms.work_of(form) if formula is None else "product"
-    if formula is None:
-        kind = "heavy" if registers else work
-    elif split:
+    formula, work = forms.product_formula(form), count * width * candidates[0].shape[0]
+    projects = formula is expanded.HYPERPLANE or formula is expanded.DYNAMIC
+    split = dtype == torch.float32 and count >= HALVES_QUERIES
+    split = split and work * (_PROJECTION_COST if projects else 1) >= HALVES_WORK
+    if projects:
+        parts = 2 if formula is expanded.HYPERPLANE else 1
+        same_width = width - form.query_bias == parts * (sum(widths[1:]) - form.candidate_bias)
+        formula = formula if split and same_width and use != "gradient" else None
+    elif count <= _FEW_QUERIES and not split and formula is not slices.PRODUCTS:
+        formula = None
+
+    products = 0
+    if split and formula is not None:
         # 16 bits fit the high half.
         products = 1 if precision == "tf32" else 3 if any(t.itemsize > 2 for t in candidates) else 2
-        kind = "halves" if formula in (dot.PRODUCT, expanded.PLAIN) and not registers else "heavy halves"
-    else:
-        vectors = all(table.stride(0) % 4 == table.shape[1] % 4 == 0 for table in (queries, *candidates))
-        kind = "ragged slices" if formula is slices.PRODUCTS and not vectors else "product"
-    tile, filters = choose_tile(f"sweep {kind}", dtype, count), 0 if weights is None else weights.shape[0]
-    return _scoring(form, widths, filters, dtype, tile, formula, precision, products), work
+    vectors = all([table.stride(0) % 4 == table.shape[1] % 4 == 0 for table in (queries, *candidates)])
+    tile = choose_tile(f"sweep {_kind(form, formula, split, vectors, use)}", dtype, count)
+    if use == "top-k" and products:
+        tile = tile._replace(programs=_TOPK_PROGRAMS)
+    filters = 0 if weights is None else weights.shape[0]
+    scoring = _scoring(form, widths, filters, dtype, tile, formula, precision, products)
+    return scoring, forms.work_of(form) if formula is None else "product"

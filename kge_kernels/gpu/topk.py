@@ -121,7 +121,7 @@ def _offers(
 
 def sweep_topk(values: Tensor, ids: Tensor, nan: Tensor, *arguments: Any) -> None:
     spans, members, floor = arguments[COMMON:]
-    problem = Sweep(*arguments[:COMMON], registers=True).with_sets(spans, members)
+    problem = Sweep(*arguments[:COMMON], use="top-k").with_sets(spans, members)
     k = values.shape[1]
     nan.zero_()
     # Slots fill all k places at once, and chunks may not.

@@ -102,7 +102,7 @@ def _per_query(candidates: Sequence[Batch], shape: Shape, order: list[int], quer
 def _score_each(interaction: "Interaction", sides: list[list[Rows]], shape: Shape) -> Tensor:
     """Every triple has a query of its own, and they may far outnumber the input rows: bound their memory."""
     count = math.prod(shape)
-    pieces = chunks.slices(count, sides[0][0].width)
+    pieces = chunks.slices(count, sides[0][0].width, sides[0][0].table)
     if len(pieces) == 1 or interaction.mixes_batch:
         return interaction.triple_scores(*sides).view(shape)
 

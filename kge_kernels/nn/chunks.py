@@ -8,13 +8,19 @@ from torch.utils.checkpoint import checkpoint
 
 #: How many elements the largest intermediate array of a chunk may hold.
 CHUNK_ELEMENTS = 1 << 22
+#: A GPU takes so many at once, to outlast their launches.
+GPU_CHUNKS = 8
 
 T = TypeVar("T")
 
 
-def slices(count: int, elements_each: int) -> list[slice]:
+def elements(like: torch.Tensor | None) -> int:
+    return CHUNK_ELEMENTS if like is None or like.is_cpu else GPU_CHUNKS * CHUNK_ELEMENTS
+
+
+def slices(count: int, elements_each: int, like: torch.Tensor | None = None) -> list[slice]:
     """Cut ``range(count)`` into chunks. There is always one, so that empty results keep their shape."""
-    size = max(1, CHUNK_ELEMENTS // max(1, elements_each))
+    size = max(1, elements(like) // max(1, elements_each))
     if count <= size:
         return [slice(0, count)]
     # Compiled code then depends on the number of chunks, not on the count.

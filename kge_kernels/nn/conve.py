@@ -12,7 +12,7 @@ from .broadcast import Batch, Shape, select
 from .distinct import distinct, has_values
 from .grouped import Grouped
 from .image_shape import ConvEShapeInformation, resolve_image
-from .layers import check_widths, fold_norm, run_layers, scale_and_shift
+from .layers import check_widths, convolve, fold_norm, run_layers, scale_and_shift
 from .network import NetworkInteraction
 from .projections import Projection, projection
 from .query import Query
@@ -21,6 +21,8 @@ from .score_ops import define_score_op
 
 #: From this many rows, rearranging the weights costs less than it saves.
 _ROWS_TO_FOLD = 256
+#: On a GPU the cost is that of many small launches.
+_GPU_FACTOR = 64
 
 
 class ConvEInteraction(NetworkInteraction):
@@ -82,7 +84,7 @@ class ConvEInteraction(NetworkInteraction):
         return run_layers(self.hr1d, features.flatten(1), dense.weight.dtype)
 
     def fixed_network(self, h: Rows, r: Rows) -> Expression:
-        if not has_values(h.table) or h.size < _ROWS_TO_FOLD:
+        if not has_values(h.table) or h.size < _ROWS_TO_FOLD * (1 if h.table.is_cpu else _GPU_FACTOR):
             return self.network_rows(h, r)
         halves, (used, ids) = _Halves(self), distinct(h)
         (edges, own), (seam, offsets) = halves.heads(used), halves.relations(r)
@@ -148,7 +150,7 @@ class _Halves:
         used, ids = distinct(r)
         images, edge = _images(used, self.info), self.info.image_height - self.side
         at_seam = functional.pad(images[:, :, :edge], (0, 0, edge, 0))
-        seam = functional.conv2d(at_seam, self.kernel, self.kernel_bias).flatten(1)
+        seam = convolve(at_seam, self.kernel, self.kernel_bias).flatten(1)
         own = self._own(images[:, :, max(0, edge - self.info.kernel_height + 1) :], self.below)
         return Rows(seam, ids), Rows(own + self.bias, ids)
 
@@ -162,10 +164,10 @@ class _Halves:
         shape = (self.info.input_channels, height, self.info.image_width)
         pixels = torch.eye(math.prod(shape), dtype=self.kernel.dtype, device=self.kernel.device)
         images = functional.pad(pixels.unflatten(1, shape), (0, 0, 0, below))
-        return functional.conv2d(images, self.kernel).flatten(1).T.contiguous()
+        return convolve(images, self.kernel).flatten(1).T.contiguous()
 
     def join(self, heads: Sequence[Rows], seam: Rows) -> Rows:
-        weights, pieces = self.seam_weights(), chunks.slices(seam.size, seam.width)
+        weights, pieces = self.seam_weights(), chunks.slices(seam.size, seam.width, seam.table)
         sides = [split_rows(rows, pieces) for rows in (*heads, seam)]
         parts = [
             conve_output([edges, own], r, weights, "").table for edges, own, r in zip(*sides, strict=True)
@@ -179,7 +181,7 @@ class _Halves:
         height, parts = self.info.kernel_height, []
         bias = self.kernel_bias.repeat_interleave(weight.shape[3]).unsqueeze(1)
         convolution, weight = torch.cat([self._as_matrix(height), bias], 1), weight.transpose(1, 2).flatten(1)
-        for some in chunks.split(images, chunks.slices(images.shape[0], weight.shape[1])):
+        for some in chunks.split(images, chunks.slices(images.shape[0], weight.shape[1], images)):
             windows = torch.stack([some[:, :, i : i + height] for i in range(self.side)], 1)
             windows = functional.pad(windows.flatten(2).flatten(0, 1), (0, 1), value=1)
             features = linear(Rows(windows), convolution).table.relu_()

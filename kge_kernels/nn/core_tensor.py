@@ -4,14 +4,18 @@ from torch import Tensor
 
 from . import chunks
 from .distinct import distinct, has_values, merge_copies
-from .rows import Rows, relation_matmul, split_rows, vector
+from .rows import Rows, no_autocast, relation_matmul, split_rows, vector, widen
 
 #: Gathered relations that turn out to be few get their matrices at once, up to this many chunks of them.
 _CHUNKS_OF_MATRICES = 8
 
 
 def core_matrices(core: Tensor, r: Rows) -> Tensor:
-    return relation_matmul(r, vector(core), slices=core.shape[0]).table
+    if not core.is_cuda:
+        return relation_matmul(r, vector(core), slices=core.shape[0]).table
+    # Backward sums over a whole matrix for a few rows, which cuBLAS spreads over the card.
+    with no_autocast():
+        return (widen(r.gather()) @ widen(core)).transpose(0, 1).flatten(1)
 
 
 def core_product(core: Tensor, x: Rows, r: Rows, transpose: bool = False) -> Rows:
@@ -23,7 +27,7 @@ def core_product(core: Tensor, x: Rows, r: Rows, transpose: bool = False) -> Row
     if r.ids is not None:
         used, ids = distinct(r)
         return relation_matmul(x, Rows(core_matrices(core, used), ids), transpose=transpose)
-    pieces = chunks.slices(r.size, size)
+    pieces = chunks.slices(r.size, size, core)
     xs, rs = split_rows(x, pieces), split_rows(r, pieces)
 
     def multiply(i: int) -> Tensor:

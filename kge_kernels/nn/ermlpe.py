@@ -14,7 +14,7 @@ from .query import Query
 from .rows import Expression, Rows, concat, linear, vector
 from .score_ops import define_score_op
 
-#: From this many rows, folding BatchNorm into the weights costs less than it saves.
+#: From this many rows, folding BatchNorm into the weights costs less than it saves a processor.
 _ROWS_TO_FOLD = 1024
 
 
@@ -63,7 +63,7 @@ class ERMLPEInteraction(NetworkInteraction):
         return Rows(linear(used, weight.chunk(2, 1)[1]).table + bias, ids)
 
     def fixed_network(self, h: Rows, r: Rows) -> Expression:
-        if not has_values(h.table) or h.size < _ROWS_TO_FOLD:
+        if not has_values(h.table) or h.size < _ROWS_TO_FOLD or h.table.is_cuda:
             return self.network_rows(h, r)
         first, (weight, bias), (used, ids) = self._layer(0), self._layer(1), distinct(h)
         heads = Rows(linear(used, first[0].chunk(2, 1)[0]).table, ids)

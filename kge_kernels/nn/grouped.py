@@ -8,13 +8,18 @@ from torch import Tensor
 from ..ops import Form
 from . import chunks
 from .distinct import has_values, merge_copies
-from .grouped_ops import GPU_CHUNKS_IN_A_PIECE, grouped_scores
+from .grouped_ops import grouped_scores
 from .projections import Projection, groups, may_wait
-from .query import Query, Reduction, candidates_each, reduce_given
+from .query import Fused, Query, Reduction, candidates_each, reduce_given
 from .rows import Expression, Rows
 
 #: Up to this share of a chunk, projecting every pair takes less time than a Python loop over relations.
 _SMALL = 0.25
+
+
+def _joins_groups(table: Tensor) -> bool:
+    """On a GPU, a small group takes less time than its launches."""
+    return not table.is_cpu
 
 
 class Grouped(Query):
@@ -64,14 +69,12 @@ class Grouped(Query):
             relations = Rows(table[chunk]) if ids is None else Rows(table, ids[chunk])
             return self._scores(queries[chunk], candidates, relations, None)
 
-        elements = count if queries.is_cpu else count // GPU_CHUNKS_IN_A_PIECE
-        return reduce_given(queries.shape[0], elements, scores, reduction)
+        return reduce_given(queries.shape[0], count, scores, reduction, queries)
 
     def _fits(self, count: int, share: float) -> bool:
         """Never while compiling, so that one graph serves every batch size."""
         elements = self.relations.size * count * self.projection.width
-        limit = share if self.relations.table.is_cpu else GPU_CHUNKS_IN_A_PIECE
-        return has_values(self.relations.table) and elements <= limit * chunks.CHUNK_ELEMENTS
+        return has_values(self.relations.table) and elements <= share * chunks.elements(self.relations.table)
 
     def _scores(
         self, queries: Tensor, tables: Sequence[Tensor], relations: Rows, ids: Tensor | None
@@ -92,13 +95,35 @@ class Grouped(Query):
     ) -> tuple[Tensor, ...]:
         relations = merge_copies(self.relations)
         used, order, sizes = groups(relations)
-        rows = Rows(relations.table, used).gather().split(1)
+        batches, rows = self._batches(sizes, candidates[0]), Rows(relations.table, used).gather()
 
-        def reduce(group: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, ...]:
-            relation, own, positions = group
-            projected = self.projection.table(candidates, relation, self.weights)
-            return reduction((own, [projected], None, *self.form), positions)
+        def reduce(batch: tuple[list[int], Tensor, Tensor, Tensor]) -> tuple[Tensor, ...]:
+            own_sizes, some, own, positions = batch
+            if len(own_sizes) == 1:
+                projected = self.projection.table(candidates, some, self.weights)
+                return reduction((own, [projected], None, *self.form), positions)
+            numbers = torch.searchsorted(used, relations.row_ids()[positions], out_int32=True).unsqueeze(1)
+            ids = torch.arange(len(candidates[0]), device=own.device, dtype=torch.int32)
+            projected = self.projection.tables(candidates, some, self.weights)
+            scores = Fused(self.form, Rows(own)).paired(
+                [Rows(projected, ids.add(numbers - numbers[0], alpha=len(ids)))]
+            )
+            return reduction((scores, [], None, *Form("given")), positions)
 
-        pieces = list(zip(rows, queries[order].split(sizes), order.split(sizes), strict=True))
-        parts, places = chunks.recomputed(reduce, pieces), order.argsort()
-        return tuple([torch.cat(results)[places] for results in zip(*parts, strict=True)])
+        by_query = [x.split([sum(batch) for batch in batches]) for x in (queries[order], order)]
+        pieces = list(zip(batches, rows.split([len(batch) for batch in batches]), *by_query, strict=True))
+        parts, back = chunks.recomputed(reduce, pieces), order.argsort()
+        return tuple([torch.cat(results)[back] for results in zip(*parts, strict=True)])
+
+    def _batches(self, sizes: list[int], table: Tensor) -> list[list[int]]:
+        """The groups that are projected together."""
+        room = chunks.elements(table) // max(1, table.shape[0]) if _joins_groups(table) else 0
+        batches: list[list[int]] = []
+        for size in sizes:
+            last = batches[-1] if batches else None
+            # Each pair of a batch takes an id and a score, and reads its candidate from the cache.
+            if last and (len(last) + 1) * self.projection.width <= room and 2 * (sum(last) + size) <= room:
+                last.append(size)
+            else:
+                batches.append([size])
+        return batches

@@ -20,9 +20,8 @@ from .distinct import merge_copies
 from .projections import PROJECTIONS, Projection, groups, may_wait, padded_groups
 from .rows import Rows, widen
 
-#: A processor does best on pieces that fit its cache, and a GPU on ones that outlast their launches.
+#: A processor does best on pieces that fit its cache.
 _PIECES_IN_A_CHUNK = 4
-GPU_CHUNKS_IN_A_PIECE = 8
 #: Up to so many queries for each relation, a GPU projects for every query sooner than it launches each group.
 _FEW_FOR_EACH = 4
 
@@ -75,7 +74,7 @@ def _unpack(args: Sequence[Any]) -> _Arguments:
 
 def _pieces(x: _Arguments) -> Iterator[_Piece]:
     relations, (queries, count) = Rows(x.relations, x.relation_ids), (len(x.queries), len(x.candidates[0]))
-    several_fit = 2 * count * x.projection.width <= GPU_CHUNKS_IN_A_PIECE * chunks.CHUNK_ELEMENTS
+    several_fit = 2 * count * x.projection.width <= chunks.elements(x.queries)
     if x.candidate_ids is not None:
         yield from _pairs(x, x.candidate_ids)
     elif may_wait(x.queries):
@@ -91,9 +90,8 @@ def _pieces(x: _Arguments) -> Iterator[_Piece]:
 
 def _pairs(x: _Arguments, candidate_ids: Tensor) -> Iterator[_Piece]:
     ids, order = Rows(x.relations, x.relation_ids).row_ids().sort(stable=True)
-    elements = candidate_ids.shape[1] * x.projection.width
-    elements = elements * _PIECES_IN_A_CHUNK if ids.is_cpu else elements // GPU_CHUNKS_IN_A_PIECE
-    for piece in chunks.slices(ids.shape[0], elements):
+    elements = candidate_ids.shape[1] * x.projection.width * (_PIECES_IN_A_CHUNK if ids.is_cpu else 1)
+    for piece in chunks.slices(ids.shape[0], elements, ids):
         rows, places = (
             ids[piece].unique_consecutive(return_inverse=True) if ids.is_cpu else (None, ids[piece])
         )

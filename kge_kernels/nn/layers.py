@@ -6,10 +6,11 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
-from .rows import Rows, linear, widen
+from .rows import Rows, linear, no_autocast, widen
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -61,6 +62,20 @@ def call_widened(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return torch.func.functional_call(layer, {name: value.to(x.dtype) for name, value in narrow.items()}, x)
 
 
+def convolve(images: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
+    """``conv2d`` with no padding. On a GPU it is a matrix product, since cuDNN takes TF32 by default."""
+    if not images.is_cuda:
+        return functional.conv2d(images, kernel, bias)
+    patches = images.unfold(2, kernel.shape[2], 1).unfold(3, kernel.shape[3], 1).permute(0, 1, 4, 5, 2, 3)
+    filters, columns = (
+        widen(kernel).flatten(1).expand(images.shape[0], -1, -1),
+        patches.flatten(4).flatten(1, 3),
+    )
+    with no_autocast():
+        out = filters @ columns if bias is None else torch.baddbmm(widen(bias).unsqueeze(1), filters, columns)
+    return out.unflatten(2, patches.shape[4:])
+
+
 def run_layers(layers: Iterable[nn.Module | None], x: Tensor, dtype: torch.dtype) -> Tensor:
     """Apply layers whose weights have ``dtype``, with the package's own product for linear ones."""
     x = widen(x)
@@ -69,6 +84,8 @@ def run_layers(layers: Iterable[nn.Module | None], x: Tensor, dtype: torch.dtype
         if type(layer) is nn.Linear and x.shape[0] != 1:
             x = linear(Rows(x), layer.weight).table
             x = x if layer.bias is None else x.add_(layer.bias)
+        elif type(layer) is nn.Conv2d and x.is_cuda:
+            x = convolve(x, layer.weight, layer.bias)
         elif layer is not None:
             x = call_widened(layer, x) if dtype.itemsize < 4 else layer(x)
     return x

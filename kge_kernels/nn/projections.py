@@ -35,7 +35,7 @@ class Projection(NamedTuple):
 
     def table(self, candidates: Sequence[Tensor], relation: Tensor, weights: Sequence[Tensor]) -> Tensor:
         """The candidates as one relation sees them. The result is the only array of that size."""
-        pieces, project = chunks.slices(candidates[0].shape[0], self.width), PROJECTIONS[self.name]
+        pieces, project = chunks.slices(candidates[0].shape[0], self.width, relation), PROJECTIONS[self.name]
         parts = (
             project([Rows(table) for table in tables], Rows(relation), weights, self.setting).table
             for tables in zip(*[chunks.split(table, pieces) for table in candidates], strict=True)
@@ -48,6 +48,14 @@ class Projection(NamedTuple):
         for piece, part in zip(pieces[1:], parts, strict=True):
             projected[piece] = part
         return projected
+
+    def tables(self, candidates: Sequence[Tensor], relations: Tensor, weights: Sequence[Tensor]) -> Tensor:
+        """The candidates as each of a few relations sees them, one table after another."""
+        count = candidates[0].shape[0]
+        numbers = torch.arange(len(relations) * count, device=relations.device, dtype=torch.int32)
+        ids, places = numbers % count, numbers // count
+        entities = [Rows(table, ids) for table in candidates]
+        return PROJECTIONS[self.name](entities, Rows(relations, places), weights, self.setting).table
 
     def paired(
         self, form: Form, queries: Expression, own: Sequence[Rows], relations: Rows, weights: Sequence[Tensor]

@@ -65,14 +65,18 @@ def row_sums(x: Expression, like: Rows) -> Tensor:
 
 
 def reduce_given(
-    queries: int, candidates: int, scores: Callable[[slice], Tensor], reduction: Reduction
+    queries: int,
+    candidates: int,
+    scores: Callable[[slice], Tensor],
+    reduction: Reduction,
+    like: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """Reduce scores that no kernel makes, a bounded number of rows at a time."""
 
     def reduce(chunk: slice) -> tuple[Tensor, ...]:
         return reduction((scores(chunk), [], None, *Form("given")), chunk)
 
-    parts = chunks.recomputed(reduce, chunks.slices(queries, candidates))
+    parts = chunks.recomputed(reduce, chunks.slices(queries, candidates, like))
     return tuple([chunks.join([part[i] for part in parts]) for i in range(len(parts[0]))])
 
 
@@ -97,7 +101,7 @@ class Unfused(Query):
 
     def paired(self, candidates: Sequence[Rows]) -> Tensor:
         count, width = candidates_each(candidates, self.queries.shape[0]), sum([c.width for c in candidates])
-        pieces = chunks.slices(self.queries.shape[0], count * (width + self.pair_width))
+        pieces = chunks.slices(self.queries.shape[0], count * (width + self.pair_width), self.queries)
         queries, own = chunks.split(self.queries, pieces), [split_rows(c, pieces, count) for c in candidates]
 
         def scores(i: int) -> Tensor:
@@ -112,7 +116,7 @@ class Unfused(Query):
 
         def scores(chunk: slice) -> Tensor:
             queries = self.queries[chunk]
-            columns = chunks.slices(rows.shape[1], queries.shape[0] * self.pair_width)
+            columns = chunks.slices(rows.shape[1], queries.shape[0] * self.pair_width, rows)
             parts = chunks.recomputed(lambda some: self.formula(queries, rows[:, some]), columns)
             return chunks.join(parts, 1).to(queries.dtype)
 
@@ -145,6 +149,6 @@ class Mapped(Query):
                 start = 0 if positions.start is None else positions.start
                 return reduction(given, slice(start + chunk.start, start + chunk.stop))
 
-            return reduce_given(queries.shape[0], candidates[0].shape[0], scores, reduce_chunk)
+            return reduce_given(queries.shape[0], candidates[0].shape[0], scores, reduce_chunk, queries)
 
         return self.base.reduce(candidates, reduce)

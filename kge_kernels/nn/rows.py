@@ -1,5 +1,8 @@
 """Rows of tables that are not gathered yet, and lazy arithmetic on them, which the kernels fuse."""
 
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -73,7 +76,13 @@ class Rows(Expression):
         return self if self.ids is None or self.ids.ndim == 1 else Rows(self.table, self.ids.flatten())
 
     def gather(self) -> Tensor:
-        return self.table if self.ids is None else ops.fold([self.table], [self.ids.flatten()], "row")
+        table, ids = self.table, self.ids
+        if ids is None:
+            return table
+        # On a GPU this spares Python's share. Compiled, it would wrap negative ids; and it sums as it stores.
+        if table.is_cuda and ids.is_cuda and table.itemsize >= 4 and not torch.compiler.is_compiling():
+            return table.index_select(0, ids.flatten())
+        return ops.fold([table], [ids.flatten()], "row")
 
 
 def concat(first: Expression, *others: Expression) -> Expression:
@@ -93,10 +102,18 @@ def relation_matmul(x: Rows, matrices: Rows, slices: int = 1, transpose: bool = 
 
 
 def linear(x: Rows, weight: Tensor) -> Rows:
-    """``x weight^T``. Unlike ``torch.mm`` it gathers as it reads, and keeps equal rows exactly equal."""
+    """``x weight^T``. On the CPU it gathers as it reads, and keeps equal rows exactly equal."""
     if weight.shape[-1] != x.width:
         raise ValueError(f"rows must have the width {weight.shape[-1]} of their layer, got {x.width}")
-    return relation_matmul(x, Rows(weight.reshape(1, -1)), transpose=True)
+    if not weight.is_cuda:
+        return relation_matmul(x, Rows(weight.reshape(1, -1)), transpose=True)
+    # One matrix for all rows is what cuBLAS does best.
+    with no_autocast():
+        return Rows(widen(x.gather()) @ widen(weight.reshape(-1, x.width)).T)
+
+
+def no_autocast() -> AbstractContextManager[Any]:
+    return torch.autocast("cuda", enabled=False) if torch.is_autocast_enabled("cuda") else nullcontext()
 
 
 def vector(x: Tensor) -> Rows:

@@ -98,7 +98,7 @@ class TransformerInteraction(NetworkInteraction):
 
     def fixed_network(self, h: Rows, r: Rows) -> Expression:
         output, weights = self._projection()
-        pieces = chunks.slices(h.size, output.width)
+        pieces = chunks.slices(h.size, output.width, h.table)
         pairs = zip(split_rows(h, pieces), split_rows(r, pieces), strict=True)
         return Rows(
             chunks.join([transformer_output([x], y, weights, output.setting).table for x, y in pairs])

@@ -38,15 +38,14 @@ def formula_of(form: Form) -> Formula:
     return _FORMULAS[form.variant if form.name == "gaussian" else form.name]
 
 
-def product_formula(form: Form, projections: bool) -> Formula | None:
+def product_formula(form: Form) -> Formula | None:
     """The form on tensor cores, if it is made of dot products."""
     if form.name in ("dot", "slices"):
         return dot.PRODUCT if form.name == "dot" else slices.PRODUCTS
     if form.parameter != 2:
         return None
     projected = {"hyperplane_distance": expanded.HYPERPLANE, "dynamic_distance": expanded.DYNAMIC}
-    plain = formula_of(form) is distance.PLAIN
-    return expanded.PLAIN if plain else projected.get(form.name) if projections else None
+    return expanded.PLAIN if formula_of(form) is distance.PLAIN else projected.get(form.name)
 
 
 def work_of(form: Form) -> str:

@@ -5,15 +5,25 @@ The query is a mean, a variance and r: the relation's precision for KL, and its 
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from ..formula import Columns, Formula, Pairs, total
 from ..steps import at_least_eps
+
+#: The interpreter has no libdevice.
+_HARDWARE_LOG = tl.constexpr(not triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def _log(x: tl.tensor) -> tl.tensor:
+    """One instruction in place of twenty. It errs by 2^-22, absolutely near 1 and relatively elsewhere."""
+    return libdevice.fast_logf(x) if _HARDWARE_LOG and x.dtype == tl.float32 else tl.log(x)
 
 
 @triton.jit
 def _kl_term(x: Columns, known: tl.tuple, F: tl.constexpr) -> tl.tensor:
     gap, variance, r = x.q[0] - x.e[0], x.q[1] + x.e[1], x.q[2]
-    term = r * tl.fma(gap, gap, variance) - tl.log(r * at_least_eps(variance)[0])
+    term = tl.fma(r, tl.fma(gap, gap, variance), -_log(r * at_least_eps(variance)[0]))
     return tl.where(x.at < F.e_width, term, 0.0)
 
 
@@ -36,7 +46,7 @@ def _kl_gradient(x: Columns, coefficients: tl.tuple, F: tl.constexpr) -> tl.tupl
 @triton.jit
 def _likelihood_term(x: Columns, known: tl.tuple, F: tl.constexpr) -> tl.tensor:
     gap, variance = x.q[0] - x.e[0], at_least_eps(x.q[1] + x.e[1] + x.q[2])[0]
-    return tl.where(x.at < F.e_width, gap * gap / variance + tl.log(variance), 0.0)
+    return tl.where(x.at < F.e_width, gap * gap / variance + _log(variance), 0.0)
 
 
 @triton.jit

@@ -29,7 +29,7 @@ def _value(pairs: Pairs, known: tl.tuple, F: tl.constexpr) -> tl.tensor:
     scores = tl.full(pairs.live.shape, 0, F.dtype)
     for k in range(F.slices):
         u, value, _ = _slice(pairs, k, F)
-        scores += u * value
+        scores = tl.fma(u, value, scores)
     return scores
 
 

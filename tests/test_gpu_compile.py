@@ -119,6 +119,9 @@ def compile_case(case, architecture):
         patch.setitem(library.BACKENDS, "cpu", library.BACKENDS["cuda"])
         if case.option.startswith("+"):
             patch.setattr("kge_kernels.gpu.sweep_plan.HALVES_WORK", 0)
+        patch.setattr("kge_kernels.gpu.launch._before_hopper", lambda: architecture < 90)
+        # No kernel has run to fill the ids that this would read.
+        patch.setattr(torch.Tensor, "index_add_", lambda self, *_: self)
         outcome(case.op, _arguments(case))
     return [_inspect(compiled) for compiled in kernels.values()]
 
@@ -250,6 +253,9 @@ def test_kernels_compile_and_fit_the_card(worker, case, architecture):
         # Only some cards have matrix instructions for float64.
         if case.dtype != F64:
             assert (kernel.matrix_instructions > 0) == _on_tensor_cores(case, kernel), kernel
+    if case.op == "sweep_rank":
+        sweeps = [kernel for kernel in kernels if kernel.name == "sweep_kernel"]
+        assert len(sweeps) == 1, "targets and candidates must be scored by the same code"
     if case.op not in ("sweep", "propagate"):
         assert any(kernel.asserts for kernel in kernels), "no kernel checks the ids"
 

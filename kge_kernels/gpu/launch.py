@@ -1,4 +1,4 @@
-"""The launch tables, and how work is split to fill a card. One table serves sm_80 and newer."""
+"""The launch tables, and how work is split to fill a card."""
 
 import contextlib
 import functools
@@ -31,28 +31,25 @@ SWEEP_CANDIDATES = 64
 #: A sweep's tile of at most so many columns is *thin*: each thread holds whole pairs.
 THIN = 4
 
+_LIGHT = (
+    Tile(256, 8, 4, unroll=2, registers=128, programs=16),
+    Tile(128, 16, 4, unroll=2, programs=16),
+    Tile(16, 64, 8, 8, programs=16),
+    Tile(2, 64, 32, programs=16),
+)
 #: For each kind of work, its tiles from large to small, as timed on an H100. ``halves`` and ``product`` work
 #: runs on tensor cores. Other formulas are ``light``, ``medium`` or ``heavy`` by the registers they take.
 TILES = {
-    "sweep halves": (Tile(128, 64, 32, 4, 3, programs=16),),
+    "sweep halves rank": (Tile(128, 64, 32, 4, 3, programs=16),),
+    "sweep halves": (Tile(64, 64, 32, 4, 3, programs=16),),
     "sweep distance halves": (Tile(128, 64, 32, 8, 3, programs=16),),
-    "sweep heavy halves": (Tile(64, 64, 32, 4, 3, programs=16),),
+    "sweep heavy halves": (Tile(64, 32, 32, 4, 3, programs=16),),
     "sweep product": (Tile(64, 64, 32, 4, 3), Tile(16, 64, 32, 4, 3, programs=16)),
     # Rows that do not load as vectors take a pointer for each element.
-    "sweep heavy product": (Tile(32, 64, 16, 8, 3),),
-    "sweep light": (
-        Tile(512, 16, 4, programs=16),
-        Tile(256, 8, 4, unroll=2, registers=128, programs=16),
-        Tile(128, 16, 4, unroll=2, programs=16),
-        Tile(16, 64, 8, programs=16),
-        Tile(2, 64, 32, programs=16),
-    ),
-    "sweep medium": (
-        Tile(256, 16, 4, unroll=2, programs=16),
-        Tile(128, 16, 4, unroll=2, programs=16),
-        Tile(16, 64, 8, programs=16),
-        Tile(2, 64, 32, programs=16),
-    ),
+    "sweep ragged product": (Tile(32, 32, 16, 4, 3, programs=16),),
+    "sweep light rank": (Tile(512, 16, 4, programs=16), *_LIGHT),
+    "sweep light": _LIGHT,
+    "sweep medium": (Tile(256, 16, 4, unroll=2, programs=16), *_LIGHT[1:]),
     "sweep heavy": (
         Tile(128, 8, 4, programs=16),
         Tile(8, 32, 8, 8, programs=16),
@@ -64,9 +61,9 @@ TILES = {
     "contraction heavy": (Tile(16, 8, 32, 8),),
     "contraction sparse": (Tile(16, 2, 256, 8),),
     "triples": (Tile(8, 1, 64, 1),),
-    "candidates": (Tile(1, 16, 64, 1),),
+    "candidates": (Tile(1, 8, 64, 1),),
     "filter weights": (Tile(4, 16, 32, 8),),
-    "relation matmul": (Tile(128, 128, 32, 8, 3), Tile(32, 128, 32, 4, 3), Tile(16, 64, 32, 4, 2)),
+    "relation matmul": (Tile(128, 128, 16, 8, 3), Tile(32, 128, 32, 4, 3), Tile(16, 64, 32, 4, 2)),
     "relation outer": (Tile(64, 32, 64),),
     "bundles": (Tile(16, 1, 64),),
     "halves": (Tile(16, 1, 128),),
@@ -74,10 +71,21 @@ TILES = {
     "groups": (Tile(2048, 1, 1, 8),),
     "checks": (Tile(128, 1, 1, 1),),
 }
+#: Before Hopper, tensor cores take both operands from registers. These tiles fit, but have not been timed.
+AMPERE_TILES = TILES | {
+    **{
+        kind: (Tile(128, 32, 32, 8, 3, programs=16),)
+        for kind in TILES
+        if "sweep" in kind and "halves" in kind
+    },
+    "sweep heavy halves": (Tile(64, 32, 32, 8, 3, programs=16),),
+    "sweep product": (Tile(128, 32, 16, 8, 3), Tile(16, 64, 32, 8, 2, programs=16)),
+    "relation matmul": (Tile(64, 64, 16, 4, 3), Tile(16, 64, 32, 4, 2)),
+}
 #: A float64 takes two registers.
 FLOAT64_TILES = TILES | {
-    **{f"sweep {kind}": (Tile(16, 64, 16, 8),) for kind in ("product", "heavy product")},
-    **{f"sweep {kind}": (Tile(8, 16, 8, 8),) for kind in ("light", "medium", "heavy", "given")},
+    **{f"sweep {kind}": (Tile(16, 64, 16, 8),) for kind in ("product", "ragged product")},
+    **{f"sweep {kind}": (Tile(8, 16, 8, 8),) for kind in ("light rank", "light", "medium", "heavy", "given")},
     "contraction product": (Tile(32, 16, 32),),
     "contraction light": (Tile(16, 8, 32, 8),),
     "contraction sparse": (Tile(16, 8, 32, 8),),
@@ -95,9 +103,14 @@ _LONGEST_SPAN = 1 << 30
 _STAY = contextlib.nullcontext()
 
 
+@functools.cache
+def _before_hopper() -> bool:
+    return torch.cuda.is_available() and torch.cuda.get_device_capability()[0] < 9
+
+
 def choose_tile(kind: str, dtype: torch.dtype, rows: int = 0) -> Tile:
     """The largest tile that ``rows`` fill by more than half, or else the smallest."""
-    tiles = (FLOAT64_TILES if dtype == torch.float64 else TILES)[kind]
+    tiles = (FLOAT64_TILES if dtype == torch.float64 else AMPERE_TILES if _before_hopper() else TILES)[kind]
     return next((tile for tile in tiles if 2 * rows > tile.rows), tiles[-1])
 
 

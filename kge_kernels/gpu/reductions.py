@@ -23,7 +23,9 @@ class Matrix(NamedTuple):
 def pointers(matrix: Matrix, tile: Scored, block: Block) -> tl.tensor:
     """``matrix`` is any record with a start and a stride."""
     lanes = tl.arange(0, tile.pairs.live.shape[1])[None, :]
-    return matrix.start + block.b * matrix.stride + (tile.position - block.begin) + lanes
+    # The shift adds zero, but keeps the compiler from holding every row's address across the sweep.
+    stride = matrix.stride + (tile.position >> 62)
+    return matrix.start + block.b * stride + (tile.position - block.begin) + lanes
 
 
 @triton.jit
@@ -102,7 +104,7 @@ _RANK = Reduction(_count, _start_rank, _finish_rank, targets=True)
 
 def sweep_rank(counts: Tensor, nan: Tensor, *arguments: Any) -> None:
     targets, spans, members, competitors = arguments[COMMON:]
-    problem = Sweep(*arguments[:COMMON]).with_sets(spans, members)
+    problem = Sweep(*arguments[:COMMON], use="rank").with_sets(spans, members)
     check_ids((targets, problem.count))
     scores = problem.queries.rows.new_empty(targets.shape)
     rank = _Rank(counts.zero_(), nan.zero_(), targets, scores, problem.count)

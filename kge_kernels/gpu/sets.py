@@ -82,6 +82,7 @@ def only(lane: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def as_mask(word: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
-    return (
-        word & (narrow(tl.full((), 1, tl.int32), LANES) << narrow(tl.arange(0, LANES)[None, :], LANES)) != 0
-    )
+    lane = tl.arange(0, LANES)[None, :]
+    if LANES > 32:
+        word = (word >> (lane & 32).to(tl.int64)).to(tl.int32)
+    return word & (1 << (lane & 31)) != 0

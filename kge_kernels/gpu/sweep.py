@@ -78,7 +78,7 @@ class Reduction(Constant):
     scores: bool = True
 
 
-@triton.jit(do_not_specialize=["count", "end", "leading"])
+@triton.jit(do_not_specialize=["count", "end", "tiles", "leading"])
 def sweep_kernel(
     queries: tl.tuple,
     candidates: tl.tuple,
@@ -89,7 +89,7 @@ def sweep_kernel(
     count: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
-    span: tl.tensor,
+    tiles: tl.tensor,
     leading: tl.tensor,
     F: tl.constexpr,
     REDUCTION: tl.constexpr,
@@ -97,6 +97,7 @@ def sweep_kernel(
     """With ``leading``, the candidates are the block's own targets, and a query meets only its own.
 
     The very instructions that score the other candidates then score the targets, so they round alike.
+    Nothing that differs between the two launches may therefore be specialised.
     """
     LANES: tl.constexpr = F.tile.others
     # Neighbouring programs share their candidates, which then come from the cache.
@@ -104,6 +105,7 @@ def sweep_kernel(
     piece = (tl.program_id(0) // query_blocks).to(tl.int64)
     first_query = (tl.program_id(0) % query_blocks).to(tl.int64) * F.tile.rows
     b = first_query + tl.arange(0, F.tile.rows)[:, None]
+    span = tiles.to(tl.int64) * LANES
     first = begin + piece * span
     last = tl.where(leading != 0, first + span, tl.minimum(first + span, end))
     block = Block(b, b < count, piece, tl.num_programs(0) // query_blocks, first, begin, leading != 0)
@@ -155,7 +157,7 @@ class Sweep:
         candidates: list[Tensor],
         weights: Tensor | None,
         *form: Any,
-        use: Use = "",
+        use: Use = "scores",
     ) -> None:
         self.count = candidates[0].shape[0] if candidates else queries.shape[1]
         self.weights = None if weights is None else weights.contiguous()
@@ -205,5 +207,8 @@ class Sweep:
         if leads:
             launches.insert(0, (blocks(tile.rows, tile.others), tile.others, 1))
         for span_count, span, leading in launches:
-            programs, sizes = blocks(count, tile.rows) * span_count, (ids.start, ids.stop, span, leading)
+            programs, sizes = (
+                blocks(count, tile.rows) * span_count,
+                (ids.start, ids.stop, span // tile.others, leading),
+            )
             launch(sweep_kernel, programs, tile, queries.rows, *common, *sizes, scoring, reduction)

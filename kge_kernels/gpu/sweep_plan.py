@@ -18,7 +18,7 @@ from .launch import THIN, Tile, choose_tile, dot_precision
 from .rows import Node, load
 
 #: What else the kernel must have registers for. ``gradient`` also needs a formula that has one.
-Use = Literal["", "top-k", "gradient"]
+Use = Literal["scores", "rank", "top-k", "gradient"]
 
 #: From so many queries and multiply-adds, splitting the rows into halves repays its launch and its traffic.
 HALVES_QUERIES = 96
@@ -83,13 +83,18 @@ def _scoring(
 def _kind(form: Form, formula: Formula | None, split: bool, vectors: bool, use: Use) -> str:
     """The row of the launch table."""
     if formula is None:
-        work, simple = forms.work_of(form), forms.formula_of(form) is distance.PLAIN
-        return "heavy" if use == "top-k" else "medium" if work == "light" and (use or not simple) else work
+        if use == "top-k" or forms.work_of(form) == "heavy":
+            return "heavy"
+        if use == "gradient" or forms.formula_of(form) is not distance.PLAIN:
+            return "medium"
+        return "light rank" if use == "rank" else "light"
     if not split:
-        return "product" if vectors or formula is dot.PRODUCT else "heavy product"
-    if use == "top-k" or formula is slices.PRODUCTS:
-        return "heavy halves"
-    return "halves" if formula is dot.PRODUCT and not use else "distance halves"
+        return "product" if vectors or formula is dot.PRODUCT else "ragged product"
+    if formula is dot.PRODUCT:
+        return "halves rank" if use == "rank" else "halves"
+    if formula is slices.PRODUCTS:
+        return "halves" if use in ("scores", "rank") else "heavy halves"
+    return "heavy halves" if use == "top-k" or formula is expanded.DYNAMIC else "distance halves"
 
 
 def plan_sweep(

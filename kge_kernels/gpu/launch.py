@@ -49,7 +49,7 @@ TILES = {
     "sweep ragged product": (Tile(32, 32, 16, 4, 3, programs=16),),
     "sweep light rank": (Tile(512, 16, 4, programs=16), *_LIGHT),
     "sweep light": _LIGHT,
-    "sweep medium": (Tile(256, 16, 4, unroll=2, programs=16), *_LIGHT[1:]),
+    "sweep medium": (Tile(256, 16, 4, programs=16), *_LIGHT[1:]),
     "sweep heavy": (
         Tile(128, 8, 4, programs=16),
         Tile(8, 32, 8, 8, programs=16),
@@ -78,7 +78,7 @@ AMPERE_TILES = TILES | {
         for kind in TILES
         if "sweep" in kind and "halves" in kind
     },
-    "sweep heavy halves": (Tile(64, 32, 32, 8, 3, programs=16),),
+    "sweep heavy halves": (Tile(64, 16, 32, 4, 3, programs=16),),
     "sweep product": (Tile(128, 32, 16, 8, 3), Tile(16, 64, 32, 8, 2, programs=16)),
     "relation matmul": (Tile(64, 64, 16, 4, 3), Tile(16, 64, 32, 4, 2)),
 }

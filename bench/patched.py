@@ -119,7 +119,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--jobs", nargs="+", choices=jobs, default=jobs)
     parser.add_argument("--dim", type=int, help="default: that of the main benchmark")
     parser.add_argument("--batch-size", type=int, default=256)
-    parser.add_argument("--batches", type=int, default=3, help="training batches to time")
+    parser.add_argument("--batches", type=int, default=10, help="training batches to time")
     parser.add_argument("--part", type=int, default=16, help="of a batch that is too large for PyKEEN")
     parser.add_argument("--triples", type=int, default=32, help="test triples that plain PyKEEN ranks")
     parser.add_argument("--pipelines", type=int, default=3, help="runs on Nations, of which the best counts")

@@ -236,10 +236,17 @@ def changed(name, change):
     return model
 
 
+def pairre_normalized_along_dimension_1():
+    model = pykeen_model("PairRE")
+    model.entity_representations[0].normalizer = nn.functional.normalize
+    return model
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [
         (lambda: pykeen_model("MuRE"), "no model has the interaction MuREInteraction"),
+        (pairre_normalized_along_dimension_1, "depend on the batch's shape"),
         (lambda: models.FixedModel(triples_factory=factory()), "the model is a FixedModel"),
         (lambda: custom_model(Doubled()), r"the interaction \(Doubled\) overrides forward"),
         (lambda: pykeen_model("TransE", cls=Shifted), r"the model \(Shifted\) overrides score_t"),

@@ -1,5 +1,7 @@
 """Reductions of queries, which ranks and losses are made of."""
 
+import math
+
 import pytest
 import torch
 
@@ -7,7 +9,7 @@ import kge_kernels as kk
 from kge_kernels import ops
 from kge_kernels.nn import Projection, Rows, chunks
 from tests import model_cases
-from tests.cases import CASES, MAIN, each, representations
+from tests.cases import CASES, MAIN, SIZES, each, representations
 
 
 def flat(sides):
@@ -113,3 +115,30 @@ def test_groups_projected_together_score_alike(monkeypatch, name):
     for room in (2**9, 2**11, 2**22):
         monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", room)
         torch.testing.assert_close(kk.topk(model, hrt[:, 1:], 5, "head"), expected)
+
+
+@each(["autosf", "boxe", "cp", "crosse", "mure-affine", "quate", "transformer", "transe-average"])
+@pytest.mark.parametrize("target", ["head", "tail"])
+def test_in_a_model_of_one_s_own(case, target, fast_device, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 40)
+    interaction = case.make()
+    sizes = SIZES | dict(interaction.fixed_sizes)
+    entities, relations = [
+        {
+            f"{kind}_{i or 'embeddings'}": kk.models.Table(math.prod(sizes[c] for c in letters))
+            for i, letters in enumerate(shapes)
+        }
+        for kind, shapes in (("entity", interaction.entity_shape), ("relation", interaction.relation_shape))
+    ]
+    model = kk.models.EntityRelationEmbeddingModel(11, 3, interaction, entities, relations)
+    model = model.to(fast_device, torch.float64).eval()
+    hrt = torch.stack([torch.randint(n, (9,)) for n in (11, 3, 11)], 1).to(fast_device)
+    pairs, true = (hrt[:, 1:], hrt[:, 0]) if target == "head" else (hrt[:, :2], hrt[:, 2])
+    scores = model.score_h(pairs) if target == "head" else model.score_t(pairs)
+    torch.testing.assert_close(scores.gather(1, true[:, None]), model.score_hrt(hrt))
+    above = (scores > scores.gather(1, true[:, None])).sum(1)
+    assert torch.equal(kk.rank(model, hrt, target).optimistic, above + 1)
+    assert torch.equal(kk.topk(model, pairs, 3, target)[1], scores.topk(3).indices)
+    losses = kk.losses.cross_entropy(model, hrt, target), torch.nn.functional.cross_entropy(scores, true)
+    leaves = list(model.parameters())
+    torch.testing.assert_close(*[(x, torch.autograd.grad(x, leaves, materialize_grads=True)) for x in losses])

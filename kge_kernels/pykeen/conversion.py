@@ -11,10 +11,12 @@ from torch import nn
 
 from .. import models
 from ..models.constraints import unit_norm_
+from ..models.modes import evaluating
 from ..ops.checks import COMPUTE_DTYPES
 from .arguments import COUNTERPARTS, known_interaction
 from .encoders import read_encoder
 from .inspection import CannotConvert, check_pykeen_model, check_unchanged, same_effect
+from .lookups import check_fixed_rows
 from .training import compare_constraints, dropout_arguments, penalty_arguments
 
 
@@ -104,6 +106,8 @@ def _match_tables(tables: dict[str, Any], ours: models.EntityEmbeddingModel) -> 
                     raise CannotConvert(
                         f"{description} needs the L2 normalizer, got {representation.normalizer}"
                     )
+                with evaluating(representation):
+                    check_fixed_rows([representation])
             elif representation.normalizer is not None:
                 raise CannotConvert(f"{description} has the normalizer {representation.normalizer}")
             matched[name] = representation

@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <functional>
 #include <memory>
+#include <numeric>
 #include <optional>
 
 #include "instruction_sets.h"
@@ -69,12 +70,18 @@ Table result(const Tensor& tensor) {
   const uintptr_t start = reinterpret_cast<uintptr_t>(rows.data),
                   bytes = tensor.numel() * tensor.element_size();
   const uintptr_t first = (start + kHugePage - 1) & -kHugePage, last = (start + bytes) & -kHugePage;
-  if (bytes >= 2 * kHugePage) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+  if (bytes < 2 * kHugePage || madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE))
+    return rows;
+  // Threads that meet a fresh page together each clear a copy of it, so they first take the pages in turn.
+  torch::stable::parallel_for(first / kHugePage, last / kHugePage, 1, [](int64_t begin, int64_t end) {
+    for (int64_t page = begin; page < end; ++page)
+      __atomic_fetch_or(reinterpret_cast<volatile char*>(page * kHugePage), 0, __ATOMIC_RELAXED);
+  });
 #endif
   return rows;
 }
 
-// Converts one call's arguments, and owns the checked copies of its ids.
+// Converts one call's arguments, and checks its ids, and owns those that had to be copied.
 class Call {
  public:
   Call() = default;
@@ -85,6 +92,10 @@ class Call {
 
   Ids ids(const char* name, const Optional& tensor, int64_t limit) {
     if (!tensor) return {};
+    if (tensor->scalar_type() == ScalarType::Long && tensor->is_contiguous() && tensor->numel()) {
+      const int64_t* all = static_cast<const int64_t*>(tensor->data_ptr());
+      if (in_range(all, tensor->numel(), limit)) return {all};
+    }
     int64_t* copy = copies_.emplace_back(new int64_t[tensor->numel()]).get();
     tensor->scalar_type() == ScalarType::Int ? read<int32_t>(name, *tensor, limit, copy)
                                              : read<int64_t>(name, *tensor, limit, copy);
@@ -117,6 +128,14 @@ class Call {
   Operand weights(const Optional& tensor) { return tensor ? operand(*tensor) : Operand{}; }
 
  private:
+  // Without a branch, an id below 0 or above the last leaves its sign.
+  static bool in_range(const int64_t* ids, int64_t count, int64_t limit) {
+    const uint64_t last = limit - 1;
+    const auto signs = [last](uint64_t id) { return id | (last - id); };
+    return static_cast<int64_t>(std::transform_reduce(ids, ids + count, uint64_t{0}, std::bit_or(), signs)) >=
+           0;
+  }
+
   template <class Id>
   static void read(const char* name, const Tensor& tensor, int64_t limit, int64_t* to) {
     const bool matrix = tensor.dim() == 2;

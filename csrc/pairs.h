@@ -21,6 +21,14 @@ class PairScorer {
     form->backward(query, e, g, dq, candidates.grad_in_place ? candidates.grad()[id] : rows_[1]);
   }
 
+  // The same for a run, which needs only its pairs and queries filled in.
+  KGE_INLINE void backward(Run run) {
+    const int64_t id = run.pairs[0].candidate;
+    run.e = hold(id);
+    run.de = candidates.grad_in_place ? candidates.grad()[id] : rows_[1];
+    form->backward_run(run);
+  }
+
   void release() {
     if (held_ >= 0 && candidates.want_grad && !candidates.grad_in_place) {
       candidates.add_to_grad(held_, rows_[1]);

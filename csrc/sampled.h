@@ -77,96 +77,69 @@ class Sampled {
   // A chunk's pairs are counted in 32 bits.
   static constexpr int64_t kChunkPairs = 1 << 24;
 
-  class Stream {
-   public:
-    Stream(const Table& table, Range rows, int64_t steps)
-        : start_(address(table, 0)),
-          row_bytes_(address(table, 1) - start_),
-          ahead_{address(table, rows.begin)},
-          lines_(2 * rows.size() * row_bytes_ / kCacheLine / (steps + 1) + 1) {}
-
-    KGE_INLINE void advance(int64_t row) {
-      constexpr int64_t kRowsAhead = 24;
-      ahead_ = {std::max(ahead_.begin, start_ + row * row_bytes_), start_ + (row + kRowsAhead) * row_bytes_};
-      ahead_.fetch(lines_);
-    }
-
-   private:
-    const char* start_;
-    int64_t row_bytes_;
-    Ahead ahead_;
-    int64_t lines_;
-  };
-
   static Table table(Buffer& buffer, int64_t rows, int64_t width) {
     const Matrix m = buffer.reserve(rows, width);
     return {m.data, rows, width, m.stride, KGE_DOUBLE ? Dtype::kFloat64 : Dtype::kFloat32};
   }
 
-  // Calls visit(query, id, note(query, column)) for the pairs of these queries whose ids lie in `own`.
-  template <class Note, class Visit>
+  // Calls visit(first query, pairs, count) for chunks of these queries, with the pairs whose ids lie in
+  // `own`, sorted by id. A Pair is {id, query less the first, note(query)(column)}.
+  template <class Pair, class Note, class Visit>
   KGE_INLINE void in_order_of_ids(Range queries, Range own, const Note& note, const Visit& visit) const {
-    struct Pair {
-      // The query counts from the start of its chunk.
-      uint32_t id, query;
-      decltype(note(0, 0)) extra;
-    };
     const int64_t fitting =
         std::clamp<int64_t>(kCachedBytes / (queries_.stride * sizeof(T)), 1, kChunkPairs / count_);
     const int chunks = static_cast<int>(ceil_div(queries.size(), fitting));
-    const std::unique_ptr<Pair[]> sorted(new Pair[std::min(fitting, queries.size()) * count_ + 1]);
-    std::vector<uint32_t> starts;
+    const int64_t most = std::min(fitting, queries.size()), columns = count_;
+    const uint32_t lowest = own.begin, ids_owned = own.size();
+    // The columns that each query owns, and where those of the next start.
+    const std::unique_ptr<uint32_t[]> owned(new uint32_t[most * columns + 1]);
+    std::vector<uint32_t> ends(most), starts;
     for (int chunk = 0; chunk < chunks; ++chunk) {
       const Range part = share(queries.size(), chunk, chunks);
-      const int64_t first = queries.begin + part.begin, *ids = ids_.data + first * count_;
-      const int64_t all = part.size() * count_;
-      // A counting sort into runs of a few rows, or of one if rows are copied. Ids outside `own` come last,
-      // and all take the same place.
-      int shift = Candidates(args_.candidates).in_place ? 2 : 0;
-      while (own.size() >> shift > all) ++shift;
-      const uint64_t others = (own.size() >> shift) + 1, size = own.size();
-      const auto run_of = [&](int64_t id) KGE_LAMBDA {
-        const uint64_t at = id - own.begin, outside = -uint64_t{at >= size};
-        return std::min((at | outside) >> shift, others);
-      };
-      starts.assign(others + 2, 0);
-      for (int64_t i = 0; i < all; ++i) {
-        prefetch_list(ids, i);
-        ++starts[run_of(ids[i]) + 1];
+      const int64_t first = queries.begin + part.begin;
+      starts.assign(ids_owned + 1, 0);
+      uint32_t count = 0;
+      for (int64_t b = 0; b < part.size(); ends[b++] = count) {
+        const int64_t* ids = ids_.data + (first + b) * columns;
+        const uint32_t before = count;
+        for (uint32_t column = 0; column < columns; ++column) {
+          prefetch_list(ids, column);
+          owned[count] = column;
+          count += static_cast<uint32_t>(ids[column]) - lowest < ids_owned;
+        }
+        for (uint32_t n = before; n < count; ++n) ++starts[ids[owned[n]] - lowest + 1];
       }
       std::partial_sum(starts.begin(), starts.end(), starts.begin());
-      const uint32_t count = starts[others];
-      for (uint32_t b = 0; b < part.size(); ++b) {
-        for (int64_t column = 0; column < count_; ++column, ++ids) {
-          sorted[std::min(starts[run_of(*ids)]++, count)] = {static_cast<uint32_t>(*ids), b,
-                                                             note(first + b, column)};
+      const std::unique_ptr<Pair[]> sorted(new Pair[count]);
+      for (uint32_t b = 0, n = 0; b < part.size(); ++b) {
+        const int64_t* ids = ids_.data + (first + b) * columns;
+        const auto notes = note(first + b);
+        for (const uint32_t end = ends[b]; n < end; ++n) {
+          const uint32_t column = owned[n], id = ids[column];
+          sorted[starts[id - lowest]++] = {id, b, notes(column)};
         }
       }
-      // The rows come in order, so every few pairs fetch their share of them, a little ahead of their use.
-      constexpr uint32_t kPairsPerFetch = 4;
-      std::vector<Stream> streams;
-      for (const Operand& x : args_.candidates) {
-        for (const Table& rows : {x.table, x.grad}) {
-          if (rows.data && rows.stride <= 2 * rows.width)
-            streams.emplace_back(rows, own, count / kPairsPerFetch);
-        }
-      }
-      for (uint32_t n = 0; n < count; ++n) {
-        for (size_t i = 0; n % kPairsPerFetch == 0 && i < streams.size(); ++i)
-          streams[i].advance(sorted[n].id);
-        visit(first + sorted[n].query, sorted[n].id, sorted[n].extra);
-      }
+      visit(first, sorted.get(), count);
     }
   }
 
   void score_sorted(Range own) const {
+    struct Pair {
+      uint32_t candidate, query, column;
+    };
     PairScorer scorer(args_, queries_.width);
-    const Matrix queries = matrix(queries_);
-    in_order_of_ids(
-        own, {0, args_.candidates[0].table.rows},
-        [](int64_t, int64_t column) { return static_cast<uint32_t>(column); },
-        [&](int64_t b, int64_t id, uint32_t column)
-            KGE_LAMBDA { scores_[b][column] = scorer.score(queries[b], id); });
+    const int64_t rows = args_.candidates[0].table.rows;
+    in_order_of_ids<Pair>(
+        own, {0, rows}, [](int64_t) { return [](uint32_t column) { return column; }; },
+        [&](int64_t first, const Pair* pairs, int64_t count) KGE_LAMBDA {
+          const Matrix queries = matrix(queries_).from_row(first), scores = scores_.from_row(first);
+          for (int64_t n = 0; n < count; ++n) {
+            const Pair pair = pairs[n];
+            if (n && pair.candidate != pairs[n - 1].candidate)
+              scorer.prefetch(std::min(pair.candidate + kLookAhead, rows - 1));
+            scores[pair.query][pair.column] = scorer.score(queries[pair.query], pair.candidate);
+          }
+        });
   }
 
   // A range of ids that holds about this worker's share of the pairs, judging by a sample.
@@ -195,15 +168,22 @@ class Sampled {
       }
       zeroed = end;
     };
-    in_order_of_ids(
+    in_order_of_ids<Run::Pair>(
         {0, queries_.rows}, own,
-        [&](int64_t b, int64_t column) {
-          prefetch_list(scores_[b], column);
-          return scores_[b][column];
+        [&](int64_t b) {
+          return [g = scores_[b]](int64_t column) {
+            prefetch_list(g, column);
+            return g[column];
+          };
         },
-        [&](int64_t b, int64_t id, T g) KGE_LAMBDA {
-          if (id >= zeroed) zero_to(std::min(own.end, id + 8));
-          scorer.backward(queries[b], id, g, dq[b]);
+        [&](int64_t first, const Run::Pair* pairs, int64_t count) KGE_LAMBDA {
+          for (int64_t n = 0, end = 0; n < count; n = end) {
+            const int64_t id = pairs[n].candidate;
+            while (end < std::min(count, n + kMaxRun) && pairs[end].candidate == id) ++end;
+            scorer.prefetch(std::min(id + kLookAhead, own.end - 1));
+            if (id >= zeroed) zero_to(id + 1);
+            scorer.backward({pairs + n, end - n, queries[first], nullptr, dq[first], nullptr, dq.stride});
+          }
         });
     scorer.release();
     zero_to(own.end);
@@ -216,10 +196,9 @@ class Sampled {
     Sweeper sweeper(args);
     for (int64_t b = own.begin; b < own.end; ++b) {
       for (int64_t first = 0; first < count_; first += kPanel) {
-        sweeper.load(ids_, b * count_ + first, std::min<int64_t>(kPanel, count_ - first));
-        const int64_t next = b * count_ + first + sweeper.block.count;
-        for (int64_t pair = next; pair < std::min(next + kPanel, own.end * count_); ++pair)
-          sweeper.candidates.prefetch(ids_[pair]);
+        const int64_t pair = b * count_ + first, count = std::min<int64_t>(kPanel, count_ - first);
+        sweeper.load(ids_, pair, count, !sweeper.form->takes_rows_alone());
+        sweeper.expect(ids_, {pair + count, std::min(pair + count + kPanel, own.end * count_)});
         const Tile tile = sweeper.tile(b, 1);
         sweeper.form->score_tile(tile);
         copy_row(scores_[b] + first, tile.scores[0], tile.block.count);
@@ -233,26 +212,29 @@ class Sampled {
     Form& form = *sweeper.form;
     const Candidates& candidates = sweeper.candidates;
     form.set_weight_gradient(weight_grad);
-    std::vector<int64_t> columns;
+    std::vector<int64_t> columns, ids;
     Buffer candidate_grads;
     for (int64_t b = 0; b < queries_.rows; ++b) {
       const int64_t owned = select_owned(columns, ids_, b * count_, count_, worker, workers_);
-      for (int64_t first = 0; first < owned; first += kPanel) {
-        const int64_t count = std::min<int64_t>(kPanel, owned - first);
-        int64_t ids[kPanel];
+      ids.resize(owned);
+      for (int64_t c = 0; c < owned; ++c) ids[c] = ids_[b * count_ + columns[c]];
+      for (int part = 0, parts = ceil_div(owned, kPanel); part < parts; ++part) {
+        const Range own = share(owned, part, parts);
         T g[kPanel] = {};
-        for (int64_t c = 0; c < count; ++c) {
-          ids[c] = ids_[b * count_ + columns[first + c]];
-          g[c] = scores_[b][columns[first + c]];
-        }
-        sweeper.load_rows({ids}, 0, count, form.needs_scores());
+        for (int64_t c = 0; c < own.size(); ++c) g[c] = scores_[b][columns[own.begin + c]];
+        sweeper.load_rows({ids.data()}, own.begin, own.size(),
+                          form.needs_scores() && !form.takes_rows_alone());
+        const bool in_place = candidates.grad_in_place && form.takes_rows_alone();
+        const Matrix de =
+            in_place ? Matrix{candidates.grad().data, candidates.grad().stride, {ids.data() + own.begin}}
+                     : candidate_grads.zeros(own.size(), candidates.width);
+        if (in_place) sweeper.block.upcoming = {de, 0, own.size(), candidates.width};
         const Tile tile = sweeper.tile(b, 1);
         if (form.needs_scores()) form.score_tile(tile);
-        const Matrix de = candidate_grads.zeros(count, candidates.width);
         form.backward_tile(tile, {{g, kPanel}, dq.from_row(b), de, true, candidates.want_grad});
-        for (int64_t c = 0; c < count; ++c) {
-          if (c + 2 * kLookAhead < count) candidates.prefetch_grad(ids[c + 2 * kLookAhead]);
-          candidates.add_to_grad(ids[c], de[c]);
+        for (int64_t c = own.begin; !in_place && c < own.end; ++c) {
+          if (c + kLookAhead < owned) candidates.prefetch_grad(ids[c + kLookAhead]);
+          candidates.add_to_grad(ids[c], de[c - own.begin]);
         }
       }
     }

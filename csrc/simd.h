@@ -250,6 +250,17 @@ KGE_INLINE void exchange_runs(Vec& a, Vec& b) {
   a = even;
 }
 
+// Lane i of the result is the sum of the lanes of rows[i], which are overwritten.
+template <int Size = kLanes / 2>
+KGE_INLINE Vec lane_sums(Vec (&rows)[kLanes]) {
+  unroll<Size>([&](auto i) KGE_LAMBDA {
+    exchange_runs<Size>(rows[i], rows[i + Size]);
+    rows[i] += rows[i + Size];
+  });
+  if constexpr (Size > 1) return lane_sums<Size / 2>(rows);
+  return rows[0];
+}
+
 template <int Size = kLanes / 2>
 KGE_INLINE void transpose(Vec (&rows)[kLanes]) {
   unroll<kLanes>([&](auto i) KGE_LAMBDA {

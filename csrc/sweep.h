@@ -30,10 +30,12 @@ class Sweeper {
   }
 
   // Takes up the candidates ids[first], ... for score_tile.
-  void load(Ids ids, int64_t first, int64_t count) {
-    if (form->needs_rows() && !candidates.in_place) return load_rows(ids, first, count, true);
-    block = {first, count, candidates.width, {}, panels_.reserve(round_up(count, kPanel) * candidates.width)};
+  void load(Ids ids, int64_t first, int64_t count, bool panels = true) {
+    if ((form->needs_rows() || !panels) && !candidates.in_place) return load_rows(ids, first, count, panels);
+    block = {first, count, candidates.width, {}, nullptr};
     if (candidates.in_place) block.rows = view_rows(candidates.parts[0].table, ids, first, count, rows_);
+    if (!panels) return;
+    block.panels = panels_.reserve(block.padded() * block.width);
     int64_t column = 0;
     for (const Operand& part : candidates.parts) {
       pack(view_rows(part.table, ids, first, count, rows_), count, part.table.width, block.line(0, column),
@@ -41,6 +43,13 @@ class Sweeper {
       column += part.table.width;
     }
     form->prepare(block);
+  }
+
+  // Has the form fetch the candidates of the next `load` meanwhile.
+  void expect(Ids ids, Range next) {
+    if (candidates.in_place)
+      block.upcoming = {
+          {candidates.values().data, candidates.values().stride, ids}, next.begin, next.end, block.width};
   }
 
   // The same for backward_tile, and with `panels` for score_tile too.
@@ -118,13 +127,18 @@ void sweep_range(const SweepArgs& args, Range range, const F& consume) {
 inline void sweep(const SweepArgs& args, const Table& out) {
   const int workers = sweep_workers(args, args.count);
   in_parallel(workers, [&](int worker) {
-    sweep_range(args, share(args.count, worker, workers, kPanel),
-                [&](int64_t b, const Block& block, T* scores) {
-                  // The rows of the result are too far apart for the hardware to foresee.
-                  if (b + kTileRows < out.rows)
-                    prefetch_row(matrix(out)[b + kTileRows] + block.first, block.count);
-                  copy_row(matrix(out)[b] + block.first, scores, block.count);
-                });
+    Sweeper sweeper(args);
+    sweeper.for_tiles(
+        share(args.count, worker, workers, kPanel), [] { return kTileRows; },
+        [&](int64_t b, Tile tile) {
+          const Matrix to = matrix(out).from_row(b).from_column(tile.block.first);
+          // Stores that miss the cache then drain while the next panel is computed.
+          const bool direct = tile.block.count == tile.block.padded();
+          if (direct) tile.scores = to;
+          sweeper.form->score_tile(tile);
+          for (int64_t i = 0; !direct && i < tile.count; ++i)
+            copy_row(to[i], tile.scores[i], tile.block.count);
+        });
   });
 }
 

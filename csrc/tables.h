@@ -86,6 +86,7 @@ KGE_INLINE void prefetch_list(const Element* list, int64_t at) {
 
 KGE_INLINE void prefetch_row(const T* row, int64_t width) {
   for (int64_t at = 0; at < width; at += kCacheLine / sizeof(T)) __builtin_prefetch(row + at);
+  __builtin_prefetch(row + width);
 }
 
 #if !KGE_DOUBLE

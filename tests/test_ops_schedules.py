@@ -41,6 +41,23 @@ def test_many_candidates_of_two_tables_beyond_the_cache(device, two_threads):
     check("paired", [[queries], *rest[:2], [None], ids, "row", *rest[2:]])
 
 
+@pytest.mark.parametrize("split", ["whole", "halves"])
+@pytest.mark.parametrize("form", [*FORMS, L1._replace(query_bias=True, candidate_bias=True)], ids=label)
+def test_runs_of_one_candidate(cpp_device, two_threads, form, split):
+    """Sorted by candidate, a hub's pairs fill several runs, and some queries come twice in one."""
+    queries, candidates, *rest = scored(form, cpp_device, Size(37, 2702, 163), split=split)
+    # On a grid, so that rounding puts no value on the other side of a kink.
+    queries, *candidates = [(table * 256).round() / 256 for table in (queries, *candidates)]
+    ids = skewed_ids(2702, (37, 149), cpp_device)
+    check("paired", [[queries], candidates, rest[0], [None], ids, "row", *rest[1:]])
+
+
+@pytest.mark.parametrize("slices", [1, 4, 9])
+def test_sampled_candidates_with_any_number_of_slices(cpp_device, two_threads, slices):
+    queries, table = torch.randn(11, slices * (21 + 2)), torch.randn(50, 21) / 5
+    check("paired", [[queries], [table], None, [None], skewed_ids(50, (11, 203), "cpu"), "row", *SLICES])
+
+
 @pytest.mark.large
 @pytest.mark.parametrize("count", [1, 3, 70])
 @pytest.mark.parametrize("form", [DOT, SLICES], ids=label)

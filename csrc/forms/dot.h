@@ -2,6 +2,7 @@
 #pragma once
 
 #include "rough.h"
+#include "runs.h"
 
 namespace kge::KGE_TARGET {
 
@@ -15,6 +16,15 @@ class Dot final : public Form {
     along(d_, [&](auto at) KGE_LAMBDA {
       at.store(dq, fma(splat(g), at.load(e), at.load(dq)));
       at.store(de, fma(splat(g), at.load(q), at.load(de)));
+    });
+  }
+
+  void backward_run(const Run& run) override {
+    spread_run<Vec, 1, 1>(run, d_, [pairs = run.pairs](int64_t n) KGE_LAMBDA {
+      return [g = splat(pairs[n].g)](const auto& q, const auto& e, auto& dq, auto& de) KGE_LAMBDA {
+        dq[0] = fma(g, e[0], dq[0]);
+        de[0] = fma(g, q[0], de[0]);
+      };
     });
   }
 
@@ -53,6 +63,14 @@ class Biased final : public Form {
     inner_->backward(q, e, g, dq, de);
     if (q_ >= 0) dq[q_] += g;
     if (e_ >= 0) de[e_] += g;
+  }
+
+  void backward_run(const Run& run) override {
+    inner_->backward_run(run);
+    for (int64_t n = 0; n < run.count; ++n) {
+      if (q_ >= 0) run.dq(n)[q_] += run.pairs[n].g;
+      if (e_ >= 0) run.de[e_] += run.pairs[n].g;
+    }
   }
 
   void prepare(const Block& block) override { inner_->prepare(block); }

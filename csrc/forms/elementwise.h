@@ -9,9 +9,7 @@
 //   backward(q, e, weight, score, dq, de)   adds one position's gradients
 #pragma once
 
-#include <array>
-
-#include "form.h"
+#include "runs.h"
 
 namespace kge::KGE_TARGET {
 
@@ -98,6 +96,25 @@ class Elementwise : public Form {
       put(at, dq, query_grad);
       put(at, de, candidate_grad);
     });
+  }
+
+  void backward_run(const Run& run) override {
+    // Terms of many instructions do not wait for memory.
+    if constexpr (Term::kRows == 1) {
+      Form::backward_run(run);
+    } else {
+      T scores[kMaxRun], weights[kMaxRun];
+      for (int64_t n = 0; n < run.count; ++n) {
+        scores[n] = Term::kNeedsScores ? Elementwise::score(run.q(n), run.e) : 0;
+        weights[n] = term_.weight(splat(run.pairs[n].g), splat(scores[n]))[0];
+      }
+      spread_run<X, Term::kQueryParts, Term::kCandidateParts>(
+          run, reals_, [&, term = term_](int64_t n) KGE_LAMBDA {
+            return [term, weight = splat(weights[n]), own = splat(scores[n])](
+                       const Query& q, const Candidate& e, Query& dq, Candidate& de)
+                       KGE_LAMBDA { term.backward(q, e, weight, own, dq, de); };
+          });
+    }
   }
 
   void score_tile(const Tile& tile) override { score_terms(term_, reals_, tile); }

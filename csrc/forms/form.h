@@ -6,8 +6,8 @@
 
 namespace kge::KGE_TARGET {
 
-// The queries of the next tile. Asking for all at once overflows the prefetcher's queue, so a form asks for
-// one with each panel.
+// The rows that the next tile reads. Asking for all at once overflows the prefetcher's queue, so a form asks
+// for them one by one as it goes.
 struct Upcoming {
   Matrix rows;
   int64_t next = 0, end = 0, width = 0;
@@ -48,6 +48,24 @@ struct TileGradients {
   bool want_queries, want_candidates;
 };
 
+// Up to kMaxRun pairs of one candidate, each with the gradient of its score.
+constexpr int kMaxRun = 32;
+struct Run {
+  struct Pair {
+    uint32_t candidate, query;
+    T g;
+  };
+  const Pair* pairs;
+  int64_t count;
+  const T *queries, *e;
+  T *query_grads, *de;
+  // Of the queries and their gradients.
+  int64_t stride;
+
+  KGE_INLINE const T* q(int64_t n) const { return queries + pairs[n].query * stride; }
+  KGE_INLINE T* dq(int64_t n) const { return query_grads + pairs[n].query * stride; }
+};
+
 // What a form can estimate: nothing, its scores s, or s |s|.
 enum class Estimated { kNothing, kScore, kSquare };
 
@@ -59,12 +77,18 @@ class Form {
   virtual T score(const T* q, const T* e) = 0;
   // Adds g times the score's gradients to dq and de.
   virtual void backward(const T* q, const T* e, T g, T* dq, T* de) = 0;
+  virtual void backward_run(const Run& run) {
+    for (int64_t n = 0; n < run.count; ++n) backward(run.q(n), run.e, run.pairs[n].g, run.dq(n), run.de);
+  }
 
   // Called once for a block, before its tiles.
   virtual void prepare(const Block&) {}
   virtual void score_tile(const Tile&) = 0;
   // Whether score_tile reads the block's rows, and not only its panels.
   virtual bool needs_rows() const { return true; }
+  // Whether a tile may have no panels, and its candidates' gradients any row numbers. That is faster for one
+  // query, but sums in another order.
+  virtual bool takes_rows_alone() const { return false; }
   // Whether backward_tile reads the tile's scores and what `prepare` made.
   virtual bool needs_scores() const { return needs_own_scoring(); }
   // Whether it also reads what score_tile left behind, and so must come right after it.
@@ -104,6 +128,31 @@ inline void dot_tile(Matrix queries, int64_t count, int64_t depth, const Block& 
       with_constant<kTileRows>(std::min<int64_t>(kTileRows, count - i), [&](auto M) KGE_LAMBDA {
         gemm_tile<M, kTileVectors, false>(depth, {queries.from_row(i)}, {block.line(c, 0), kPanel},
                                           out.from_row(i).from_column(c), kLanes, Write::kAssign);
+      });
+    }
+  }
+}
+
+// The same from the block's rows. Lanes run along d, and each register tile's sums become one vector.
+inline void dot_rows(Matrix queries, int64_t count, int64_t depth, const Block& block, Matrix out) {
+  constexpr int M = std::min(4, kLanes), N = kLanes / M;
+  for (int64_t c = 0; c < round_up(block.count, kLanes); c += N) {
+    const T *e[N], *q[M];
+    unroll<N>([&](auto n) KGE_LAMBDA {
+      e[n] = block.rows[std::min(c + n, block.count - 1)];
+      block.upcoming.fetch();
+    });
+    for (int64_t i = 0; i < count; i += M) {
+      unroll<M>([&](auto m) KGE_LAMBDA { q[m] = queries[std::min(i + m, count - 1)]; });
+      Vec sums[kLanes] = {};
+      along(depth, [&](auto at) KGE_LAMBDA {
+        unroll<kLanes>([&](auto k)
+                           KGE_LAMBDA { sums[k] = fma(at.load(q[k / N]), at.load(e[k % N]), sums[k]); });
+      });
+      T dots[kLanes];
+      store(dots, lane_sums(sums));
+      unroll<M>([&](auto m) KGE_LAMBDA {
+        if (i + m < count) std::memcpy(out[i + m] + c, dots + m * N, N * sizeof(T));
       });
     }
   }

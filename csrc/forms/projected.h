@@ -138,35 +138,53 @@ class ProjectedEuclidean final : public Projected<kDynamic, L2> {
 
   T score(const T* q, const T* e) override {
     if (k_ != d_) return Base::score(q, e);
-    const Image image = project(q + k_, e);
+    const Image image = project(q + k_, e, kDynamic ? dot(e, e + d_, d_) : Vec{});
     return norm_score<Vec>(
         norm_, k_, [&](auto at) KGE_LAMBDA { return at.load(q) - image.scale * image.unclamped(at); })[0];
   }
 
+  void backward(const T* q, const T* e, T g, T* dq, T* de) override {
+    const Run::Pair pair{0, 0, g};
+    backward_run({&pair, 1, q, e, dq, de, 0});
+  }
+
   // With x = q - c p and w the pair's weight, dq = w x and dp = -w c (x - c^2 <x, p> p), the second term only
   // where the clamp acts.
-  void backward(const T* q, const T* e, T g, T* dq, T* de) override {
-    if (k_ != d_) return Base::backward(q, e, g, dq, de);
-    const int64_t d = d_;
-    const T* v = q + d;
-    const Image image = project(v, e);
-    Vec xx{}, xv{}, xp{}, pv{};
-    along(d, [&](auto at) KGE_LAMBDA {
-      const Vec p = image.unclamped(at), x = at.load(q) - image.scale * p;
-      xx = fma(x, x, xx);
-      xv = fma(x, at.load(v), xv);
-      if constexpr (kDynamic) xp = fma(x, p, xp), pv = fma(p, at.load(v), pv);
-    });
-    const Vec w = norm_.weight(splat(g), norm_.finish(lane_sum(xx))), on_x = -w * image.scale;
-    const Vec on_p = kDynamic && image.clamps ? -on_x * image.scale * image.scale * lane_sum(xp) : Vec{};
-    const Vec da = lane_sum(fma(on_x, xv, on_p * pv));
-    along(d, [&](auto at) KGE_LAMBDA {
-      const Vec p = image.unclamped(at), x = at.load(q) - image.scale * p;
-      const Vec dp = kDynamic ? fma(on_p, p, on_x * x) : on_x * x, own = at.load(e);
-      at.store(dq, fma(w, x, at.load(dq)));
-      at.add(dq + d, fma(image.amount, dp, kDynamic ? Vec{} : -da * own));
-      at.add(de, fma(da, kDynamic ? at.load(e + d) : -at.load(v), dp));
-      if constexpr (kDynamic) at.store(de + d, fma(da, own, at.load(de + d)));
+  void backward_run(const Run& run) override {
+    if (k_ != d_) {
+      for (int64_t n = 0; n < run.count; ++n)
+        Base::backward(run.q(n), run.e, run.pairs[n].g, run.dq(n), run.de);
+      return;
+    }
+    struct Factors {
+      T amount, scale, w, on_x, on_p, da;
+    } factors[kMaxRun];
+    Image images[kMaxRun];
+    const Vec own_amount = kDynamic ? dot(run.e, run.e + d_, d_) : Vec{};
+    for (int64_t n = 0; n < run.count; ++n) images[n] = project(run.q(n) + d_, run.e, own_amount);
+    for (int64_t n = 0; n < run.count; ++n) {
+      const T *q = run.q(n), *v = q + d_;
+      const Image image = images[n];
+      Vec xx{}, xv{}, xp{}, pv{};
+      along(d_, [&](auto at) KGE_LAMBDA {
+        const Vec p = image.unclamped(at), x = at.load(q) - image.scale * p;
+        xx = fma(x, x, xx);
+        xv = fma(x, at.load(v), xv);
+        if constexpr (kDynamic) xp = fma(x, p, xp), pv = fma(p, at.load(v), pv);
+      });
+      const Vec w = norm_.weight(splat(run.pairs[n].g), norm_.finish(lane_sum(xx))), on_x = -w * image.scale;
+      const Vec on_p = kDynamic && image.clamps ? -on_x * image.scale * image.scale * lane_sum(xp) : Vec{};
+      factors[n] = {image.amount, image.scale, w[0], on_x[0], on_p[0], lane_sum(fma(on_x, xv, on_p * pv))[0]};
+    }
+    spread_run<Vec, 2, 1 + kDynamic>(run, d_, [&](int64_t n) KGE_LAMBDA {
+      return [f = factors[n]](const auto& q, const auto& e, auto& dq, auto& de) KGE_LAMBDA {
+        const Vec p = Image::unclamped(f.amount, q[1], e[0]), x = kDynamic ? q[0] - f.scale * p : q[0] - p;
+        const Vec dp = kDynamic ? fma(splat(f.on_p), p, f.on_x * x) : f.on_x * x, da = splat(f.da);
+        dq[0] = fma(splat(f.w), x, dq[0]);
+        dq[1] = fma(splat(f.amount), dp, kDynamic ? dq[1] : fma(-da, e[0], dq[1]));
+        de[0] += fma(da, kDynamic ? e.back() : -q[1], dp);
+        if constexpr (kDynamic) de[1] = fma(da, e[0], de[1]);
+      };
     });
   }
 
@@ -250,21 +268,25 @@ class ProjectedEuclidean final : public Projected<kDynamic, L2> {
   // One candidate's projection, rounded as the fold's steps round it, so that a distance of zero is exact.
   struct Image {
     const T *v, *e;
-    Vec amount, scale = splat(1);
-    bool clamps = false;
+    T amount, scale;
+    bool clamps;
 
+    static KGE_INLINE Vec unclamped(T amount, Vec v, Vec e) {
+      return kDynamic ? amount * v + e : fma(splat(amount), v, e);
+    }
     template <class At>
     KGE_INLINE Vec unclamped(At at) const {
-      return kDynamic ? amount * at.load(v) + at.load(e) : fma(amount, at.load(v), at.load(e));
+      return unclamped(amount, at.load(v), at.load(e));
     }
   };
-  KGE_INLINE Image project(const T* v, const T* e) const {
-    Image image{v, e, kDynamic ? dot(e, e + d_, d_) : -dot(e, v, d_)};
+  // TransD's a is the candidate's own.
+  KGE_INLINE Image project(const T* v, const T* e, Vec own_amount) const {
+    Image image{v, e, (kDynamic ? own_amount : -dot(e, v, d_))[0], 1, false};
     if constexpr (kDynamic) {
       const T length =
           -norm_score<Vec>(L2{{}, false}, d_, [&](auto at) KGE_LAMBDA { return image.unclamped(at); })[0];
       image.clamps = !(length < 1);
-      image.scale = splat(1 / std::max<T>(length, 1));
+      image.scale = 1 / std::max<T>(length, 1);
     }
     return image;
   }

@@ -44,7 +44,12 @@ class Slices final : public Form {
     const Block& block = tile.block;
     // Row i k + s holds slice s of query i. The product's rows are whichever there are more of.
     dots_ = buffer_.reserve(tile.count * k_, block.padded() + kLanes);
-    if (tile.count < k_) {
+    if (!block.panels) {
+      // Or the rest of the last panel would hold whatever was there.
+      std::fill_n(dots_.data, tile.count * k_ * dots_.stride, T{0});
+      for (int64_t i = 0; i < tile.count; ++i)
+        dot_rows({tile.queries[i], d_}, k_, d_, block, dots_.from_row(i * k_));
+    } else if (tile.count < k_) {
       for (int64_t i = 0; i < tile.count; ++i)
         dot_tile({tile.queries[i], d_}, k_, d_, block, dots_.from_row(i * k_));
     } else {
@@ -79,6 +84,7 @@ class Slices final : public Form {
   }
 
   bool needs_rows() const override { return false; }
+  bool takes_rows_alone() const override { return true; }
   bool needs_own_scoring() const override { return true; }
 
   void backward_tile(const Tile& tile, const TileGradients& grads) override {

@@ -13,15 +13,21 @@ from tests.test_interaction_training import without_dropout
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
+def scores(module, inputs):
+    return torch.cat([module(*x).flatten() for x in inputs])
+
+
 def assert_compiles(case, interaction, layouts, backend="aot_eager", dynamic=None):
     """All layouts go into one graph, since each graph has a fixed cost."""
+    assert_like_eager(
+        torch.compile(scores, fullgraph=True, backend=backend, dynamic=dynamic), case, interaction, layouts
+    )
+
+
+def assert_like_eager(compiled, case, interaction, layouts):
     sides = [case.draw(interaction, shapes) for shapes in layouts]
     inputs, results = [representations(interaction, each_sides) for each_sides in sides], []
-
-    def scores(module, inputs):
-        return torch.cat([module(*x).flatten() for x in inputs])
-
-    for function in (scores, torch.compile(scores, fullgraph=True, backend=backend, dynamic=dynamic)):
+    for function in (scores, compiled):
         module = copy.deepcopy(interaction)
         leaves = [x for each_sides in sides for side in each_sides for x in side] + list(module.parameters())
         values = function(module, inputs)
@@ -44,8 +50,16 @@ def test_every_layout_through_inductor(case):
 
 @pytest.mark.exhaustive
 @each(CASES)
-def test_dynamic_shapes(case):
-    assert_compiles(case, case.make(), [HEADS, LAYOUTS["own tails"]], dynamic=True)
+def test_one_graph_serves_all_batch_sizes(case):
+    interaction, compiled = (
+        case.make(),
+        torch.compile(scores, fullgraph=True, backend="aot_eager", dynamic=True),
+    )
+    # The first size equals no other, or the compiler would take them for one.
+    for i, size in enumerate([7, 2, 45]):
+        layouts = [[(size,)] * 3, [(1, 19), (size, 1), (size, 1)], [(size, 1), (size, 1), (size, 6)]]
+        with torch.compiler.set_stance("fail_on_recompile" if i else "default"):
+            assert_like_eager(compiled, case, interaction, layouts)
 
 
 @each(["conve", "tucker"])

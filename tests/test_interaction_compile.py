@@ -56,7 +56,7 @@ def test_one_graph_serves_all_batch_sizes(case):
         torch.compile(scores, fullgraph=True, backend="aot_eager", dynamic=True),
     )
     # The first size equals no other, or the compiler would take them for one.
-    for i, size in enumerate([7, 2, 45]):
+    for i, size in enumerate([17, 2, 45]):
         layouts = [[(size,)] * 3, [(1, 19), (size, 1), (size, 1)], [(size, 1), (size, 1), (size, 6)]]
         with torch.compiler.set_stance("fail_on_recompile" if i else "default"):
             assert_like_eager(compiled, case, interaction, layouts)

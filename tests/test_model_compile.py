@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import kge_kernels as kk
+from kge_kernels.nn import chunks
 from tests.model_cases import (
     ALL_NAMES,
     ENTITIES,
@@ -23,11 +24,11 @@ pytestmark = pytest.mark.usefixtures("fresh_compiler")
 BATCH_SIZES = (9, 2, 40)
 
 
-def assert_one_graph(outputs, model, backend="aot_eager"):
+def assert_one_graph(outputs, model, backend="aot_eager", sizes=BATCH_SIZES):
     device = next(model.parameters()).device
     compiled = torch.compile(outputs, fullgraph=True, backend=backend)
     known = kk.KnownTriples(triples(90, device))
-    for i, size in enumerate(BATCH_SIZES):
+    for i, size in enumerate(sizes):
         hrt, results = triples(size, device), []
         hrt[:, 1] %= RELATIONS - i
         torch._dynamo.mark_dynamic(hrt, 0)
@@ -45,6 +46,17 @@ def test_one_graph_serves_all_batch_sizes_and_relations(name, fast_device):
         return model(hrt), kk.losses.cross_entropy(model, hrt, "head"), model.penalty(hrt)
 
     assert_one_graph(outputs, make(name).to(fast_device))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("TransR", {}), ("SimplE", {"clamp_score": 0.1})], ids=["TransR", "clamped"]
+)
+def test_one_graph_serves_all_batches_of_as_many_chunks(name, options, monkeypatch):
+    def outputs(model, hrt, known):
+        return [kk.losses.cross_entropy(model, hrt), model.score_t(hrt[:, :2], hrt)]
+
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 10 * ENTITIES)
+    assert_one_graph(outputs, make(name, **options), sizes=(17, 14, 20))
 
 
 @pytest.mark.exhaustive

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor
 
 from . import chunks
+from .distinct import is_undecided
 from .rows import Rows, split_rows
 
 if TYPE_CHECKING:
@@ -36,6 +37,8 @@ def fold_broadcast(
     # Dimensions along which only the candidates vary share one folded query.
     head_dims, tail_dims = _own_dims(shape, (*r, *t)), _own_dims(shape, (*h, *r))
     heads = math.prod([shape[i] for i in head_dims]) > math.prod([shape[i] for i in tail_dims])
+    # Without a relation either side will do, and compiled code keeps to one.
+    heads = not is_undecided(heads) and heads
     own_dims = head_dims if heads else tail_dims
     if 0 in shape or not own_dims:
         return _score_each(interaction, [[select(b, shape) for b in side] for side in (h, r, t)], shape)

@@ -102,7 +102,10 @@ class Unfused(Query):
     def paired(self, candidates: Sequence[Rows]) -> Tensor:
         count, width = candidates_each(candidates, self.queries.shape[0]), sum([c.width for c in candidates])
         pieces = chunks.slices(self.queries.shape[0], count * (width + self.pair_width), self.queries)
-        queries, own = chunks.split(self.queries, pieces), [split_rows(c, pieces, count) for c in candidates]
+        queries, own = chunks.split(self.queries, pieces), []
+        # The compiler would fix the batch size of slices that a comprehension captures.
+        for rows in candidates:
+            own.append(split_rows(rows, pieces, count))
 
         def scores(i: int) -> Tensor:
             rows = widen(concat(*[parts[i] for parts in own]).gather())

@@ -24,6 +24,10 @@ LEGEND = (
     "Each side shows time, peak memory and relative error against float64. "
     "`*` marks a time scaled up from a sample; its memory is the sample's."
 )
+GPU_LEGEND = (
+    "Times include the host's. `graphed` is ours, replayed from a CUDA graph. `kernels only` compares for how "
+    "long the expert and we keep the GPU busy. The peak is that of `torch.mm` in the run's dtype."
+)
 
 
 def rows(results: Results, job: str) -> dict[str, Row]:
@@ -32,8 +36,9 @@ def rows(results: Results, job: str) -> dict[str, Row]:
     return {model: row for model, row in found.items() if row}
 
 
-def speedup(row: Row, peer: str) -> float | None:
-    return row[peer]["seconds"] / row["ours"]["seconds"] if {"ours", peer} <= row.keys() else None
+def speedup(row: Row, peer: str, clock: str = "seconds") -> float | None:
+    ours, theirs = (row.get(side, {}).get(clock) for side in ("ours", peer))
+    return theirs / ours if ours and theirs else None
 
 
 def targets(job: Job, model: str, on_cpu: bool) -> dict[str, float]:
@@ -97,12 +102,15 @@ def job_table(results: Results, job: Job) -> str:
     found, on_cpu = rows(results, job.name), results["setup"]["device"] == "cpu"
     sides = [side for side in SIDES if any(side in row for row in found.values())]
     peers = [side for side in sides if side in PEERS and "ours" in sides]
+    ratios = {f"vs {NAMES.get(peer, peer)}": (peer, "seconds") for peer in peers}
+    if not on_cpu and "expert" in peers:
+        ratios["kernels only"] = ("expert", "busy")
     lines = []
     for model, row in found.items():
         line = [
             model,
             *(_measurement(row.get(side)) for side in sides),
-            *(_ratio(speedup(row, p)) for p in peers),
+            *(_ratio(speedup(row, *ratio)) for ratio in ratios.values()),
         ]
         if "ours" in row:
             goals = _goals(targets(job, model, on_cpu), peers)
@@ -113,8 +121,9 @@ def job_table(results: Results, job: Job) -> str:
         wanted = MEAN_TARGETS.get(job.name, {}) if on_cpu else {"expert": 2}
         met = [(means[peer] or 0) >= goal for peer, goal in wanted.items() if peer in means]
         judged = ["", _goals(dict(wanted), peers), "met" if all(met) else "short"] if met else [""] * 3
-        lines.append(["geometric mean", *[""] * len(sides), *map(_ratio, means.values()), *judged])
-    header = ["model", *(NAMES.get(side, side) for side in sides), *(f"vs {NAMES.get(p, p)}" for p in peers)]
+        shown = [_ratio(mean_speedup(results, job.name, *ratio)) for ratio in ratios.values()]
+        lines.append(["geometric mean", *[""] * len(sides), *shown, *judged])
+    header = ["model", *(NAMES.get(side, side) for side in sides), *ratios]
     header += ["of limit", "target", "result"] if "ours" in sides else []
     return _pipe_table([header, *lines])
 
@@ -129,8 +138,8 @@ def _pipe_table(lines: list[list[str]]) -> str:
     )
 
 
-def mean_speedup(results: Results, job: str, peer: str) -> float | None:
-    ratios = [ratio for row in rows(results, job).values() if (ratio := speedup(row, peer))]
+def mean_speedup(results: Results, job: str, peer: str, clock: str = "seconds") -> float | None:
+    ratios = [ratio for row in rows(results, job).values() if (ratio := speedup(row, peer, clock))]
     return statistics.geometric_mean(ratios) if ratios else None
 
 
@@ -148,7 +157,7 @@ def _sections(results: Results) -> Iterator[str]:
         + f". The expert may use: {', '.join(setup['expert']) or 'eager code only'}. "
         f"Versions: {', '.join(f'{name} {version}' for name, version in results['versions'].items())}."
     )
-    yield LEGEND
+    yield LEGEND if setup["device"] == "cpu" else f"{LEGEND} {GPU_LEGEND}"
     for job in measured_jobs(results):
         size = next(cell["size"] for cell in results["cells"] if cell["job"] == job.name)
         yield f"### {job.title}" + (f" (B = {size:,})" if size > 1 else "")

@@ -264,7 +264,7 @@ def test_kernels_compile_and_fit_the_card(worker, case, architecture):
 def test_float32_takes_three_products_unless_tf32_is_allowed(worker, halves):
     def matrix_instructions(option):
         # A single step of the loop, which the compiler cannot unroll differently.
-        case = Case("sweep_rank", size=BATCH._replace(d=32), option=halves + option)
+        case = Case("sweep_rank", size=BATCH._replace(d=16), option=halves + option)
         return sum(kernel.matrix_instructions for kernel in worker.submit(compile_case, case, 80).result())
 
     assert matrix_instructions("") == 3 * matrix_instructions("tf32") > 0

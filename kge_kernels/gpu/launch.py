@@ -45,10 +45,12 @@ TILES = {
     "sweep distance halves": (Tile(128, 64, 32, 8, 3, programs=16),),
     "sweep heavy halves": (Tile(64, 32, 32, 4, 3, programs=16),),
     "sweep product": (Tile(64, 64, 32, 4, 3), Tile(16, 64, 32, 4, 3, programs=16)),
+    "sweep heavy product": (Tile(64, 32, 32, 4, 3, programs=8), Tile(16, 32, 32, 4, 3, programs=16)),
     # Rows that do not load as vectors take a pointer for each element.
-    "sweep ragged product": (Tile(32, 32, 16, 4, 3, programs=16),),
+    "sweep ragged product": (Tile(16, 32, 16, 4, 3, programs=16),),
     "sweep light rank": (Tile(512, 16, 4, programs=16), *_LIGHT),
     "sweep light": _LIGHT,
+    "sweep light gradient": (Tile(256, 8, 4, programs=16), *_LIGHT[1:]),
     "sweep medium": (Tile(256, 16, 4, programs=16), *_LIGHT[1:]),
     "sweep heavy": (
         Tile(128, 8, 4, programs=16),
@@ -60,7 +62,7 @@ TILES = {
     "contraction light": (Tile(64, 4, 32),),
     "contraction heavy": (Tile(16, 8, 32, 8),),
     "contraction sparse": (Tile(16, 2, 256, 8),),
-    "triples": (Tile(8, 1, 64, 1),),
+    "triples": (Tile(4, 1, 64, 1),),
     "candidates": (Tile(1, 8, 64, 1),),
     "filter weights": (Tile(4, 16, 32, 8),),
     "relation matmul": (Tile(128, 128, 16, 8, 3), Tile(32, 128, 32, 4, 3), Tile(16, 64, 32, 4, 2)),
@@ -73,19 +75,22 @@ TILES = {
 }
 #: Before Hopper, tensor cores take both operands from registers. These tiles fit, but have not been timed.
 AMPERE_TILES = TILES | {
-    **{
-        kind: (Tile(128, 32, 32, 8, 3, programs=16),)
-        for kind in TILES
-        if "sweep" in kind and "halves" in kind
-    },
-    "sweep heavy halves": (Tile(64, 16, 32, 4, 3, programs=16),),
+    "sweep halves rank": (Tile(128, 32, 32, 8, 3, programs=16),),
+    "sweep halves": (Tile(128, 32, 32, 8, 3, programs=16),),
+    "sweep distance halves": (Tile(32, 32, 32, 4, 3, programs=16),),
+    "sweep heavy halves": (Tile(32, 32, 32, 4, 3, programs=16),),
     "sweep product": (Tile(128, 32, 16, 8, 3), Tile(16, 64, 32, 8, 2, programs=16)),
+    "sweep heavy product": (Tile(128, 32, 16, 8, 3), Tile(16, 64, 32, 8, 2, programs=16)),
+    "contraction product": (Tile(64, 16, 64, 4, 3),),
     "relation matmul": (Tile(64, 64, 16, 4, 3), Tile(16, 64, 32, 4, 2)),
 }
 #: A float64 takes two registers.
 FLOAT64_TILES = TILES | {
-    **{f"sweep {kind}": (Tile(16, 64, 16, 8),) for kind in ("product", "ragged product")},
-    **{f"sweep {kind}": (Tile(8, 16, 8, 8),) for kind in ("light rank", "light", "medium", "heavy", "given")},
+    **{f"sweep {kind}": (Tile(16, 64, 16, 8),) for kind in ("product", "heavy product", "ragged product")},
+    **{
+        f"sweep {kind}": (Tile(8, 16, 8, 8),)
+        for kind in ("light rank", "light", "light gradient", "medium", "heavy", "given")
+    },
     "contraction product": (Tile(32, 16, 32),),
     "contraction light": (Tile(16, 8, 32, 8),),
     "contraction sparse": (Tile(16, 8, 32, 8),),

@@ -82,19 +82,22 @@ def _scoring(
 
 def _kind(form: Form, formula: Formula | None, split: bool, vectors: bool, use: Use) -> str:
     """The row of the launch table."""
+    crowded = use in ("top-k", "gradient")
     if formula is None:
         if use == "top-k" or forms.work_of(form) == "heavy":
             return "heavy"
-        if use == "gradient" or forms.formula_of(form) is not distance.PLAIN:
+        if use != "gradient" and forms.formula_of(form) is not distance.PLAIN:
             return "medium"
-        return "light rank" if use == "rank" else "light"
+        return "light" if use == "scores" else f"light {use}"
     if not split:
-        return "product" if vectors or formula is dot.PRODUCT else "ragged product"
-    if formula is dot.PRODUCT:
-        return "halves rank" if use == "rank" else "halves"
-    if formula is slices.PRODUCTS:
-        return "halves" if use in ("scores", "rank") else "heavy halves"
-    return "heavy halves" if use == "top-k" or formula is expanded.DYNAMIC else "distance halves"
+        if not vectors and formula is not dot.PRODUCT:
+            return "ragged product"
+        return "heavy product" if crowded else "product"
+    if use == "top-k" or formula is expanded.DYNAMIC or (crowded and formula is slices.PRODUCTS):
+        return "heavy halves"
+    if formula is dot.PRODUCT and use == "rank":
+        return "halves rank"
+    return "distance halves" if form.name.endswith("distance") else "halves"
 
 
 def plan_sweep(
@@ -122,7 +125,7 @@ def plan_sweep(
         products = 1 if precision == "tf32" else 3 if any(t.itemsize > 2 for t in candidates) else 2
     vectors = all([table.stride(0) % 4 == table.shape[1] % 4 == 0 for table in (queries, *candidates)])
     tile = choose_tile(f"sweep {_kind(form, formula, split, vectors, use)}", dtype, count)
-    if use == "top-k" and products:
+    if use == "top-k" and formula is not None and count > _FEW_QUERIES:
         tile = tile._replace(programs=_TOPK_PROGRAMS)
     filters = 0 if weights is None else weights.shape[0]
     scoring = _scoring(form, widths, filters, dtype, tile, formula, precision, products)

@@ -70,13 +70,7 @@ Table result(const Tensor& tensor) {
   const uintptr_t start = reinterpret_cast<uintptr_t>(rows.data),
                   bytes = tensor.numel() * tensor.element_size();
   const uintptr_t first = (start + kHugePage - 1) & -kHugePage, last = (start + bytes) & -kHugePage;
-  if (bytes < 2 * kHugePage || madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE))
-    return rows;
-  // Threads that meet a fresh page together each clear a copy of it, so they first take the pages in turn.
-  torch::stable::parallel_for(first / kHugePage, last / kHugePage, 1, [](int64_t begin, int64_t end) {
-    for (int64_t page = begin; page < end; ++page)
-      __atomic_fetch_or(reinterpret_cast<volatile char*>(page * kHugePage), 0, __ATOMIC_RELAXED);
-  });
+  if (bytes >= 2 * kHugePage) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 #endif
   return rows;
 }

@@ -71,7 +71,8 @@ inline void gemm(int64_t rows, int64_t columns, int64_t depth, const Left& a, Ma
                                                                : left;
       ahead.fetch(std::min(depth / 2, kLinesInFlight));
       // Scattered rows of the result would otherwise be fetched only once the tile is done.
-      for (int64_t row = i; c.rows.data && row < i + m; ++row) prefetch_row(c[row] + j, n * kLanes);
+      for (int64_t row = i; c.rows.data && write == Write::kAdd && row < i + m; ++row)
+        prefetch_row(c[row] + j, n * kLanes);
       with_constant<kTileRows>(m, [&](auto M) KGE_LAMBDA {
         with_constant<kTileVectors>(n, [&](auto N) KGE_LAMBDA {
           const auto tile = last_lanes == kLanes ? gemm_tile<M, N, false> : gemm_tile<M, N, true>;

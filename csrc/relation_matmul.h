@@ -21,18 +21,26 @@ struct Groups {
   std::vector<int64_t> starts, order;
 };
 
-// Groups differ widely in size, so workers take tasks as they come free, each with a Runner of its own that
-// is told its next task too. No two tasks write the same element.
+// Each worker has a Runner of its own, which is told its next task too. It starts on its own share of the
+// tasks, whose rows its cache is likely to hold, and then helps the others, since groups differ widely in
+// size. No two tasks write the same element.
 template <class Task, class F>
 void run_tasks(const std::vector<Task>& tasks, double multiply_adds, const F& make_runner) {
   const int workers = workers_for(tasks.size(), multiply_adds);
-  std::atomic<size_t> next = workers;
+  struct alignas(kCacheLine) Progress {
+    std::atomic<int64_t> taken = 0;
+  };
+  std::vector<Progress> progress(workers);
   in_parallel(workers, [&](int worker) {
     auto run = make_runner();
-    for (size_t i = worker; i < tasks.size();) {
-      const size_t following = next++;
-      run(tasks[i], following < tasks.size() ? &tasks[following] : nullptr);
-      i = following;
+    for (int turn = 0; turn < workers; ++turn) {
+      const int owner = (worker + turn) % workers;
+      const Range part = share(tasks.size(), owner, workers);
+      const auto take = [&]() -> const Task* {
+        const int64_t i = part.begin + progress[owner].taken++;
+        return i < part.end ? &tasks[i] : nullptr;
+      };
+      for (const Task *task = take(), *next; task; task = next) run(*task, next = take());
     }
   });
 }
@@ -62,27 +70,31 @@ class GroupProducts {
   void operator()(const ProductTask& task, const ProductTask* next) {
     const int64_t count = task.rows.size(), *positions = groups_.order.data() + task.rows.begin;
     int64_t ids[kGroupChunk];
-    for (int64_t i = 0; i < count; ++i) prefetch(x_.table, ids[i] = x_.ids[positions[i]]);
+    for (int64_t i = 0; i < count; ++i) ids[i] = x_.ids[positions[i]];
+    for (int64_t i = 0; i < count && !fetched_; ++i) prefetch(x_.table, ids[i]);
     const Left rows{view_rows(x_.table, {ids}, 0, count, x_buffer_)};
     const Matrix results{matrix(out_).data, out_.stride, {positions}};
+    const bool shared = groups_.of(task.relation).size() > kGroupChunk;
+    const Ahead next_rows = next && shared ? adjacent_rows(*next) : Ahead{};
+    fetched_ = next_rows.begin;
     for (int64_t strip = task.strips.begin; strip < task.strips.end; ++strip) {
-      // A matrix is used once, so it comes from memory: fetch the next strip during this one's product.
-      const Ahead ahead = strip + 1 < task.strips.end ? strip_memory(task.relation, strip + 1)
-                          : next                      ? strip_memory(next->relation, next->strips.begin)
-                                                      : Ahead{};
-      if (!transpose_) {
+      // A matrix that is used once comes from memory: fetch the next strip during this one's product.
+      Ahead ahead = strip + 1 < task.strips.end ? strip_memory(task.relation, strip + 1)
+                    : next                      ? strip_memory(next->relation, next->strips.begin)
+                                                : Ahead{};
+      if (fetched_) {
+        const Range part =
+            share(next_rows.end - next_rows.begin, strip - task.strips.begin, task.strips.size());
+        ahead = {next_rows.begin + part.begin, next_rows.begin + part.end};
+      }
+      if (transpose_) {
+        const Range columns = columns_of(strip);
+        gemm(count, columns.size(), slices_ * e_, rows, panel(task.relation, strip, shared),
+             results.from_column(columns.begin), Write::kAssign, ahead);
+      } else {
         gemm(count, e_, d_, rows, matrix_rows(task.relation, strip * d_, d_), results.from_column(strip * e_),
              Write::kAssign, ahead);
-        continue;
       }
-      const int64_t first = strip * kPanel, columns = std::min<int64_t>(kPanel, d_ - first),
-                    depth = slices_ * e_;
-      T* panel = packed_.reserve(kPanel * depth);
-      for (int64_t s = 0; s < slices_; ++s) {
-        pack(matrix_rows(task.relation, s * d_ + first, columns), columns, e_, panel + s * e_ * kPanel,
-             depth);
-      }
-      gemm(count, columns, depth, rows, {panel, kPanel}, results.from_column(first), Write::kAssign, ahead);
     }
   }
 
@@ -94,11 +106,41 @@ class GroupProducts {
   Matrix matrix_rows(int64_t relation, int64_t first, int64_t count) {
     return view_rows(stacked(relation), {}, first, count, widened_);
   }
+  // With `transpose`. Strips are of nearly equal width, since a narrow one would run far below the peak.
+  Range columns_of(int64_t strip) const { return share(d_, strip, ceil_div(d_, kPanel), kLanes); }
+
   Ahead strip_memory(int64_t relation, int64_t strip) const {
-    const int64_t size = transpose_ ? kPanel : d_;
-    const Table rows = stacked(relation);
-    return {address(rows, strip * size), address(rows, std::min(rows.rows, (strip + 1) * size))};
+    const Range rows = transpose_ ? columns_of(strip) : Range{strip * d_, (strip + 1) * d_};
+    return {address(stacked(relation), rows.begin), address(stacked(relation), rows.end)};
   }
+
+  // A task's rows of x, if they are neighbours.
+  Ahead adjacent_rows(const ProductTask& task) const {
+    const int64_t first = groups_.order[task.rows.begin], last = groups_.order[task.rows.end - 1];
+    if (x_.ids.data || last - first >= task.rows.size() || x_.table.stride != x_.table.width) return {};
+    return {address(x_.table, first), address(x_.table, last + 1)};
+  }
+
+  // A transposed strip. Those of a matrix that tasks share stay, if they fit the caches.
+  Matrix panel(int64_t relation, int64_t strip, bool shared) {
+    constexpr int64_t kKeptElements = 1 << 20;
+    const int64_t depth = slices_ * e_;
+    Panel& panel = panels_[shared && matrices_.width <= kKeptElements ? strip : 0];
+    T* lines = panel.buffer.reserve(kPanel * depth);
+    const Range columns = columns_of(strip);
+    for (int64_t s = 0; s < slices_ && (panel.relation != relation || panel.strip != strip); ++s) {
+      pack(matrix_rows(relation, s * d_ + columns.begin, columns.size()), columns.size(), e_,
+           lines + s * e_ * kPanel, depth);
+    }
+    panel.relation = relation;
+    panel.strip = strip;
+    return {lines, kPanel};
+  }
+
+  struct Panel {
+    Buffer buffer;
+    int64_t relation = -1, strip = -1;
+  };
 
   const Operand& x_;
   const Table &matrices_, &out_;
@@ -106,7 +148,10 @@ class GroupProducts {
   const int64_t slices_;
   const bool transpose_;
   const int64_t d_, e_;
-  Buffer x_buffer_, widened_, packed_;
+  Buffer x_buffer_, widened_;
+  std::vector<Panel> panels_ = std::vector<Panel>(ceil_div(d_, kPanel));
+  // Whether the last task fetched this one's rows.
+  bool fetched_ = false;
 };
 
 inline void relation_matmul(const Operand& x, const Operand& matrices, int64_t slices, bool transpose,

@@ -135,6 +135,17 @@ def test_products_of_variances_stay_in_range(device, name, form, variance):
     check(name, all_pairs(name, queries, [table], *rest))
 
 
+@pytest.mark.parametrize("form", [KL, LIKELIHOOD], ids=["kl", "likelihood"])
+@pytest.mark.parametrize(("variance", "of_relation"), [(1.0, 1.0), (2.0**15, 2.0**15), (0.0, 2.0**-8)])
+def test_a_huge_variance_leaves_other_scores_alone(cpp_device, form, variance, of_relation):
+    """Without it, the C++ tile multiplies several factors before it moves their exponent."""
+    queries, (table,), *rest = scored(form, cpp_device, Size(3, 5, 70))
+    queries[:, 70:140], queries[:, 140:], table[:, 70:] = variance, of_relation, variance
+    scores = OPS.sweep(queries, [table], *rest)
+    table[0, -1] = 1e20
+    assert torch.equal(OPS.sweep(queries, [table], *rest)[:, 1:], scores[:, 1:])
+
+
 @pytest.mark.parametrize(("name", "form"), cover(BOTH, [KL, LIKELIHOOD]))
 def test_variances_have_a_floor(device, name, form):
     # The floor depends on the dtype, so float64 is no reference here.

@@ -68,6 +68,14 @@ def test_gradients_are_staged_in_several_chunks(fast_device, two_threads, form, 
     check("paired", [[queries], *rest[:2], ids, skewed_ids(90, (size, count), fast_device), "row", *rest[2:]])
 
 
+@pytest.mark.parametrize("transpose", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=label)
+def test_matrices_that_many_adjacent_rows_share(cpp_device, two_threads, dtype, transpose):
+    x, matrices = torch.randn(701, 2 * 19 if transpose else 139), torch.randn(3, 2 * 139 * 19)
+    relations = torch.tensor([0] * 400 + [1] * 5 + [2] * 296)
+    check("relation_matmul", [x.to(dtype), matrices.to(dtype), None, relations, 2, transpose])
+
+
 @pytest.mark.parametrize("form", [DOT, L2, SLICES, GIVEN], ids=label)
 def test_equal_neighbours_keep_their_own_targets_and_sets(device, form):
     queries, *rest = arguments("sweep_rank", device, form, Size(13, 70, 19))

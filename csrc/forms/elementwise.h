@@ -4,6 +4,7 @@
 //   kQueryParts, kCandidateParts    how many vectors of d elements a row holds, one after another
 //   kRows, kVectors                 a tile that fits in registers
 //   Sum, add(sum, q, e)             takes in one position's parts; a Sum{} is empty
+//   kTidyEvery                      optional: after this many positions, a tile calls sum.tidied()
 //   total(sum), finish(total)       the score
 //   weight(g, score)                what backward needs of a pair
 //   backward(q, e, weight, score, dq, de)   adds one position's gradients
@@ -35,8 +36,11 @@ __attribute__((noinline)) void score_registers(Term term, int64_t reals, const T
   constexpr int N = Term::kVectors;
   const T *lines = tile.block.line(c, 0), *rows[M];
   unroll<M>([&](auto m) KGE_LAMBDA { rows[m] = tile.queries[i + m]; });
-  typename Term::Sum sums[M][N] = {};
-  for (int64_t j = 0; j < reals; j += kReals<X>) {
+  // Initialised one by one, since a loop would keep them in memory.
+  auto sums = []<int... I>(std::integer_sequence<int, I...>) KGE_LAMBDA {
+    return std::array{(void(I), typename Term::Sum{})...};
+  }(std::make_integer_sequence<int, M * N>());
+  const auto add = [&](int64_t j) KGE_LAMBDA {
     std::array<X, Term::kCandidateParts> e[N];
     unroll<N>([&](auto n) KGE_LAMBDA {
       e[n] = position<X, Term::kCandidateParts>(
@@ -45,12 +49,20 @@ __attribute__((noinline)) void score_registers(Term term, int64_t reals, const T
     unroll<M>([&](auto m) KGE_LAMBDA {
       const auto q =
           position<X, Term::kQueryParts>(j, reals, [&](int64_t k) KGE_LAMBDA { return splat(rows[m][k]); });
-      unroll<N>([&](auto n) KGE_LAMBDA { sums[m][n] = term.add(sums[m][n], q, e[n]); });
+      unroll<N>([&](auto n) KGE_LAMBDA { sums[m * N + n] = term.add(sums[m * N + n], q, e[n]); });
     });
+  };
+  if constexpr (requires { Term::kTidyEvery; }) {
+    for (int64_t j = 0; j < reals;) {
+      for (const int64_t end = std::min(reals, j + Term::kTidyEvery); j < end; ++j) add(j);
+      unroll<M * N>([&](auto k) KGE_LAMBDA { sums[k] = sums[k].tidied(); });
+    }
+  } else {
+    for (int64_t j = 0; j < reals; j += kReals<X>) add(j);
   }
   unroll<M>([&](auto m) KGE_LAMBDA {
     T* out = tile.scores[i + m] + c;
-    unroll<N>([&](auto n) KGE_LAMBDA { store(out + n * kLanes, term.finish(term.total(sums[m][n]))); });
+    unroll<N>([&](auto n) KGE_LAMBDA { store(out + n * kLanes, term.finish(term.total(sums[m * N + n]))); });
   });
 }
 

@@ -9,15 +9,15 @@
 
 namespace kge::KGE_TARGET {
 
-// A sum of logarithms is the logarithm of a product. Moving the product's exponent into an integer at each
-// step keeps it in range, so a pair takes one logarithm in place of d.
+// A sum of logarithms is the logarithm of a product. Tidying, which moves the product's exponent into an
+// integer, keeps it in range, so a pair takes one logarithm in place of d.
 struct LogSum {
   Vec plain{}, product = splat(1);
   Mask exponent{};
 
-  KGE_INLINE LogSum add(Vec next_plain, Vec factor) const {
-    const Mask bits = (Mask)(product * factor);
-    return {next_plain, (Vec)((bits & kMantissaMask) | (Mask)splat(1)),
+  KGE_INLINE LogSum tidied() const {
+    const Mask bits = (Mask)product;
+    return {plain, (Vec)((bits & kMantissaMask) | (Mask)splat(1)),
             exponent + (bits >> kMantissaBits) - kExponentBias};
   }
   KGE_INLINE Vec logarithm() const {
@@ -39,14 +39,18 @@ struct GaussianTerm {
   static constexpr bool kNeedsScores = false;
   T factor;
 
-  KGE_INLINE LogSum add(const LogSum& sum, const Query& q, const Candidate& e) const {
+  static KGE_INLINE LogSum add_untidily(const LogSum& sum, const Query& q, const Candidate& e) {
     const Vec x = q[0] - e[0];
     if constexpr (kDivergence) {
       const Vec v = q[1] + e[1];
-      return sum.add(fma(q[2], fma(x, x, v), sum.plain), q[2] * max(splat(kEpsilon), v));
+      return {fma(q[2], fma(x, x, v), sum.plain), sum.product * (q[2] * max(splat(kEpsilon), v)),
+              sum.exponent};
     }
     const Vec v = max(splat(kEpsilon), (q[1] + q[2]) + e[1]);
-    return sum.add(fma(x / v, x, sum.plain), v);
+    return {fma(x / v, x, sum.plain), sum.product * v, sum.exponent};
+  }
+  KGE_INLINE LogSum add(const LogSum& sum, const Query& q, const Candidate& e) const {
+    return add_untidily(sum, q, e).tidied();
   }
   static KGE_INLINE Vec merge(Vec a, Vec b) { return a + b; }
   KGE_INLINE Vec total(const LogSum& sum) const {
@@ -74,6 +78,48 @@ struct GaussianTerm {
     dq[1] += dv;
     de[1] += dv;
   }
+};
+
+// Where every factor lies between 2^-31 and 2^31, four can be multiplied before tidying. That is exact, so
+// the scores are the same.
+template <bool kDivergence>
+class Gaussian final : public Elementwise<GaussianTerm<kDivergence>> {
+  using Term = GaussianTerm<kDivergence>;
+
+ public:
+  Gaussian(T factor, int64_t d) : Elementwise<Term>({factor}, d) {}
+
+  void prepare(const Block& block) override {
+    const int64_t d = this->reals_;
+    modest_ = true;
+    for (int64_t c = 0; c < block.count; c += kPanel) modest_ &= within(block.line(c, d), d * kPanel, 0);
+  }
+
+  void score_tile(const Tile& tile) override {
+    const int64_t d = this->reals_;
+    bool modest = modest_;
+    for (int64_t i = 0; i < tile.count; ++i)
+      modest &=
+          within(tile.queries[i] + d, d, 0) & within(tile.queries[i] + 2 * d, d, kDivergence ? 0x1p-8 : 0);
+    modest ? score_terms(ModestTerm{this->term_}, d, tile) : score_terms(this->term_, d, tile);
+  }
+
+ private:
+  struct ModestTerm : Term {
+    static constexpr int kTidyEvery = 4;
+    static KGE_INLINE LogSum add(const LogSum& sum, const typename Term::Query& q,
+                                 const typename Term::Candidate& e) {
+      return Term::add_untidily(sum, q, e);
+    }
+  };
+
+  static bool within(const T* x, int64_t count, T least) {
+    return sum_along(count, [&](Vec outside, auto at) KGE_LAMBDA {
+             return at.keep((at.load(x) >= least) & (at.load(x) <= 0x1p15f) ? outside : splat(1), outside);
+           })[0] == 0;
+  }
+
+  bool modest_ = false;
 };
 
 }  // namespace kge::KGE_TARGET

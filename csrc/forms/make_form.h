@@ -53,9 +53,8 @@ inline Form* new_unbiased(const FormSpec& spec, int64_t q, int64_t e) {
   if (name == "dot") return new Dot(e);
   if (name == "given") return new Given();
   if (name == "filters") return new Filters(spec.weights.table, e);
-  if (name == "gaussian" && spec.variant == "kl")
-    return new Elementwise(GaussianTerm<true>{parameter}, e / 2);
-  if (name == "gaussian") return new Elementwise(GaussianTerm<false>{parameter}, e / 2);
+  if (name == "gaussian" && spec.variant == "kl") return new Gaussian<true>(parameter, e / 2);
+  if (name == "gaussian") return new Gaussian<false>(parameter, e / 2);
   if (name == "slices") {
     return with_activation(spec, [&](auto act) -> Form* { return new Slices(act, q / (e + 2), e); });
   }

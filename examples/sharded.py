@@ -6,6 +6,10 @@ torchrun --standalone --nproc-per-node 2 -m examples.sharded [EPOCHS]
 import sys
 
 import torch
+
+# The optimiser would import this later, when its default arguments keep the process group alive. gloo's
+# threads then outlive destroy_process_group, and can abort the interpreter as it exits.
+import torch.distributed.nn
 from pykeen.datasets import UMLS
 from torch import distributed as dist
 

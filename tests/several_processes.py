@@ -2,10 +2,12 @@
 
 import copy
 import datetime
+import gc
 import itertools
 
 import pytest
 import torch
+import torch.distributed.nn  # Before the group exists; see examples/sharded.py.
 from torch import distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
@@ -269,4 +271,6 @@ if __name__ == "__main__":
         dist.barrier()
         if dist.get_rank() == 0:
             print(name, flush=True)
+    # DDP's cycles hold the group too.
+    gc.collect()
     dist.destroy_process_group()

@@ -5,26 +5,29 @@ import copy
 import functools
 import gc
 import pickle
+import types
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._pytree import tree_map_only
 
 import kge_kernels as kk
 from tests.model_cases import DIM, arguments_of, perturb
 
 pytest.importorskip("pykeen")
 
-from pykeen import datasets, evaluation, models, predict, training
+from pykeen import datasets, evaluation, losses, models, predict, regularizers, training
 from pykeen.datasets.nations import NationsLiteral
 from pykeen.hpo import hpo_pipeline
-from pykeen.nn import modules
+from pykeen.models import baseline
+from pykeen.nn import Embedding, NodePieceRepresentation, modules
 from pykeen.pipeline import pipeline
 
 from kge_kernels.pykeen import garbage, scoring
-from kge_kernels.pykeen.patching import REPLACEMENTS
+from kge_kernels.pykeen.patching import REPLACEMENTS, is_patched
 
 
 class AveragedPairs(modules.DirectionAverageInteraction):
@@ -164,10 +167,11 @@ def evaluate(model, evaluator=None, **arguments):
 
 @contextlib.contextmanager
 def forbidden(cls, name):
-    @functools.wraps(getattr(cls, name))
     def fail(*args, **kwargs):
         raise AssertionError(f"PyKEEN's {cls.__name__}.{name} ran")
 
+    # It must pass for PyKEEN's own, or it would be called for that reason.
+    fail = types.FunctionType(fail.__code__, {"__name__": cls.__module__}, closure=fail.__closure__)
     with pytest.MonkeyPatch.context() as patcher:
         patcher.setattr(cls, name, fail)
         yield
@@ -305,14 +309,24 @@ def test_inductive_models_are_left_to_pykeen(name, capsys):
     factory = nations(inverse=True).training
     factories = dict.fromkeys(("triples_factory", "inference_factory", "test_factory"), factory)
 
-    def run():
-        model = kk.pykeen.accelerate(getattr(models, name)(embedding_dim=DIM, random_seed=0, **factories))
+    def run(prepare):
+        model = prepare(getattr(models, name)(embedding_dim=DIM, random_seed=0, **factories))
         assert "left to PyKEEN" in explained(model, capsys)
         return steps(model, mode="training"), evaluate(model, evaluation.RankBasedEvaluator(mode="testing"))
 
-    expected = run()
+    expected = run(lambda model: model)
     with kk.pykeen.patch():
-        assert_close(run(), expected, equal_nan=True, **CLOSE)
+        assert_close(run(kk.pykeen.accelerate), expected, equal_nan=True, **CLOSE)
+
+
+@pytest.mark.parametrize("cls", [baseline.MarginalDistributionBaseline, baseline.SoftInverseTripleBaseline])
+def test_baselines_are_left_to_pykeen(cls, capsys):
+    model = cls(triples_factory=nations().training)
+    pairs = some_triples()[:, :2]
+    expected = model.score_t(pairs)
+    with kk.pykeen.patch():
+        assert_close(kk.pykeen.accelerate(model).score_t(pairs), expected)
+    assert "left to PyKEEN" in explained(model, capsys)
 
 
 @pytest.mark.parametrize("loss", ["marginranking", "nssa", "crossentropy", "bcewithlogits"])
@@ -361,6 +375,41 @@ def test_the_optimizer_keeps_its_state_and_settings(optimizer, settings, fused, 
     assert_close(actual[1], expected[1], **CLOSE)
 
 
+def sampled(name, **arguments):
+    return {"negative_sampler": name, "negative_sampler_kwargs": {"num_negs_per_pos": 3, **arguments}}
+
+
+WEIGHTED = {"loss_weighter": "relation", "loss_weighter_kwargs": {"weights": torch.linspace(0.1, 2, 55)}}
+CLIPPED = {"callbacks": "gradient-norm-clipping", "callbacks_kwargs": {"max_norm": 0.01}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "loss", "of_loop", "of_training"),
+    [
+        ("slcwa", "nssa", sampled("bernoulli", filtered=True), {"sub_batch_size": 33}),
+        ("slcwa", "softplus", sampled("pseudotyped"), {"label_smoothing": 0.1}),
+        ("slcwa", "infonce", sampled("basic", corruption_scheme=["head", "relation"]), CLIPPED),
+        ("slcwa", "bcewithlogits", WEIGHTED, {}),
+        ("lcwa", "bcewithlogits", WEIGHTED, {}),
+        ("lcwa", "bcewithlogits", {}, {"slice_size": 5}),
+        ("lcwa", "crossentropy", {}, {"sub_batch_size": 33, "label_smoothing": 0.1, **CLIPPED}),
+        ("lcwa", "nssa", {}, {"sub_batch_size": 33}),
+        ("symmetriclcwa", "crossentropy", {}, {}),
+    ],
+)
+def test_training_settings(kind, loss, of_loop, of_training):
+    def run(model):
+        torch.manual_seed(0)
+        factory = nations().validation
+        loop = training.training_loop_resolver.make(
+            kind, of_loop, model=model, triples_factory=factory, automatic_memory_optimization=False
+        )
+        history = loop.train(factory, 2, 100, use_tqdm=False, pin_memory=False, **of_training)
+        return history, model.state_dict(), torch.rand(())
+
+    assert_patch_keeps(make("ComplEx", loss=loss), run)
+
+
 @pytest.mark.parametrize("target", ["head", "relation", "tail"])
 @pytest.mark.parametrize("k", [7, None])
 def test_predict_all_takes_its_queries_together(target, k):
@@ -389,9 +438,110 @@ def test_garbage_is_collected_for_a_small_share_of_the_time(monkeypatch):
     assert collected == [0, 25, 50]
 
 
-def test_a_replaced_forward_is_left_alone(monkeypatch):
-    monkeypatch.setattr(modules.DistMultInteraction, "forward", lambda self, h, r, t: (h - r * t).sum(-1))
-    assert_patch_keeps(custom(), scores)
+def altered(function):
+    """A function with another result, which changes ranks too."""
+
+    @functools.wraps(function)
+    def call(*args, **kwargs):
+        return tree_map_only(torch.Tensor, torch.sin, function(*args, **kwargs))
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (modules.DistMultInteraction, "forward"),
+        (modules.Interaction, "score"),
+        (Embedding, "_plain_forward"),
+        (models.ERModel, "_get_representations"),
+        (models.Model, "predict_t"),
+        (losses.BCEWithLogitsLoss, "forward"),
+        (training.SLCWATrainingLoop, "_process_batch_static"),
+        (training.LCWATrainingLoop, "_process_batch_static"),
+    ],
+)
+def test_a_method_replaced_on_pykeen_s_class_is_used(owner, name, monkeypatch):
+    method = altered(getattr(owner, name))
+    model = make("DistMult", loss="bcewithlogits")
+    monkeypatch.setattr(owner, name, staticmethod(method) if "static" in name else method)
+    assert_patch_keeps(model, lambda model: (scores(model), steps(model), evaluate(model)))
+
+
+def test_a_replaced_way_to_rank_is_used(monkeypatch):
+    theirs = evaluation.RankBasedEvaluator.process_scores_
+
+    def reverse(self, scores, true_scores, **arguments):
+        theirs(self, scores=-scores, true_scores=-true_scores, **arguments)
+
+    monkeypatch.setattr(evaluation.RankBasedEvaluator, "process_scores_", reverse)
+    assert_patch_keeps(make("DistMult"), evaluate)
+
+
+def test_patch_does_not_overwrite_a_replaced_method(monkeypatch):
+    monkeypatch.setattr(models.ERModel, "score_t", altered(models.ERModel.score_t))
+    with pytest.raises(RuntimeError, match=r"ERModel\.score_t was replaced"):
+        kk.pykeen.patch()
+    assert not is_patched()
+
+
+@pytest.mark.parametrize(
+    "name", ["boxe_kg_arity_position_score", "compute_box", "point_to_box_distance", "product_normalize"]
+)
+def test_a_part_of_boxe_s_formula_is_used(name, monkeypatch, capsys):
+    model, method = make("BoxE"), altered(getattr(modules.BoxEInteraction, name))
+    monkeypatch.setattr(modules.BoxEInteraction, name, staticmethod(method))
+    assert_patch_keeps(model, scores)
+    assert f"{name} was replaced" in explained(model, capsys)
+
+
+def test_a_regularizer_s_own_update_gets_pykeen_s_order():
+    class OfHeads(regularizers.LpRegularizer):
+        calls = 0
+
+        def update(self, *tensors):
+            self.calls += 1
+            if self.calls % 2:
+                super().update(*tensors)
+
+    assert_patch_keeps(custom(regularizer=OfHeads), steps)
+
+
+@pytest.mark.parametrize("loss", ["bcewithlogits", "mse"])
+def test_an_lcwa_loop_from_before_the_patch_is_fused(loss):
+    factory = nations().training
+    loop = training.LCWATrainingLoop(model=make("DistMult", loss=loss).float(), triples_factory=factory)
+
+    def run(loop):
+        torch.manual_seed(0)
+        return loop.train(factory, 1, 512, use_tqdm=False, pin_memory=False)
+
+    expected, method = run(copy.deepcopy(loop)), loop.score_method
+    with kk.pykeen.patch(), forbidden(modules.DistMultInteraction, "forward"):
+        assert run(loop) == pytest.approx(expected, rel=1e-5)
+    assert loop.score_method is method
+
+
+def test_a_diverged_encoder_ranks_as_in_pykeen():
+    model = make("NodePiece", inverse=True)
+    next(model.entity_representations[0].parameters()).data.fill_(float("nan"))
+    assert_patch_keeps(model, evaluate)
+
+
+@pytest.mark.parametrize("slice_size", [5, None])
+def test_entities_that_do_not_fit_are_encoded_in_slices(slice_size, monkeypatch):
+    model = make("NodePiece", inverse=True)
+    expected, theirs = evaluate(model), NodePieceRepresentation._plain_forward
+
+    def encode(self, indices=None):
+        if indices is None:
+            # A GPU reports it, and PyKEEN then finds a slice size. On a CPU the user must give one.
+            raise AssertionError("the process is killed") if slice_size else torch.OutOfMemoryError()
+        return theirs(self, indices)
+
+    monkeypatch.setattr(NodePieceRepresentation, "_plain_forward", encode)
+    with kk.pykeen.patch():
+        assert_close(evaluate(model, slice_size=slice_size), expected)
 
 
 def test_what_overrides_the_formula_is_left_alone(capsys):
@@ -459,7 +609,7 @@ def test_sparse_batches_give_pykeen_s_labels_after_pickling():
         loop = training.LCWATrainingLoop(model=model, triples_factory=factory)
         loader = loop._create_training_data_loader(factory, sampler=None, batch_size=9, shuffle=True)
         first = copy.copy(pickle.loads(pickle.dumps(next(iter(loader)))))
-        return first["pairs"], first["target"]
+        return "target" in first, first.get("target"), first.get("weights"), first["pairs"], first["target"]
 
     assert_patch_keeps(make("DistMult"), batch)
 
@@ -491,6 +641,15 @@ def test_leaving_the_context_restores_pykeen():
     assert names() == before
     with forbidden(modules.DistMultInteraction, "forward"), pytest.raises(AssertionError, match="ran"):
         scores(model)
+
+
+def test_overlapping_patches_last_until_both_are_closed():
+    theirs, first = models.ERModel.score_t, kk.pykeen.patch()
+    with kk.pykeen.patch():
+        first.close()
+        first.close()
+        assert models.ERModel.score_t is scoring.score_t
+    assert models.ERModel.score_t is theirs
 
 
 def test_bad_input(monkeypatch):

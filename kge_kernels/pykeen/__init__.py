@@ -36,9 +36,9 @@ def accelerate(model: _Model) -> _Model:
 
 
 def patch() -> ExitStack:
-    """Accelerate every PyKEEN model, rank-based evaluation and LCWA training, from now on.
+    """Accelerate every PyKEEN model, its training, rank-based evaluation and ``predict_all``, from now on.
 
-    Leaving ``with patch():``, or ``close()`` on the result, restores PyKEEN. A second patch does nothing.
+    Leaving ``with patch():``, or ``close()`` on the result, restores PyKEEN, unless another patch is open.
     """
     _check_version()
     from .patching import apply_patch

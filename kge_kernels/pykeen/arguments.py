@@ -167,11 +167,5 @@ def known_interaction(interaction: Any) -> type:
     known = next((cls for cls in type(interaction).__mro__ if cls in COUNTERPARTS), None)
     if known is None:
         raise CannotConvert(f"no model has the interaction {type(interaction).__name__}")
-    check_formula(interaction, known)
-    return known
-
-
-def check_formula(interaction: Any, known: Any) -> None:
     check_unchanged("the interaction", interaction, known)
-    if getattr(known.forward, "__module__", None) != modules.__name__:
-        raise CannotConvert(f"{known.__name__}.forward was replaced")
+    return known

@@ -1,5 +1,6 @@
 """PyKEEN's rank-based evaluation on the fused filtered rank. Its evaluator still makes the metrics."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from pykeen import utils
 from pykeen.evaluation import Evaluator, MacroRankBasedEvaluator, RankBasedEvaluator
 from pykeen.evaluation.ranks import Ranks
 from pykeen.inverse import DefaultRelationInverter
+from pykeen.nn import Embedding
 from torch import Tensor
 
 from ..known import KnownTriples
@@ -15,7 +17,7 @@ from ..models import Model
 from ..nn import Rows
 from ..ranking import rank
 from ..targets import layout
-from .inspection import CannotConvert
+from .inspection import CannotConvert, is_foreign
 from .lookups import check_fixed_rows, look_up
 from .scoring import Scorer, scorer_of
 
@@ -75,8 +77,14 @@ def _ranks(scorer: Scorer, triples: Tensor, true: Tensor, targets: Any, quiet: b
 def _only_ranks(evaluator: Any) -> bool:
     """Whether it wants nothing of the scores but filtered ranks."""
     known = (RankBasedEvaluator.process_scores_, MacroRankBasedEvaluator.process_scores_)
-    plain = getattr(evaluator.process_scores_, "__func__", None) in known
+    plain = getattr(evaluator.process_scores_, "__func__", None) in known and not any(map(is_foreign, known))
     return plain and evaluator.filtered and not evaluator.requires_positive_mask
+
+
+def _slices_an_encoder(scorer: Scorer, slice_size: int | None) -> bool:
+    """The fused rank encodes all entities at once, which is what such a slice size is there to prevent."""
+    sliced = 0 < (slice_size or 0) < scorer.model.num_entities
+    return sliced and not all(isinstance(each, Embedding) for each in scorer.entities)
 
 
 def evaluate_on_device(self: Any, **arguments: Any) -> Any:
@@ -84,13 +92,13 @@ def evaluate_on_device(self: Any, **arguments: Any) -> Any:
     triples, true = arguments["mapped_triples"], arguments["all_pos_triples"]
     usual = _only_ranks(self) and arguments.get("restrict_entities_to") is None and len(triples) and targets
     scorer = scorer_of(model.eval().to(device), self.mode) if usual else None
-    if scorer is None:
-        return Evaluator._evaluate_on_device(self, **arguments)
-    try:
+    results = None
+    if scorer is not None and not _slices_an_encoder(scorer, arguments["slice_size"]):
         quiet = bool(arguments["tqdm_kwargs"].get("disable"))
-        results = _ranks(scorer, triples.to(device), true.to(device), targets, quiet)
-    except (CannotConvert, IndexError, ValueError):
-        # PyKEEN has its own answer to NaN scores and to ids out of range.
+        # PyKEEN has its own answer to NaN scores, to ids out of range and to a full GPU.
+        with contextlib.suppress(CannotConvert, IndexError, ValueError, torch.OutOfMemoryError):
+            results = _ranks(scorer, triples.to(device), true.to(device), targets, quiet)
+    if results is None:
         return Evaluator._evaluate_on_device(self, **arguments)
     self.clear()
     self.num_entities = model.num_entities

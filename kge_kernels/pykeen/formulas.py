@@ -16,7 +16,7 @@ from ..nn.image_shape import ConvEShapeInformation
 from ..nn.quate import is_multiplication_table
 from ..nn.wrapper import ScoreWrapper
 from ..ops.forms import check_norm
-from .arguments import check_formula, norm_order, similarity_arguments
+from .arguments import norm_order, similarity_arguments
 from .inspection import CannotConvert, check_unchanged, checked
 from .layers import check_foldable
 
@@ -83,7 +83,7 @@ def _view(model: Any, theirs: Any) -> Interaction:
     known: Any = next((cls for cls in type(theirs).__mro__ if cls in _DROP_INS), None)
     if known is None:
         raise CannotConvert(f"its interaction, {type(theirs).__name__}, is not one of PyKEEN's own")
-    check_formula(theirs, known)
+    check_unchanged("the interaction", theirs, known)
     if known is modules.SimplEInteraction:
         check_unchanged("SimplE's base", theirs.base, modules.DistMultInteraction)
         view: Interaction = _SIMPLE

@@ -1,5 +1,6 @@
 """Whether a PyKEEN object still computes what its class is known to."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from pykeen.models import Model
 from torch import Tensor, nn
 
-#: Every method on the way from ids to scores, in models, representations and interactions.
+#: Every method on the way from ids to an LCWA loss, in models, representations, interactions and losses.
 _SCORING = (
     "__call__",
     "forward",
@@ -23,6 +24,11 @@ _SCORING = (
     "score",
     "predict",
     "score_h_inverse",
+    "boxe_kg_arity_position_score",
+    "compute_box",
+    "point_to_box_distance",
+    "product_normalize",
+    "process_lcwa_scores",
     *(f"{verb}_{target}" for verb in ("score", "predict") for target in ("hrt", "h", "r", "t")),
 )
 #: Our methods that an instance may carry in place of PyKEEN's, since they give the same scores.
@@ -45,6 +51,20 @@ def check_pykeen_model(model: Any) -> None:
         raise TypeError(f"model must be a PyKEEN model, got {type(model).__name__}")
 
 
+def is_foreign(function: Any) -> bool:
+    """Whether someone else wrote this function, which was found where PyKEEN has one."""
+    # Not its __module__, which functools.wraps copies. PyKEEN uses torch's decorators.
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return not home.startswith(("pykeen.", "kge_kernels.", "torch."))
+
+
+@functools.cache
+def _methods_of_pykeen(cls: type) -> list[str]:
+    bases = [base for base in cls.__mro__ if base.__module__.startswith("pykeen.")]
+    found = {name: x for base in bases for name, x in vars(base).items() if name in _SCORING}
+    return [name for name, x in found.items() if not isinstance(x, property)]
+
+
 def check_unchanged(description: str, module: Any, known: type) -> None:
     """Raise unless ``module`` is a ``known`` that scores as that class does."""
     name = type(module).__name__
@@ -55,6 +75,9 @@ def check_unchanged(description: str, module: Any, known: type) -> None:
         replaced = method in own and getattr(own[method], "__func__", None) not in EQUIVALENTS
         if replaced or getattr(cls, method, None) is not getattr(known, method, None):
             raise CannotConvert(f"{description} ({name}) overrides {method}")
+    for method in _methods_of_pykeen(known):
+        if is_foreign(getattr(known, method)):
+            raise CannotConvert(f"{known.__name__}.{method} was replaced")
     if isinstance(module, nn.Module) and (module._forward_hooks or module._forward_pre_hooks):
         raise CannotConvert(f"{description} ({name}) has a forward hook")
     if isinstance(module, nn.Module) and (module._backward_hooks or module._backward_pre_hooks):

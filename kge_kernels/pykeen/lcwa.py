@@ -1,5 +1,6 @@
 """PyKEEN's LCWA training with sparse labels, and with the fused loss where it is the model's."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,8 @@ from torch.utils.data import DataLoader, Dataset
 from ..known import Sets
 from ..losses import query_losses
 from ..nn import Fused, Query, Rows
-from .inspection import CannotConvert, check_unchanged
-from .scoring import Scorer, scorer_of
+from .inspection import CannotConvert, check_unchanged, is_foreign
+from .scoring import Scorer, current_method, scorer_of
 
 _their_loader = LCWATrainingLoop._create_training_data_loader
 _their_step = LCWATrainingLoop._process_batch
@@ -30,6 +31,12 @@ class SparseBatch(dict[str, Tensor]):
         if key != "target":
             raise KeyError(key)
         return self.setdefault(key, torch.from_numpy(self.labels.toarray()))
+
+    def __contains__(self, key: object) -> bool:
+        return key == "target" or super().__contains__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
 
 
 class _SparseInstances(Dataset[Any]):
@@ -66,7 +73,7 @@ def link_of(scorer: Scorer, smoothing: float = 0.0) -> str:
     check_unchanged("the loss", loss, type(loss))
     if scorer.size_term:
         raise CannotConvert("its scores have a term in the batch size")
-    if "process_lcwa_scores" not in vars(loss) and loss.reduction in ("mean", "sum") and 0 <= smoothing <= 1:
+    if loss.reduction in ("mean", "sum") and 0 <= smoothing <= 1:
         if type(loss) is losses.CrossEntropyLoss:
             return "softmax"
         if type(loss) is losses.BCEWithLogitsLoss and loss.pos_weight is None:
@@ -88,11 +95,15 @@ def process_batch(
     self: Any, batch: Any, start: int, stop: int, label_smoothing: float = 0.0, slice_size: int | None = None
 ) -> Tensor:
     model, column, smoothing = self.model, self.target, label_smoothing or 0.0
+    # A loop keeps the method that its model had when it was made.
+    loop = copy.copy(self)
+    loop.score_method = current_method(model, self.score_method)
     usual = (
         isinstance(batch, SparseBatch)
         and batch.keys() == {"pairs"}
         and column != 1
-        and self.score_method == getattr(model, f"score_{'hrt'[column]}")
+        and not is_foreign(self._process_batch_static)
+        and loop.score_method == getattr(model, f"score_{'hrt'[column]}")
         and not (slice_size and slice_size < self.num_targets)
         # A triple that is given twice gets the label 2.
         and (batch.labels.data == 1).all()
@@ -106,7 +117,7 @@ def process_batch(
         else:
             pairs, labels = batch["pairs"][start:stop].to(scorer.device), batch.labels[start:stop]
             return _loss(scorer, column, pairs, labels, link, smoothing) + model.collect_regularization_term()
-    return _their_step(self, batch, start, stop, label_smoothing, slice_size)
+    return _their_step(loop, batch, start, stop, label_smoothing, slice_size)
 
 
 def _loss(scorer: Scorer, column: int, pairs: Tensor, labels: Any, link: str, smoothing: float) -> Tensor:

@@ -86,6 +86,8 @@ def check_fixed_rows(representations: Sequence[Any]) -> None:
         ids = torch.arange(min(8, len(whole)), device=whole.device).flip(0).unsqueeze(1)
         some = representation(indices=ids)
         tolerance = 1e-4 * float(whole[ids].abs().max())
+        if not math.isfinite(tolerance):
+            raise CannotConvert("its weights have diverged")
         if some.shape != whole[ids].shape or not torch.allclose(some, whole[ids], rtol=0, atol=tolerance):
             raise CannotConvert(
                 f"the rows of its {type(representation).__name__} depend on the batch's shape"

@@ -1,7 +1,9 @@
 """``patch``: the names in PyKEEN that are replaced, and their way back."""
 
+import threading
 from contextlib import ExitStack
 from importlib import import_module
+from inspect import ismodule
 from unittest import mock
 
 from pykeen.evaluation import RankBasedEvaluator
@@ -10,6 +12,7 @@ from pykeen.training import LCWATrainingLoop, SLCWATrainingLoop
 from pykeen.training.callbacks import OptimizerTrainingCallback
 
 from . import evaluation, garbage, lcwa, optimizers, prediction, scoring, slcwa
+from .inspection import is_foreign
 
 REPLACEMENTS = [
     *[(ERModel, name, method) for name, method in scoring.METHODS.items()],
@@ -26,15 +29,39 @@ REPLACEMENTS = [
     (import_module("pykeen.training.training_loop"), "gc", garbage.Collector()),
     (import_module("pykeen.predict"), "consume_scores", prediction.consume_scores),
 ]
+_lock, _undo = threading.Lock(), ExitStack()
+_open_patches = 0
 
 
 def is_patched() -> bool:
-    return ERModel.score_hrt is scoring.score_hrt
+    return _open_patches > 0
 
 
 def apply_patch() -> ExitStack:
-    with ExitStack() as stack:
-        if not is_patched():
+    global _open_patches
+    with _lock:
+        if not _open_patches:
+            _check_replaceable()
             for owner, name, replacement in REPLACEMENTS:
-                stack.enter_context(mock.patch.object(owner, name, replacement))
-        return stack.pop_all()
+                _undo.enter_context(mock.patch.object(owner, name, replacement))
+        _open_patches += 1
+    handle = ExitStack()
+    handle.callback(_close_patch)
+    return handle
+
+
+def _close_patch() -> None:
+    global _open_patches
+    with _lock:
+        _open_patches -= 1
+        if not _open_patches:
+            _undo.close()
+
+
+def _check_replaceable() -> None:
+    for owner, name, _ in REPLACEMENTS:
+        theirs = getattr(owner, name)
+        if not ismodule(theirs) and is_foreign(theirs):
+            raise RuntimeError(
+                f"cannot patch PyKEEN, since {owner.__name__}.{name} was replaced by {theirs!r}"
+            )

@@ -1,6 +1,7 @@
 """``ERModel``'s four scoring methods on our kernels. Each is PyKEEN's own wherever they might differ."""
 
 from collections.abc import Sequence
+from types import MethodType
 from typing import Any
 
 import torch
@@ -165,6 +166,15 @@ def score_t(
     self: Any, hr_batch: Tensor, *, slice_size: int | None = None, mode: Any = None, tails: Any = None
 ) -> Tensor:
     return _score_pairs(self, 2, hr_batch, slice_size, mode, tails)
+
+
+def current_method(model: Any, method: Any) -> Any:
+    """The model's scoring method for one of PyKEEN's that was taken from it before the patch."""
+    name = getattr(method, "__name__", "")
+    if name in _THEIRS and method == MethodType(_THEIRS[name], model):
+        now = getattr(model, name)
+        return now if now == MethodType(METHODS[name], model) else method
+    return method
 
 
 METHODS: dict[str, Any] = {method.__name__: method for method in (score_hrt, score_h, score_r, score_t)}

@@ -7,6 +7,7 @@ from pykeen.training import SLCWATrainingLoop
 from torch import Tensor
 
 from ..nn.layers import is_dynamic
+from .inspection import is_foreign
 from .lookups import why_called
 from .scoring import Scorer, scorer_of
 
@@ -15,9 +16,14 @@ _their_step = SLCWATrainingLoop._process_batch
 
 def _scores_each_alone(scorer: Scorer, count: int) -> bool:
     """Whether a triple's score, and the random numbers that follow, are the same in any batch."""
+    representations = scorer.entities + scorer.relations
     return not (
         scorer.size_term
-        or any([why_called(each, count) for each in scorer.entities + scorer.relations])
+        or any([why_called(each, count) for each in representations])
+        # A regulariser's own update may rely on getting heads, relations and tails in turn.
+        or any(
+            [each.regularizer is not None and is_foreign(each.regularizer.update) for each in representations]
+        )
         or any([is_dynamic(layer) for layer in scorer.model.interaction.modules()])
         or (scorer.interaction is scorer.model.interaction and scorer.interaction.mixes_batch)
     )
@@ -28,7 +34,7 @@ def process_batch(
 ) -> Tensor:
     usual = (
         slice_size is None
-        and self._process_batch_static is SLCWATrainingLoop._process_batch_static
+        and not is_foreign(self._process_batch_static)
         and batch.keys() - {"masks"} == {"positives", "negatives"}
     )
     scorer = scorer_of(self.model, self.mode) if usual else None

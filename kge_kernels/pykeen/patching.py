@@ -4,6 +4,7 @@ import threading
 from contextlib import ExitStack
 from importlib import import_module
 from inspect import ismodule
+from typing import Any
 from unittest import mock
 
 from pykeen.evaluation import RankBasedEvaluator
@@ -14,7 +15,7 @@ from pykeen.training.callbacks import OptimizerTrainingCallback
 from . import evaluation, garbage, lcwa, optimizers, prediction, scoring, slcwa
 from .inspection import is_foreign
 
-REPLACEMENTS = [
+REPLACEMENTS: list[tuple[Any, str, Any]] = [
     *[(ERModel, name, method) for name, method in scoring.METHODS.items()],
     (RankBasedEvaluator, "_evaluate_on_device", evaluation.evaluate_on_device),
     (

@@ -63,12 +63,14 @@ KGE_INLINE Vec exp(Vec x) {
   return fma(r, growth(r), splat(1)) * power_of_two(rounded);
 }
 
-// From exp(-2 |x|) - 1, which does not cancel near zero.
+// The addition theorem for x = n log(2) / 2 + r, where the first term's tanh is (2^n - 1) / (2^n + 1).
 KGE_INLINE Vec tanh(Vec x) {
-  const Vec y = max(splat(-40.f), abs(x) * -2.88539008f), rounded = y + kRounder,
-            r = y - (rounded - kRounder);
-  const Vec scale = power_of_two(rounded), below_one = fma(scale * r, growth(r), scale - 1);
-  return with_sign_of(x, abs(below_one / (below_one + 2)));
+  x = min(splat(10), max(splat(-10), x));
+  const Vec rounded = fma(x, splat(2 / kLn2), splat(kRounder)),
+            r = fma(rounded - kRounder, splat(-kLn2 / 2), x);
+  const Vec square = r * r, of_r = fma(r * square, polynomial(square, -0.333312673f, 0.131103662f), r);
+  const Vec less = power_of_two(rounded) - 1, more = power_of_two(rounded) + 1;
+  return fma(more, of_r, less) / fma(less, of_r, more);
 }
 
 // x = 2^n m with m near 1, for finite x > 0; log m = 2 artanh((m - 1) / (m + 1)).

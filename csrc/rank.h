@@ -121,6 +121,7 @@ class Ranking {
   bool is_moot(int64_t, const Doubt&) const { return false; }
 
   void settle(int64_t, const Doubt& doubt, T score) {
+    if (score != score) largest_ = splat(kNaN);
     tallies[doubt.query].above += score > thresholds_[doubt.query];
     tallies[doubt.query].tied += score == thresholds_[doubt.query];
   }

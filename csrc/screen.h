@@ -34,11 +34,11 @@ struct Estimates {
 };
 
 // Each thread has its own. A Reduction has
-//   take(query, block, scores)              for exact scores, as sweep_range gives them
-//   sift(query, block, estimates, add)      in their place, which adds a Doubt for each pair that it cannot
-//   decide is_moot(query, doubt)                   whether such a pair's score is not needed after all
-//   settle(query, doubt, score)             for the others, in any order
-//   sure_doubts()                           how many pairs of each query need a score in any case
+// - take(query, block, scores), for exact scores as sweep_range gives them;
+// - sift(query, block, estimates, add) in its place, which adds a Doubt for each pair that it cannot decide;
+// - is_moot(query, doubt), whether that pair's score is not needed after all;
+// - settle(query, doubt, score) for the others, in any order;
+// - sure_doubts(), how many pairs of each query need a score in any case.
 // Its Doubt has a `candidate`, and costs about as much time as kDoubtCost pairs of an ordinary tile.
 template <class Reduction>
 class Screen {
@@ -132,12 +132,12 @@ class Screen {
   }
 
   void settle_batch() {
+    if (batch_.size == 0) return;
     int64_t rows[kPanel], ids[kPanel];
     for (int64_t n = 0; n < batch_.size; ++n) {
       rows[n] = args_.queries.ids[batch_.queries[n]];
       ids[n] = batch_.doubts[n].candidate;
     }
-    if (batch_.size == 0) return;
     score_pairs(*exact_, batch_.size, {rows}, {ids},
                 [&](int64_t n, T score) { reduction_.settle(batch_.queries[n], batch_.doubts[n], score); });
     batch_.size = 0;

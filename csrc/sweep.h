@@ -4,6 +4,9 @@
 // it sits in the second-level cache. A reduction sees each query's scores in the order of the candidates.
 #pragma once
 
+#include <bit>
+#include <numeric>
+
 #include "forms/make_form.h"
 #include "workers.h"
 
@@ -124,14 +127,28 @@ void sweep_range(const SweepArgs& args, Range range, const F& consume) {
       });
 }
 
-inline void sweep(const SweepArgs& args, const Table& out) {
+// The order in which the form would have the queries; empty for the given one.
+inline std::vector<int64_t> preferred_order(const SweepArgs& args) {
+  const Table& queries = args.queries.table;
+  const int64_t column = queries.rows > kTileRows ? Sweeper(args).form->shared_column() : -1;
+  std::vector<int64_t> order(column < 0 ? 0 : queries.rows);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](int64_t b) { return std::bit_cast<Int>(matrix(queries)[b][column]); });
+  return order;
+}
+
+inline void sweep(const SweepArgs& given, const Table& out) {
+  const std::vector<int64_t> order = preferred_order(given);
+  SweepArgs args = given;
+  args.queries.ids = {order.empty() ? nullptr : order.data()};
+  const Matrix results{matrix(out).data, out.stride, args.queries.ids};
   const int workers = sweep_workers(args, args.count);
   in_parallel(workers, [&](int worker) {
     Sweeper sweeper(args);
     sweeper.for_tiles(
         share(args.count, worker, workers, kPanel), [] { return kTileRows; },
         [&](int64_t b, Tile tile) {
-          const Matrix to = matrix(out).from_row(b).from_column(tile.block.first);
+          const Matrix to = results.from_row(b).from_column(tile.block.first);
           // Stores that miss the cache then drain while the next panel is computed.
           const bool direct = tile.block.count == tile.block.padded();
           if (direct) tile.scores = to;

@@ -102,6 +102,7 @@ class Selection {
   bool is_moot(int64_t b, const Doubt& doubt) const { return doubt.key_at_most < surely_[b].bar; }
 
   void settle(int64_t b, const Doubt& doubt, T score) {
+    saw_nan |= score != score;
     if (Best& own = best[b]; own.admits({score, doubt.candidate})) own.add({score, doubt.candidate});
   }
 

@@ -144,7 +144,7 @@ def test_a_filter_that_holds_the_best_candidates(cpp_device, form):
 def test_queries_that_share_a_direction_keep_their_scores(cpp_device, name):
     queries, *rest = scored(Form(name, "norm", 2.0), cpp_device, SIZE)
     directions = queries[:, queries.shape[1] // 2 :]
-    directions.copy_(directions[torch.tensor([0] * 20 + [1, 2, 2] + [3] * 19 + [0])])
+    directions.copy_(directions[torch.tensor([0] * 20 + [1, 2, 2] + [3] * 17 + [0, 2, 1])])
     alone = torch.cat([OPS.sweep(query[None], *rest) for query in queries])
     assert torch.equal(OPS.sweep(queries, *rest), alone)
     assert_agrees_with_scores([queries, *rest], [None, None])

@@ -38,9 +38,7 @@ class Dot final : public Form {
     dot_tile_backward(tile, grads, 0, d_, grads.scores);
   }
 
-  Estimated estimated() const override {
-    return rough_.available() ? Estimated::kScore : Estimated::kNothing;
-  }
+  Estimated estimated() const override { return rough_.offers(); }
   void prepare_estimates(const Block& block) override { rough_.prepare(block); }
   void estimate_tile(const Tile& tile, T* margins) override { rough_.dots(tile, tile.scores, margins); }
 

@@ -29,7 +29,7 @@ KGE_INLINE void score_expanded(Form& direct, Norm norm, const Tile& tile, int64_
 }
 
 inline Estimated estimated_by(const RoughSums<Line>& dots, L2 norm) {
-  return !dots.available() ? Estimated::kNothing : norm.power ? Estimated::kScore : Estimated::kSquare;
+  return dots.offers(norm.power ? Estimated::kScore : Estimated::kSquare);
 }
 
 // The same for estimates, from Expansions whose sums are within the margin. Pairs that may be close have

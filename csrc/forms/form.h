@@ -89,6 +89,8 @@ class Form {
   // Whether a tile may have no panels, and its candidates' gradients any row numbers. That is faster for one
   // query, but sums in another order.
   virtual bool takes_rows_alone() const { return false; }
+  // A column of the queries, if neighbours that agree in it are likely to share work; else -1.
+  virtual int64_t shared_column() const { return -1; }
   // Whether backward_tile reads the tile's scores and what `prepare` made.
   virtual bool needs_scores() const { return needs_own_scoring(); }
   // Whether it also reads what score_tile left behind, and so must come right after it.

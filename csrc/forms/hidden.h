@@ -46,9 +46,7 @@ class Hidden<Relu> final : public Elementwise<HiddenTerm<Relu>> {
  public:
   Hidden(Relu act, int64_t d) : Elementwise({act}, d), rough_(d) {}
 
-  Estimated estimated() const override {
-    return rough_.available() ? Estimated::kScore : Estimated::kNothing;
-  }
+  Estimated estimated() const override { return rough_.offers(); }
   void prepare_estimates(const Block& block) override { rough_.prepare(block); }
 
   // relu(q + e) = relu(q) + max(-q, e) - max(-q, 0)

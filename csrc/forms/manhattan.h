@@ -41,6 +41,8 @@ class Manhattan final : public Distance<Vec, false, L1> {
       unroll<kTileVectors>([&](auto n) KGE_LAMBDA {
         store(candidates_[0] + c + n * kLanes, totals[n].alternating);
         store(candidates_[1] + c + n * kLanes, totals[n].size);
+        const Vec last = even_ < reals_ ? load(line + n * kLanes) : Vec{};
+        store(candidates_[2] + c + n * kLanes, totals[n].plain + last);
       });
     }
   }
@@ -61,18 +63,9 @@ class Manhattan final : public Distance<Vec, false, L1> {
     }
   }
 
-  Estimated estimated() const override {
-    return rough_.available() ? Estimated::kScore : Estimated::kNothing;
-  }
+  Estimated estimated() const override { return rough_.offers(); }
 
-  void prepare_estimates(const Block& block) override {
-    rough_.prepare(block);
-    for (int64_t c = 0; c < block.count; c += kLanes) {
-      Vec sum{};
-      for (int64_t j = 0; j < reals_; ++j) sum += load(block.line(c, j));
-      store(candidates_[2] + c, sum);
-    }
-  }
+  void prepare_estimates(const Block& block) override { rough_.prepare(block); }
 
   // -|q - e| = e - |q| - 2 (max(q, e) - max(q, 0))
   void estimate_tile(const Tile& tile, T* margins) override {
@@ -90,9 +83,10 @@ class Manhattan final : public Distance<Vec, false, L1> {
 
  private:
   struct Totals {
-    Vec alternating{}, size{};
+    Vec alternating{}, size{}, plain{};
     KGE_INLINE void add(Complex x) {
       alternating += x.re - x.im;
+      plain += x.re + x.im;
       size += abs(x.re) + abs(x.im);
     }
   };
@@ -107,9 +101,7 @@ class ScaledManhattan final : public Distance<Vec, true, L1> {
  public:
   explicit ScaledManhattan(int64_t d) : Elementwise({}, d), rough_(d) {}
 
-  Estimated estimated() const override {
-    return rough_.available() ? Estimated::kScore : Estimated::kNothing;
-  }
+  Estimated estimated() const override { return rough_.offers(); }
   void prepare_estimates(const Block& block) override { rough_.prepare(block); }
 
   // |q - s e| = |q| + |s| (|q / s - e| - |q / s|)

@@ -74,6 +74,8 @@ class Projected : public Form {
     }
   }
 
+  int64_t shared_column() const override { return k_ > 0 ? k_ : -1; }
+
  protected:
   static KGE_INLINE Vec clamp_factor(Vec square) { return square <= 1 ? splat(1) : inverse_root(square); }
 

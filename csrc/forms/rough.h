@@ -2,8 +2,8 @@
 //
 // For a query's weights w and knees a, and a candidate e, the sum is that of w_j (f(a_j, e_j) - f(a_j, 0)),
 // where f changes no faster than e_j. By Cauchy and Schwarz it is at most |w| |e|, so scaling w and e by
-// their lengths fills 32 bits without overflow; and rounding them by dw and de changes it by at most |dw| |e|
-// + |w| |de|, which is about 2^-12 |w| |e|.
+// their lengths fills 32 bits without overflow. Rounding them by dw and de changes the sum by at most
+// |dw| |e| + |w| |de|, which is about 2^-12 |w| |e|.
 #pragma once
 
 #include "../shorts.h"
@@ -54,41 +54,34 @@ class RoughSums {
  public:
   explicit RoughSums(int64_t d) : d_(d), words_(ceil_div(d, 2)), root_d_(std::sqrt(static_cast<T>(d))) {}
 
-  // The scales leave room for the rounding of rows up to this long.
-  bool available() const { return has_fast_shorts() && d_ >= 16 && d_ <= 1 << 14; }
+  // `what`, where rough sums pay. The scales leave room for the rounding of rows up to this long.
+  Estimated offers(Estimated what = Estimated::kScore) const {
+    return has_fast_shorts() && d_ >= 16 && d_ <= 1 << 14 ? what : Estimated::kNothing;
+  }
 
   // Takes up the first d elements of the block's candidates, all on one scale.
   void prepare(const Block& block) {
     Vec longest{}, largest{}, worst{};
-    for (int64_t c = 0; c < block.count; c += kLanes) {
-      Vec squares{};
-      for (int64_t j = 0; j < d_; ++j) {
-        const Vec x = load(block.line(c, j));
-        squares = add_square(squares, x);
-        largest = max(largest, abs(x));
+    for (int64_t c = 0; c < block.count; c += kPanel) {
+      Vec squares[kTileVectors] = {}, own[kTileVectors] = {};
+      const T* line = block.line(c, 0);
+      for (int64_t j = 0; j < d_; ++j, line += kPanel) {
+        unroll<kTileVectors>([&](auto n) KGE_LAMBDA {
+          squares[n] = add_square(squares[n], load(line + n * kLanes));
+          own[n] = max(own[n], abs(load(line + n * kLanes)));
+        });
       }
-      longest = larger_magnitude(longest, abs(squares));
+      unroll<kTileVectors>([&](auto n) KGE_LAMBDA {
+        longest = larger_magnitude(longest, abs(squares[n]));
+        largest = max(largest, own[n]);
+      });
     }
     length = length_bound(largest_lane(longest));
     scale_ = std::min(kCandidateLength / length, limit() / largest_lane(largest));
     lines_ = {block.first, block.count, words_, {}, line_buffer_.reserve(block.padded() * words_)};
-    for (int64_t c = 0; c < block.padded(); c += kLanes) {
-      Vec residues{};
-      for (int64_t j = 0; j < d_; j += 2) {
-        const Vec first = load(block.line(c, j)), second = j + 1 < d_ ? load(block.line(c, j + 1)) : Vec{};
-        const Words low = round(first, scale_, residues), high = round(second, scale_, residues);
-        store(lines_.line(c, j / 2), (Vec)((low & 0xffff) | high << 16));
-      }
-      worst = max(worst, residues);
-    }
-    residue_ = residue(largest_lane(worst)) / scale_;
     own_products_ = own_product_buffer_.reserve(block.padded());
-    for (int64_t c = 0; c < block.padded(); c += kLanes) {
-      Words sum{};
-      for (int64_t j = 0; j < crossed_; ++j)
-        sum = add_products(sum, (Shorts)load(lines_.line(c, j)), (Shorts)load(lines_.line(c, crossed_ + j)));
-      store(own_products_ + c, (Vec)sum);
-    }
+    for (int64_t c = 0; c < block.count; c += kPanel) worst = max(worst, round_panel(block.line(c, 0), c));
+    residue_ = residue(largest_lane(worst)) / scale_;
   }
 
   void start_tile(int64_t count) {
@@ -186,6 +179,33 @@ class RoughSums {
     return (Words)shifted;
   }
   KGE_INLINE T residue(T squares) const { return std::sqrt(squares) + T{0.01} * root_d_; }
+
+  // Fills the panel of words from candidate c on, and returns its lanes' largest sums of squared residues.
+  Vec round_panel(const T* from, int64_t c) const {
+    const int64_t d = d_, crossed = crossed_;
+    const T scale = scale_;
+    T* const lines = lines_.line(c, 0);
+    Vec residues[kTileVectors] = {}, worst{};
+    for (int64_t j = 0; j < d; j += 2, from += 2 * kPanel) {
+      unroll<kTileVectors>([&](auto n) KGE_LAMBDA {
+        const Words low = round(load(from + n * kLanes), scale, residues[n]);
+        const Words high = round(j + 1 < d ? load(from + kPanel + n * kLanes) : Vec{}, scale, residues[n]);
+        store(lines + j / 2 * kPanel + n * kLanes, (Vec)((low & 0xffff) | high << 16));
+      });
+    }
+    Words products[kTileVectors] = {};
+    for (const T* line = lines; line < lines + crossed * kPanel; line += kPanel) {
+      unroll<kTileVectors>([&](auto n) KGE_LAMBDA {
+        const T* word = line + n * kLanes;
+        products[n] = add_products(products[n], (Shorts)load(word), (Shorts)load(word + crossed * kPanel));
+      });
+    }
+    unroll<kTileVectors>([&](auto n) KGE_LAMBDA {
+      store(own_products_ + c + n * kLanes, (Vec)products[n]);
+      worst = max(worst, residues[n]);
+    });
+    return worst;
+  }
 
   static KGE_INLINE void put(T* to, Words x) {
     typedef uint16_t Narrow __attribute__((vector_size(2 * kLanes)));

@@ -60,7 +60,7 @@ class Slices final : public Form {
   }
 
   Estimated estimated() const override {
-    return std::is_same_v<Activation, Tanh> && rough_.available() ? Estimated::kScore : Estimated::kNothing;
+    return std::is_same_v<Activation, Tanh> ? rough_.offers() : Estimated::kNothing;
   }
   void prepare_estimates(const Block& block) override { rough_.prepare(block); }
 

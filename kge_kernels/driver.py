@@ -22,8 +22,8 @@ from .targets import Target, entity_and_relation
 CHUNK = 8192
 #: A GPU takes so many chunks at once, to outlast their launches.
 GPU_CHUNKS = 4
-#: Multiply-adds for each thread in one call of a CPU kernel, which Ctrl-C cannot stop: under a second's work.
-CALL_WORK = 1 << 35
+#: Multiply-adds for each thread in one call of a CPU kernel, which Ctrl-C cannot stop: about a second's work.
+CALL_WORK = 1 << 36
 #: Fewer queries would take hardly less time, which then goes into reading the candidates.
 FEW = 12
 #: Seconds after which a run shows its progress unasked.
@@ -151,7 +151,7 @@ def _queries_per_call(queries: Tensor, candidates: list[Tensor], weights: Tensor
 
 def _element_cost(form: Form) -> int:
     """Roughly how many multiply-adds take as long as one element of a query takes against a candidate."""
-    if form.name in ("dot", "slices"):
+    if form.name in ("dot", "slices") or (form.name == "distance" and form.parameter in (1, 2)):
         return 1
     any_power = form.name.endswith("distance") and form.parameter not in (1, 2, torch.inf)
     return 32 if any_power or form.variant in ("tanh", "sigmoid", "gelu") else 2

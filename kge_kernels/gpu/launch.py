@@ -77,8 +77,8 @@ TILES = {
 AMPERE_TILES = TILES | {
     "sweep halves rank": (Tile(128, 32, 32, 8, 3, programs=16),),
     "sweep halves": (Tile(128, 32, 32, 8, 3, programs=16),),
-    "sweep distance halves": (Tile(32, 32, 32, 4, 3, programs=16),),
-    "sweep heavy halves": (Tile(32, 32, 32, 4, 3, programs=16),),
+    "sweep distance halves": (Tile(32, 32, 32, 4, 2, programs=16),),
+    "sweep heavy halves": (Tile(32, 32, 32, 4, 2, programs=16),),
     "sweep product": (Tile(128, 32, 16, 8, 3), Tile(16, 64, 32, 8, 2, programs=16)),
     "sweep heavy product": (Tile(128, 32, 16, 8, 3), Tile(16, 64, 32, 8, 2, programs=16)),
     "contraction product": (Tile(64, 16, 64, 4, 3),),

@@ -39,7 +39,9 @@ class Plan:
 def _warm_time(job: Job, side: Side, triples: Tensor, budget: float) -> float:
     run, graphs = bind(job, side, triples), graphs_compiled()
     first = seconds(run)
-    return first if first > budget and graphs == graphs_compiled() else seconds(run, enough=budget / 25)
+    # On a GPU the first call may have compiled Triton kernels.
+    settled = triples.is_cpu and graphs == graphs_compiled()
+    return first if first > budget and settled else seconds(run, enough=budget / 25)
 
 
 def whole_relations(triples: Tensor, size: int) -> Tensor:
@@ -68,7 +70,8 @@ def whole_relations(triples: Tensor, size: int) -> Tensor:
 def _fit(job: Job, side: Side, triples: Tensor, budget: float, patience: float) -> Plan:
     """The whole job if it takes under ``patience`` seconds, else a sample that takes about ``budget``."""
     total = len(triples)
-    if not job.sweeps or job.small_graph or total <= 16:
+    # A GPU takes other kernels for a sample, and is not filled by it.
+    if not job.sweeps or job.small_graph or total <= 16 or triples.is_cuda:
         return Plan(triples, _warm_time(job, side, triples, budget))
     first = plan = Plan(triples[:1], _warm_time(job, side, triples[:1], budget))
     size = 16

@@ -25,8 +25,8 @@ LEGEND = (
     "`*` marks a time scaled up from a sample; its memory is the sample's."
 )
 GPU_LEGEND = (
-    "Times include the host's. `graphed` is ours, replayed from a CUDA graph. `kernels only` compares for how "
-    "long the expert and we keep the GPU busy. The peak is that of `torch.mm` in the run's dtype."
+    "Times include the host's. `graphed` is ours, replayed from a CUDA graph. `kernels only` compares for "
+    "how long the expert and we keep the GPU busy. The peak is that of `torch.mm` in the run's dtype."
 )
 
 

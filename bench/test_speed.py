@@ -63,6 +63,6 @@ def test_speed(benchmark: BenchmarkFixture, run: Session, model: str, job_name: 
         "memory_limit": moved / run.limits.bandwidth,
     }
     if triples.is_cuda and side_name in ("ours", "expert"):
-        cell["busy"] = busy_seconds(call) * len(triples) / len(plan.triples)
+        cell["busy"] = busy_seconds(call)
     benchmark.extra_info.update(cell)
     run.cells.append(cell)

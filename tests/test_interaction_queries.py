@@ -65,7 +65,11 @@ def test_equal_candidates_tie(case, fast_device, monkeypatch):
     for heads in (True, False):
         query, candidates = query_and_candidates(interaction, [h, r, t], heads, ids, ids)
         scores = query.sweep(candidates)
-        assert torch.equal(scores, scores[:, :1].expand_as(scores))
+        if case.name == "transformer" and scores.is_cuda:
+            # Its layers are torch's there, and their products round by the size of the batch.
+            torch.testing.assert_close(scores, scores[:, :1].expand_as(scores))
+        else:
+            assert torch.equal(scores, scores[:, :1].expand_as(scores))
 
 
 @each(["transr", "se", "ermlpe", "conve"])

@@ -128,6 +128,8 @@ def differentiate_sweep(
             fill(Planes(planes, planes.stride(1), planes.stride(0), extra), rows, ids)
         some = [table.part(ids) for table in candidates]
         _add_chunk(problem, planes[:count], planes[-1], queries.part(rows), some, weights)
+        # Before the next chunk's are allocated.
+        del planes
 
 
 def sweep_backward(grads: list[Tensor], slots: list[int], grad: Tensor, *common: Any) -> None:

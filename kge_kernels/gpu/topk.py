@@ -31,6 +31,8 @@ class _Best(NamedTuple):
     ids: Any
     nan: Any
     floor: Any
+    #: ``(B, k)``, the best keys of earlier launches, or None.
+    earlier: Any
     k: Any
     slots: Any
 
@@ -53,8 +55,10 @@ def _start_best(best: _Best, block: Block, F: tl.constexpr) -> tl.tuple:
     """Slots never move: each holds a key, its id within the span, and its place in the order."""
     ids = tl.full((F.tile.rows, best.slots), 0, tl.int32)
     places = ids + tl.arange(0, best.slots)[None, :]
-    worst = tl.full(block.b.shape, float("nan"), F.dtype)
-    return tl.broadcast_to(worst, ids.shape), ids, places, worst, tl.full(block.b.shape, 0, tl.int32)
+    keys, worst = tl.full(ids.shape, float("nan"), F.dtype), tl.full(block.b.shape, float("nan"), F.dtype)
+    if best.earlier is not None:
+        worst = tl.load(best.earlier + (block.b + 1) * best.k - 1, block.live, float("nan"))
+    return keys, ids, places, worst, tl.full(block.b.shape, 0, tl.int32)
 
 
 @triton.jit
@@ -72,7 +76,8 @@ def _keep_best(state: tl.tuple, tile: Scored, best: _Best, block: Block, F: tl.c
         places = tl.where(evicted, place, places + (enters & (places >= place)).to(tl.int32))
         keys = tl.where(evicted, key, keys)
         ids = tl.where(evicted, (tile.position - block.first).to(tl.int32) + chosen, ids)
-        worst = tl.sum(tl.where(places == best.k - 1, keys, 0.0), 1, keep_dims=True)
+        last = tl.sum(tl.where(places == best.k - 1, keys, 0.0), 1, keep_dims=True)
+        worst = tl.where(last == last, last, worst)
         waiting &= (lane != chosen) & ~(offered >= worst)
     return keys, ids, places, worst, nans | has_nan(tile)
 
@@ -99,17 +104,20 @@ _KEYS = Reduction(_store_keys)
 
 
 def _offers(
-    problem: Sweep, k: int, nan: Tensor, floor: Tensor | None
+    problem: Sweep, best: Tensor, nan: Tensor, floor: Tensor | None
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Rows of queries, with the keys and ids of candidates for them; equal keys come in order of id."""
+    """Rows of queries, with the keys and ids of candidates for them; equal keys come in order of id.
+
+    The caller merges each offer into ``best``, which later ones must then beat.
+    """
     like = problem.queries.rows
-    queries = like.shape[0]
+    queries, k = best.shape
     if 0 < k <= _MOST_SLOTS:
         slots = fixed(max(_MOST_SLOTS // 2, triton.next_power_of_2(k)))
         for some in problem.stretches():
             keys = like.new_empty(queries, problem.spans(queries, some.stop - some.start)[0] * k)
             ids = torch.empty_like(keys, dtype=torch.int64)
-            problem.run(_BEST, _Best(keys, ids, nan, floor, k, slots), some)
+            problem.run(_BEST, _Best(keys, ids, nan, floor, best if some.start else None, k, slots), some)
             yield slice(0, queries), keys, ids
         return
     # The sort takes several times the memory of its keys.
@@ -129,7 +137,7 @@ def sweep_topk(values: Tensor, ids: Tensor, nan: Tensor, *arguments: Any) -> Non
     if started:
         values.fill_(math.nan)
         ids.fill_(-1)
-    for rows, keys, found in _offers(problem, k, nan, floor):
+    for rows, keys, found in _offers(problem, values, nan, floor):
         if started:
             keys, found = torch.cat([values[rows], keys], 1), torch.cat([ids[rows], found], 1)
         keys, order = keys.sort(dim=1, stable=True)

@@ -72,8 +72,9 @@ def check_form(form: Form, query_width: int, candidates: Sequence[Tensor], weigh
         raise ValueError(f"candidates must hold one or two tables, got {len(candidates)}")
     if candidates[0].shape[0] != candidates[-1].shape[0]:
         raise ValueError(f"candidates must have equally many rows, got {[len(c) for c in candidates]}")
-    q = query_width - form.query_bias
-    e = sum(table.shape[1] for table in candidates) - form.candidate_bias
+    # In torch 2.11 a symbolic size cannot take a bool.
+    q = query_width - int(form.query_bias)
+    e = sum(table.shape[1] for table in candidates) - int(form.candidate_bias)
     if q < 1 or e < 1 or not layout.fits(q, e):
         raise ValueError(
             f"{form.name} scores rows {layout.description}, got queries of width {q} "

@@ -127,12 +127,12 @@ inline void sweep_loss_backward(const SweepArgs& args, const LossSpec& loss, con
   grads.finish();
 }
 
-// Both at once, a tile of queries at a time. Its scores wait in the last-level cache, where they fit, which
-// saves one product of four.
+// Both at once, for a few tiles of queries at a time. Their scores wait in the last-level cache, where they
+// fit, which saves one product of four.
 inline void sweep_loss_gradients(const SweepArgs& args, const LossSpec& loss, void* losses) {
   constexpr int64_t kKeptBytes = 16 << 20;
   const int64_t queries = args.queries.table.rows, width = round_up(args.count, kPanel) + kLanes;
-  const int64_t fitting = std::min<int64_t>(kGradientQueries, kKeptBytes / (width * sizeof(T)));
+  const int64_t fitting = std::min<int64_t>(2 * kGradientQueries, kKeptBytes / (width * sizeof(T)));
   const bool keeps = fitting >= std::min(queries, kGradientQueries / 3) && queries > 0 &&
                      !Sweeper(args).form->needs_own_scoring();
   const int chunks = keeps ? static_cast<int>(ceil_div(queries, fitting)) : 1;

@@ -27,7 +27,7 @@ class SweepGradients {
     const int64_t width = args_.queries.table.width;
     in_parallel(workers_, [&](int worker) {
       // The candidates' rows and gradients need room too.
-      Sweeper sweeper(args_, kBlockBytes / 2);
+      Sweeper sweeper(args_, kBlockBytes * 3 / 4);
       Form& form = *sweeper.form;
       const Candidates& candidates = sweeper.candidates;
       const Range range = share(args_.count, worker, workers_, kPanel);

@@ -107,6 +107,10 @@ def test_loss_with_its_gradients_in_several_tiles(device, two_threads, form, lin
     check_loss_sum([queries, candidates, *rest])
 
 
+def test_loss_with_its_gradients_keeps_scores_for_some_queries_at_a_time(cpp_device, two_threads):
+    check_loss_sum(arguments("sweep_loss", cpp_device, L2, Size(601, 131, 5)))
+
+
 @pytest.mark.large
 def test_loss_with_its_gradients_when_the_scores_do_not_fit_the_cache(fast_device, two_threads):
     check_loss_sum(arguments("sweep_loss", fast_device, DOT, Size(45, 100_003, 2)))

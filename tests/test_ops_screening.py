@@ -16,6 +16,7 @@ ESTIMATED = [
     L2,
     L2._replace(variant="power", candidate_bias=True),
     Form("scaled_distance", "norm", 1.0),
+    Form("scaled_complex_distance", "norm", 2.0),
     Form("hyperplane_distance", "norm", 2.0),
     Form("dynamic_distance", "power", 2.0),
     SLICES,

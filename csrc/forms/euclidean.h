@@ -20,6 +20,20 @@ KGE_INLINE Vec far_weights(Form& direct, L2 norm, const Tile& tile, const TileGr
   return first_lanes(tile.block.count - c) ? weights : Vec{};
 }
 
+// Query i's Expansions, from the dots that stand in place of its scores and the candidates' squared lengths.
+struct Expander {
+  KGE_INLINE Expander(const Tile& tile, int64_t i, int64_t d, const T* squares)
+      : own(dot(tile.queries[i], tile.queries[i], d)), dots(tile.scores[i]), squares(squares) {}
+
+  KGE_INLINE Expansion operator()(int64_t c) const {
+    const Vec size = own + load(squares + c);
+    return {fma(splat(-2), load(dots + c), size), size};
+  }
+
+  const Vec own;
+  const T *dots, *squares;
+};
+
 class Euclidean final : public Distance<Vec, false, L2> {
  public:
   Euclidean(L2 norm, int64_t d) : Elementwise({norm}, d), rough_(d) {}
@@ -28,7 +42,8 @@ class Euclidean final : public Distance<Vec, false, L2> {
 
   void score_tile(const Tile& tile) override {
     dot_tile(tile.queries, tile.count, reals_, tile.block, tile.scores);
-    for (int64_t i = 0; i < tile.count; ++i) score_expanded(*this, term_, tile, i, expander(tile, i));
+    for (int64_t i = 0; i < tile.count; ++i)
+      score_expanded(*this, term_, tile, i, Expander(tile, i, reals_, squares_));
   }
 
   Estimated estimated() const override { return estimated_by(rough_, term_); }
@@ -37,7 +52,7 @@ class Euclidean final : public Distance<Vec, false, L2> {
   void estimate_tile(const Tile& tile, T* margins) override {
     rough_.dots(tile, tile.scores, margins);
     for (int64_t i = 0; i < tile.count; ++i) {
-      const Expander expand = expander(tile, i);
+      const Expander expand(tile, i, reals_, squares_);
       margins[i] = 2 * margins[i] + rounding(0) * (expand.own[0] + rough_.length * rough_.length);
       estimate_expanded(tile, i, margins[i], expand);
     }
@@ -65,19 +80,6 @@ class Euclidean final : public Distance<Vec, false, L2> {
   }
 
  private:
-  struct Expander {
-    Vec own;
-    const T *dots, *squares;
-
-    KGE_INLINE Expansion operator()(int64_t c) const {
-      const Vec size = own + load(squares + c);
-      return {fma(splat(-2), load(dots + c), size), size};
-    }
-  };
-  KGE_INLINE Expander expander(const Tile& tile, int64_t i) const {
-    return {dot(tile.queries[i], tile.queries[i], reals_), tile.scores[i], squares_};
-  }
-
   RoughSums<Line> rough_;
   Buffer square_buffer_, totals_;
   const T* squares_ = nullptr;
@@ -99,34 +101,61 @@ class ScaledComplexEuclidean final : public Distance<Complex, true, L2> {
   }
 
   void score_tile(const Tile& tile) override {
-    const Matrix turned = turned_.reserve(tile.count, reals_);
-    const Matrix scales = scales_.reserve(tile.count, round_up(reals_ / 2, kLanes));
+    const Factors x = factors(tile);
+    dot_tile(x.turned, tile.count, reals_, tile.block, tile.scores);
+    dot_tile(x.scales, tile.count, reals_ / 2, moduli_, x.sizes);
+    for (int64_t i = 0; i < tile.count; ++i)
+      score_expanded(*this, term_, tile, i, Expander(tile, i, reals_, x.sizes[i]));
+  }
+
+  Estimated estimated() const override {
+    return rough_.offers() == Estimated::kNothing ? Estimated::kNothing : estimated_by(rough_sizes_, term_);
+  }
+
+  void prepare_estimates(const Block& block) override {
+    rough_.prepare(block);
+    rough_sizes_.prepare(moduli_);
+  }
+
+  void estimate_tile(const Tile& tile, T* margins) override {
+    const Factors x = factors(tile);
+    T of_sizes[kRoughRows];
+    rough_.dots({x.turned, tile.count, tile.block, {}}, tile.scores, margins);
+    rough_sizes_.dots({x.scales, tile.count, moduli_, {}}, x.sizes, of_sizes);
     for (int64_t i = 0; i < tile.count; ++i) {
-      const T *q = tile.queries[i], *s = q + reals_;
-      along<Complex>(reals_, [&](auto at) KGE_LAMBDA {
-        at.store(turned[i], at.load(q) * conj(at.load(s)));
-        const Vec squares = add_square(Vec{}, at.load(s));
-        store(scales[i] + at.at / 2, shuffle<InRowOrder>(squares, squares));
-      });
-    }
-    const Matrix sizes = sizes_.reserve(tile.count, tile.block.padded());
-    dot_tile(turned, tile.count, reals_, tile.block, tile.scores);
-    dot_tile(scales, tile.count, reals_ / 2, moduli_, sizes);
-    for (int64_t i = 0; i < tile.count; ++i) {
-      const Vec own = dot(tile.queries[i], tile.queries[i], reals_);
-      score_expanded(*this, term_, tile, i, [&](int64_t c) KGE_LAMBDA {
-        const Vec size = own + load(sizes[i] + c);
-        return Expansion{fma(splat(-2), load(tile.scores[i] + c), size), size};
-      });
+      const Expander expand(tile, i, reals_, x.sizes[i]);
+      // A size also moves the limit of closeness, by an eighth as much.
+      margins[i] = 2 * margins[i] + T{1.125} * of_sizes[i] + rounding(0) * expand.own[0];
+      estimate_expanded(tile, i, margins[i], expand);
     }
   }
 
  private:
+  // q conj(s) and |s|^2 of a tile's queries, and room for the products with the latter.
+  struct Factors {
+    Matrix turned, scales, sizes;
+  };
+  Factors factors(const Tile& tile) {
+    const Factors x{turned_.reserve(tile.count, reals_),
+                    scales_.reserve(tile.count, round_up(reals_ / 2, kLanes)),
+                    sizes_.reserve(tile.count, tile.block.padded())};
+    for (int64_t i = 0; i < tile.count; ++i) {
+      const T *q = tile.queries[i], *s = q + reals_;
+      along<Complex>(reals_, [&](auto at) KGE_LAMBDA {
+        at.store(x.turned[i], at.load(q) * conj(at.load(s)));
+        const Vec squares = add_square(Vec{}, at.load(s));
+        store(x.scales[i] + at.at / 2, shuffle<InRowOrder>(squares, squares));
+      });
+    }
+    return x;
+  }
+
   // Undoes the order in which Lanes loads complex numbers.
   struct InRowOrder {
     static constexpr int from(int j) { return j < kLanes / 2 ? 2 * j : 2 * j - kLanes + 1; }
   };
 
+  RoughSums<Line> rough_{reals_}, rough_sizes_{reals_ / 2};
   Block moduli_;
   Buffer moduli_buffer_, turned_, scales_, sizes_;
 };

@@ -16,7 +16,7 @@ else
 BUILD := $(PYTHON) setup.py build_ext --inplace
 endif
 
-.PHONY: setup test demo lint bench gpu-check sanitize check-install check-torch check-aarch64
+.PHONY: setup test demo lint bench gpu-check gpu-sanitize sanitize check-install check-torch check-aarch64
 
 setup: $(EXTENSION)
 
@@ -49,8 +49,16 @@ bench: setup
 # Most of the tests' time goes to compiling kernels, which the workers share out.
 gpu-check: setup
 	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('gpu-check needs a CUDA GPU')"
-	$(PYTHON) -m pytest -n auto --maxprocesses 12 --dist worksteal -m "gpu and not exhaustive"
-	$(PYTHON) -m bench --device cuda $(ARGS)
+	$(PYTHON) -m pytest -n auto --maxprocesses 16 --dist worksteal -m "gpu and not exhaustive"
+	$(PYTHON) -m bench --device cuda --budget 0.05 $(ARGS)
+
+# Without torch's allocator, each tensor has bounds of its own. The filter keeps to our kernels.
+gpu-sanitize: setup
+	for tool in memcheck racecheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+			--kernel-name 'regex=^[a-z_]*_kernel$$' $(PYTHON) -m pytest -m "gpu and not exhaustive" \
+			tests/test_gpu_schedule.py tests/test_propagate.py $(ARGS) || exit 1; \
+	done
 
 # Python itself is not instrumented, so the sanitizer's run time and the library that throws are preloaded.
 # pytest must not capture file descriptors, or a report would die with its process.

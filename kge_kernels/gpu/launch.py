@@ -37,7 +37,7 @@ _LIGHT = (
     Tile(16, 64, 8, 8, programs=16),
     Tile(2, 64, 32, programs=16),
 )
-#: For each kind of work, its tiles from large to small, as timed on an H100. ``halves`` and ``product`` work
+#: For each kind of work, its tiles from large to small, as timed on Hopper. ``halves`` and ``product`` work
 #: runs on tensor cores. Other formulas are ``light``, ``medium`` or ``heavy`` by the registers they take.
 TILES = {
     "sweep halves rank": (Tile(128, 64, 32, 4, 3, programs=16),),
@@ -82,6 +82,7 @@ AMPERE_TILES = TILES | {
     "sweep product": (Tile(128, 32, 16, 8, 3), Tile(16, 64, 32, 8, 2, programs=16)),
     "sweep heavy product": (Tile(128, 32, 16, 8, 3), Tile(16, 64, 32, 8, 2, programs=16)),
     "contraction product": (Tile(64, 16, 64, 4, 3),),
+    "triples": (Tile(16, 1, 64, 8),),
     "relation matmul": (Tile(64, 64, 16, 4, 3), Tile(16, 64, 32, 4, 2)),
 }
 #: A float64 takes two registers.

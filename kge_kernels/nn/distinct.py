@@ -32,9 +32,10 @@ def is_undecided(condition: bool) -> bool:
     """Whether it depends on a size that may change, so that a branch would take a second graph."""
     if not torch.compiler.is_compiling():
         return False
-    from torch.fx.experimental.symbolic_shapes import statically_known_false, statically_known_true
+    from torch.fx.experimental.symbolic_shapes import has_static_value
 
-    return not statically_known_true(condition) and not statically_known_false(condition)
+    # Traced by torch 2.11, statically_known_false gives the wrong answer for a constant.
+    return not has_static_value(condition)
 
 
 def fewer_rows(table: Tensor, ids: Tensor) -> tuple[Rows, Tensor]:

@@ -10,6 +10,7 @@
 //   backward(q, e, weight, score, dq, de)   adds one position's gradients
 #pragma once
 
+#include "../norms.h"
 #include "runs.h"
 
 namespace kge::KGE_TARGET {
@@ -90,12 +91,18 @@ class Elementwise : public Form {
   Elementwise(Term term, int64_t reals) : term_(term), reals_(reals) {}
 
   T score(const T* q, const T* e) override {
-    Sum sum{};
-    along<X>(reals_, [&](auto at) KGE_LAMBDA {
-      sum = at.keep(term_.add(sum, parts<Query>(at, q), parts<Candidate>(at, e)), sum);
-    });
-    const auto merge = [](Vec a, Vec b) KGE_LAMBDA { return Term::merge(a, b); };
-    return term_.finish(across_lanes(term_.total(sum), merge))[0];
+    const auto add = [&](const Sum& sum, auto at) KGE_LAMBDA {
+      return at.keep(term_.add(sum, parts<Query>(at, q), parts<Candidate>(at, e)), sum);
+    };
+    // Terms of few instructions would wait for their sum.
+    if constexpr (std::is_base_of_v<Summed, Term> && kReals<X> == 1 && Term::kRows > 1) {
+      return term_.finish(sum_along(reals_, add))[0];
+    } else {
+      Sum sum{};
+      along<X>(reals_, [&](auto at) KGE_LAMBDA { sum = add(sum, at); });
+      const auto merge = [](Vec a, Vec b) KGE_LAMBDA { return Term::merge(a, b); };
+      return term_.finish(across_lanes(term_.total(sum), merge))[0];
+    }
   }
 
   void backward(const T* q, const T* e, T g, T* dq, T* de) override {

@@ -112,11 +112,11 @@ class Driver:
     def _reduce(self, target: Target, pairs: Tensor, tables: Sequence[Tensor], reduction: Reduction) -> None:
         if target == "relation":
 
-            def scores(chunk: slice) -> Tensor:
+            def scores(chunk: slice | Tensor) -> Tensor:
                 heads, tails = pairs[chunk].unbind(1)
                 return self.model.relation_scores(self.select(heads), self.select(tails), tables[0])
 
-            reduce_given(len(pairs), len(tables[0]), scores, reduction)
+            reduce_given(len(pairs), len(tables[0]), scores, reduction, pairs)
         else:
             entities, relations = entity_and_relation(target, pairs)
             self.model.query(target == "head", self.select(entities), relations).reduce(tables, reduction)

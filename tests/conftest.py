@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from kge_kernels.nn import chunks
 from kge_kernels.ops import cpu, library
 
 pytest.register_assert_rewrite("tests.accuracy")
@@ -133,6 +134,14 @@ def two_threads():
     torch.set_num_threads(2)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def three_pieces(monkeypatch):
+    """Cut the smallest work: by its size when eager, and in three in a graph for all batch sizes."""
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 150)
+    monkeypatch.setattr(chunks, "PLANNED_BATCH", 36)
+    monkeypatch.setattr(chunks, "MOST_PLANNED", 3)
 
 
 @pytest.fixture

@@ -73,11 +73,28 @@ def test_chunks(case, monkeypatch):
     assert_compiles(case, case.make(), [LAYOUTS["own tails"]])
 
 
-@each(["transr", "ermlpe"])
-def test_other_batches_and_relations_do_not_recompile(case):
+@each(CASES)
+@pytest.mark.exhaustive
+@pytest.mark.usefixtures("three_pieces")
+def test_one_graph_serves_any_number_of_chunks(case):
+    interaction = case.make()
+    compiled = torch.compile(scores, fullgraph=True, backend="aot_eager", dynamic=True)
+    for i, size in enumerate([17, 2, 45]):
+        layouts = [[(size,)] * 3, [(size, 1), (1, 6), (size, 6)], [(size, 1), (size, 1), (size, 6)]]
+        with torch.compiler.set_stance("fail_on_recompile" if i else "default"):
+            assert_like_eager(compiled, case, interaction, layouts)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(x, marks=[pytest.mark.exhaustive] * (x not in ("transr", "ermlpe"))) for x in BY_NAME],
+)
+@pytest.mark.usefixtures("three_pieces")
+def test_other_batches_and_relations_do_not_recompile(name):
+    case = BY_NAME[name]
     interaction = case.make()
     h, r, t = case.draw(interaction, [(30,), (17,), (30,)])
-    h, r, t = [[x.detach().flatten(1).requires_grad_() for x in side] for side in (h, r, t)]
+    h, r, t = [[x.detach().unsqueeze(-1).flatten(1).requires_grad_() for x in side] for side in (h, r, t)]
 
     def scores_and_losses(entities, relations):
         query = interaction.query(True, [Rows(x, entities) for x in t], [Rows(x, relations) for x in r])
@@ -89,7 +106,7 @@ def test_other_batches_and_relations_do_not_recompile(case):
         return query.sweep(candidates).sum(1) + losses
 
     compiled = torch.compile(scores_and_losses, fullgraph=True, backend="aot_eager", dynamic=True)
-    for i, (size, relations) in enumerate([(6, 17), (6, 1), (11, 3)]):
+    for i, (size, relations) in enumerate([(6, 17), (2, 1), (41, 3)]):
         ids = torch.randint(30, (size,)), torch.randint(relations, (size,))
         with torch.compiler.set_stance("fail_on_recompile" if i else "default"):
             results = compiled(*ids), scores_and_losses(*ids)

@@ -7,7 +7,6 @@ import torch
 from torch.testing import assert_close
 
 import kge_kernels as kk
-from kge_kernels.nn import chunks
 from tests.model_cases import (
     ALL_NAMES,
     ENTITIES,
@@ -51,12 +50,19 @@ def test_one_graph_serves_all_batch_sizes_and_relations(name, fast_device):
 @pytest.mark.parametrize(
     ("name", "options"), [("TransR", {}), ("SimplE", {"clamp_score": 0.1})], ids=["TransR", "clamped"]
 )
-def test_one_graph_serves_all_batches_of_as_many_chunks(name, options, monkeypatch):
+@pytest.mark.usefixtures("three_pieces")
+def test_one_graph_serves_any_number_of_chunks(name, options, fast_device):
     def outputs(model, hrt, known):
-        return [kk.losses.cross_entropy(model, hrt), model.score_t(hrt[:, :2], hrt)]
+        return [kk.losses.cross_entropy(model, hrt, reduction="none"), model.score_r(hrt[:, ::2])]
 
-    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 10 * ENTITIES)
-    assert_one_graph(outputs, make(name, **options), sizes=(17, 14, 20))
+    assert_one_graph(outputs, make(name, **options).to(fast_device))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ALL_NAMES)
+@pytest.mark.usefixtures("three_pieces")
+def test_every_score_and_loss_in_one_graph_of_chunks(name):
+    assert_one_graph(scores_and_losses, make(name))
 
 
 @pytest.mark.exhaustive

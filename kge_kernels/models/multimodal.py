@@ -10,9 +10,10 @@ from torch.nn import Dropout, Linear, Sequential, Tanh
 
 from .. import nn
 from ..nn import Rows
-from ..nn.distinct import fewer_rows, is_undecided
+from ..nn.distinct import fewer_rows
 from ..nn.layers import run_layers
 from ..nn.rows import widen
+from ..nn.tracing import is_undecided
 from .embedding import EntityRelationEmbeddingModel, Options, Tables
 from .encoder import EncoderModel
 from .tables import check_sizes

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor
 
 from . import chunks
-from .distinct import is_undecided
 from .rows import Rows, split_rows
+from .tracing import is_undecided
 
 if TYPE_CHECKING:
     from .interaction import Interaction
@@ -105,7 +105,10 @@ def _per_query(candidates: Sequence[Batch], shape: Shape, order: list[int], quer
 def _score_each(interaction: "Interaction", sides: list[list[Rows]], shape: Shape) -> Tensor:
     """Every triple has a query of its own, and they may far outnumber the input rows: bound their memory."""
     count = math.prod(shape)
-    pieces = chunks.slices(count, sides[0][0].width, sides[0][0].table)
+    # The batch is taken to be the first size that may change.
+    batch = [i for i, size in enumerate(shape) if is_undecided(size)][:1]
+    rows_each = math.prod([size for i, size in enumerate(shape) if i not in batch])
+    pieces = chunks.cut(count, sides[0][0].width, sides[0][0].table, rows_each)
     if len(pieces) == 1 or interaction.mixes_batch:
         return interaction.triple_scores(*sides).view(shape)
 
@@ -114,4 +117,4 @@ def _score_each(interaction: "Interaction", sides: list[list[Rows]], shape: Shap
     def scores(i: int) -> Tensor:
         return interaction.triple_scores(*[[rows[i] for rows in side] for side in parts])
 
-    return chunks.join(chunks.recomputed(scores, list(range(len(pieces))))).view(shape)
+    return chunks.rejoin(chunks.recomputed(scores, list(range(len(pieces)))), count).view(shape)

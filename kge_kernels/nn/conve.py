@@ -9,7 +9,7 @@ from torch.nn import functional
 from ..ops import Form
 from . import chunks
 from .broadcast import Batch, Shape, select
-from .distinct import distinct, has_values
+from .distinct import distinct
 from .grouped import Grouped
 from .image_shape import ConvEShapeInformation, resolve_image
 from .layers import check_widths, convolve, fold_norm, run_layers, scale_and_shift
@@ -18,6 +18,7 @@ from .projections import Projection, projection
 from .query import Query
 from .rows import Expression, Rows, concat, linear, split_rows, widen
 from .score_ops import define_score_op
+from .tracing import has_values
 
 #: From this many rows, rearranging the weights costs less than it saves.
 _ROWS_TO_FOLD = 256
@@ -181,12 +182,12 @@ class _Halves:
         height, parts = self.info.kernel_height, []
         bias = self.kernel_bias.repeat_interleave(weight.shape[3]).unsqueeze(1)
         convolution, weight = torch.cat([self._as_matrix(height), bias], 1), weight.transpose(1, 2).flatten(1)
-        for some in chunks.split(images, chunks.slices(images.shape[0], weight.shape[1], images)):
+        for some in chunks.split(images, chunks.cut(images.shape[0], weight.shape[1], images)):
             windows = torch.stack([some[:, :, i : i + height] for i in range(self.side)], 1)
             windows = functional.pad(windows.flatten(2).flatten(0, 1), (0, 1), value=1)
             features = linear(Rows(windows), convolution).table.relu_()
             parts.append(linear(Rows(features.view(some.shape[0], weight.shape[1])), weight).table)
-        return chunks.join(parts)
+        return chunks.rejoin(parts, images.shape[0])
 
 
 def _from_shapes(shapes: Sequence[Shape], embedding_height: int | None) -> ConvEInteraction:

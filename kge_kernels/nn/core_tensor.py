@@ -3,8 +3,9 @@
 from torch import Tensor
 
 from . import chunks
-from .distinct import distinct, has_values, merge_copies
+from .distinct import distinct, merge_copies
 from .rows import Rows, no_autocast, relation_matmul, split_rows, vector, widen
+from .tracing import has_values
 
 #: Gathered relations that turn out to be few get their matrices at once, up to this many chunks of them.
 _CHUNKS_OF_MATRICES = 8
@@ -27,10 +28,10 @@ def core_product(core: Tensor, x: Rows, r: Rows, transpose: bool = False) -> Row
     if r.ids is not None:
         used, ids = distinct(r)
         return relation_matmul(x, Rows(core_matrices(core, used), ids), transpose=transpose)
-    pieces = chunks.slices(r.size, size, core)
+    pieces = chunks.cut(r.size, size, core)
     xs, rs = split_rows(x, pieces), split_rows(r, pieces)
 
     def multiply(i: int) -> Tensor:
         return relation_matmul(xs[i], Rows(core_matrices(core, rs[i])), transpose=transpose).table
 
-    return Rows(chunks.join(chunks.recomputed(multiply, list(range(len(pieces))))))
+    return Rows(chunks.rejoin(chunks.recomputed(multiply, list(range(len(pieces)))), r.size))

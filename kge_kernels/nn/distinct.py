@@ -4,11 +4,7 @@ import torch
 from torch import Tensor
 
 from .rows import Rows, widen
-
-
-def has_values(x: Tensor) -> bool:
-    """Whether code may branch on the values of ``x``, which it cannot while it is being traced."""
-    return not torch.compiler.is_compiling() and type(x) in (Tensor, torch.nn.Parameter) and not x.is_meta
+from .tracing import has_values, is_undecided
 
 
 def distinct(rows: Rows) -> tuple[Rows, Tensor | None]:
@@ -26,16 +22,6 @@ def distinct(rows: Rows) -> tuple[Rows, Tensor | None]:
     if is_undecided(ids.numel() > table.shape[0]):
         return fewer_rows(table, ids)
     return (Rows(table), ids) if ids.numel() > table.shape[0] else (rows, None)
-
-
-def is_undecided(condition: bool) -> bool:
-    """Whether it depends on a size that may change, so that a branch would take a second graph."""
-    if not torch.compiler.is_compiling():
-        return False
-    from torch.fx.experimental.symbolic_shapes import has_static_value
-
-    # Traced by torch 2.11, statically_known_false gives the wrong answer for a constant.
-    return not has_static_value(condition)
 
 
 def fewer_rows(table: Tensor, ids: Tensor) -> tuple[Rows, Tensor]:

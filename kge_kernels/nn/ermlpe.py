@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from ..ops import Form
 from .broadcast import Batch, Shape, select
-from .distinct import distinct, has_values
+from .distinct import distinct
 from .grouped import Grouped
 from .layers import check_sizes, check_widths, fold_norm, run_layers
 from .network import NetworkInteraction
@@ -13,6 +13,7 @@ from .projections import Projection, projection
 from .query import Query
 from .rows import Expression, Rows, concat, linear, vector
 from .score_ops import define_score_op
+from .tracing import has_values
 
 #: From this many rows, folding BatchNorm into the weights costs less than it saves a processor.
 _ROWS_TO_FOLD = 1024

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from ..ops import Form
 from . import chunks
-from .distinct import has_values, merge_copies
+from .distinct import merge_copies
 from .grouped_ops import grouped_scores
 from .projections import Projection, groups, may_wait
 from .query import Fused, Query, Reduction, candidates_each, reduce_given
-from .rows import Expression, Rows
+from .rows import Expression, Rows, some_rows
+from .tracing import has_values
 
 #: Up to this share of a chunk, projecting every pair takes less time than a Python loop over relations.
 _SMALL = 0.25
@@ -57,7 +58,7 @@ class Grouped(Query):
         return self._scores(self.rows.gather(), candidates, self.relations, None)
 
     def reduce(self, candidates: Sequence[Tensor], reduction: Reduction) -> tuple[Tensor, ...]:
-        count, table, ids = candidates[0].shape[0], self.relations.table, self.relations.ids
+        count = candidates[0].shape[0]
         if self._fits(count, _SMALL):
             return reduction((self.sweep(candidates), [], None, *Form("given")), slice(None))
         queries = self.rows.gather()
@@ -65,11 +66,21 @@ class Grouped(Query):
             return self._reduce_groups(queries, candidates, reduction)
 
         # A reduction is Python code, so it cannot go into the op that hides the groups from the compiler.
-        def scores(chunk: slice) -> Tensor:
-            relations = Rows(table[chunk]) if ids is None else Rows(table, ids[chunk])
-            return self._scores(queries[chunk], candidates, relations, None)
+        def scores(chunk: chunks.Piece) -> Tensor:
+            return self._scores(queries[chunk], candidates, some_rows(self.relations, chunk), None)
 
-        return reduce_given(queries.shape[0], count, scores, reduction, queries)
+        if not queries.is_cpu:
+            return reduce_given(queries.shape[0], count, scores, reduction, queries)
+        # Sorted, few relations are in more than one chunk and have to project the table again.
+        order = self.relations.row_ids().argsort(stable=True)
+        results = reduce_given(
+            queries.shape[0],
+            count,
+            lambda chunk: scores(order[chunk]),
+            lambda given, chunk: reduction(given, order[chunk]),
+            queries,
+        )
+        return tuple([x[order.argsort()] for x in results])
 
     def _fits(self, count: int, share: float) -> bool:
         """Never while compiling, so that one graph serves every batch size."""

@@ -14,7 +14,7 @@ from .activations import (
     hidden_query,
     make_activation,
 )
-from .distinct import distinct, has_values
+from .distinct import distinct
 from .grouped import Grouped
 from .initializers import Initializer, make_initializer, xavier_uniform_
 from .interaction import Interaction
@@ -23,6 +23,7 @@ from .projections import Projection, projection
 from .query import Fused, Mapped, Query
 from .rows import Rows, concat, literal, vector, zeros
 from .score_ops import define_score_op
+from .tracing import has_values
 
 _BIASED_DOT = Form("dot", query_bias=True)
 #: From this many queries for each relation, activating the table per relation beats doing so per query.

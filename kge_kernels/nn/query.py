@@ -10,11 +10,12 @@ from torch import Tensor
 from .. import ops
 from ..ops import Form
 from . import chunks
+from .chunks import Piece
 from .rows import Expression, Rows, concat, constant, split_rows, widen
 
 #: Gets the arguments that all sweep ops start with, for some of the queries, and those queries' positions.
 #: Returns tensors with one row for each of them.
-Reduction = Callable[[tuple[Any, ...], slice | Tensor], tuple[Tensor, ...]]
+Reduction = Callable[[tuple[Any, ...], Piece], tuple[Tensor, ...]]
 
 
 class Query(ABC):
@@ -67,17 +68,17 @@ def row_sums(x: Expression, like: Rows) -> Tensor:
 def reduce_given(
     queries: int,
     candidates: int,
-    scores: Callable[[slice], Tensor],
+    scores: Callable[[Piece], Tensor],
     reduction: Reduction,
-    like: Tensor | None = None,
+    like: Tensor,
 ) -> tuple[Tensor, ...]:
     """Reduce scores that no kernel makes, a bounded number of rows at a time."""
 
-    def reduce(chunk: slice) -> tuple[Tensor, ...]:
+    def reduce(chunk: Piece) -> tuple[Tensor, ...]:
         return reduction((scores(chunk), [], None, *Form("given")), chunk)
 
-    parts = chunks.recomputed(reduce, chunks.slices(queries, candidates, like))
-    return tuple([chunks.join([part[i] for part in parts]) for i in range(len(parts[0]))])
+    parts = chunks.recomputed(reduce, chunks.cut(queries, candidates, like))
+    return tuple([chunks.rejoin([part[i] for part in parts], queries) for i in range(len(parts[0]))])
 
 
 def candidates_each(candidates: Sequence[Rows], queries: int) -> int:
@@ -101,7 +102,7 @@ class Unfused(Query):
 
     def paired(self, candidates: Sequence[Rows]) -> Tensor:
         count, width = candidates_each(candidates, self.queries.shape[0]), sum([c.width for c in candidates])
-        pieces = chunks.slices(self.queries.shape[0], count * (width + self.pair_width), self.queries)
+        pieces = chunks.cut(self.queries.shape[0], count * (width + self.pair_width), self.queries)
         queries, own = chunks.split(self.queries, pieces), []
         # The compiler would fix the batch size of slices that a comprehension captures.
         for rows in candidates:
@@ -112,18 +113,18 @@ class Unfused(Query):
             rows = rows.view(queries[i].shape[0], count, width)
             return self.formula(queries[i], rows).to(self.queries.dtype)
 
-        return chunks.join(chunks.recomputed(scores, list(range(len(pieces)))))
+        return chunks.rejoin(chunks.recomputed(scores, list(range(len(pieces)))), self.queries.shape[0])
 
     def reduce(self, candidates: Sequence[Tensor], reduction: Reduction) -> tuple[Tensor, ...]:
         rows = chunks.join(list(candidates), -1).to(self.queries.dtype).unsqueeze(0)
 
-        def scores(chunk: slice) -> Tensor:
+        def scores(chunk: Piece) -> Tensor:
             queries = self.queries[chunk]
-            columns = chunks.slices(rows.shape[1], queries.shape[0] * self.pair_width, rows)
+            columns = chunks.columns(rows.shape[1], queries.shape[0], self.pair_width, rows)
             parts = chunks.recomputed(lambda some: self.formula(queries, rows[:, some]), columns)
             return chunks.join(parts, 1).to(queries.dtype)
 
-        return reduce_given(self.queries.shape[0], rows.shape[1], scores, reduction)
+        return reduce_given(self.queries.shape[0], rows.shape[1], scores, reduction, rows)
 
 
 class Mapped(Query):
@@ -139,18 +140,18 @@ class Mapped(Query):
         return self.function(self.base.sweep(candidates))
 
     def reduce(self, candidates: Sequence[Tensor], reduction: Reduction) -> tuple[Tensor, ...]:
-        def reduce(arguments: tuple[Any, ...], positions: slice | Tensor) -> tuple[Tensor, ...]:
+        def reduce(arguments: tuple[Any, ...], positions: Piece) -> tuple[Tensor, ...]:
             queries = arguments[0]
+            if not arguments[1]:
+                # These are scores, and so a chunk already.
+                return reduction((self.function(queries), *arguments[1:]), positions)
 
-            def scores(chunk: slice) -> Tensor:
-                given = not arguments[1]
-                return self.function(queries[chunk] if given else ops.sweep(queries[chunk], *arguments[1:]))
+            def scores(chunk: Piece) -> Tensor:
+                return self.function(ops.sweep(queries[chunk], *arguments[1:]))
 
-            def reduce_chunk(given: tuple[Any, ...], chunk: Any) -> tuple[Tensor, ...]:
-                if not isinstance(positions, slice):
-                    return reduction(given, positions[chunk])
-                start = 0 if positions.start is None else positions.start
-                return reduction(given, slice(start + chunk.start, start + chunk.stop))
+            def reduce_chunk(given: tuple[Any, ...], chunk: Piece) -> tuple[Tensor, ...]:
+                # A kernel gets all queries, or those at some positions.
+                return reduction(given, chunk if isinstance(positions, slice) else positions[chunk])
 
             return reduce_given(queries.shape[0], candidates[0].shape[0], scores, reduce_chunk, queries)
 

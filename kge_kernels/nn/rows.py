@@ -1,5 +1,6 @@
 """Rows of tables that are not gathered yet, and lazy arithmetic on them, which the kernels fuse."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -150,11 +151,15 @@ def unstack(both: Rows) -> tuple[Rows, Rows]:
     return Rows(both.table, ids[0]), Rows(both.table, ids[1])
 
 
-def split_rows(rows: Rows, pieces: list[slice], rows_each: int = 1) -> list[Rows]:
+def split_rows(rows: Rows, pieces: Sequence[chunks.Piece], rows_each: int = 1) -> list[Rows]:
     """The flat rows of each chunk. Ids are cut along their first dimension."""
     if rows.ids is None:
         return [Rows(part) for part in chunks.split(rows.table, pieces, rows_each)]
     return [Rows(rows.table, rows.ids[piece].flatten()) for piece in pieces]
+
+
+def some_rows(rows: Rows, piece: chunks.Piece) -> Rows:
+    return Rows(rows.table[piece]) if rows.ids is None else Rows(rows.table, rows.ids[piece])
 
 
 def literal(value: float) -> str:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 from torch import Tensor
 
 from ..ops import Form
+from .chunks import Piece
 from .query import Query, Reduction, reduce_given
-from .rows import Rows
+from .rows import Rows, some_rows
 
 
 class Summed(Query):
@@ -36,15 +37,14 @@ class Summed(Query):
         )
 
     def reduce(self, candidates: Sequence[Tensor], reduction: Reduction) -> tuple[Tensor, ...]:
-        def scores(chunk: slice) -> Tensor:
-            some = [
-                Rows(x.table[chunk]) if x.ids is None else Rows(x.table, x.ids[chunk]) for x in self.known
-            ]
-            return Summed(self.terms, some, self.factor).sweep(candidates)
+        def scores(chunk: Piece) -> Tensor:
+            return Summed(self.terms, [some_rows(x, chunk) for x in self.known], self.factor).sweep(
+                candidates
+            )
 
         if self.together:
             return reduction((self.sweep(candidates), [], None, *Form("given")), slice(None))
-        return reduce_given(self.known[0].size, candidates[0].shape[0], scores, reduction)
+        return reduce_given(self.known[0].size, candidates[0].shape[0], scores, reduction, candidates[0])
 
     def _sum(self, scores: list[Tensor]) -> Tensor:
         total = sum(scores[1:], scores[0])

@@ -10,7 +10,7 @@ from . import chunks
 from .broadcast import Batch, Shape, select
 from .grouped import Grouped
 from .initializers import Initializer, make_initializer
-from .layers import call_widened, check_sizes, check_widths
+from .layers import call_widened, check_sizes, check_widths, is_dynamic
 from .network import NetworkInteraction
 from .projections import Projection, projection
 from .query import Query
@@ -88,7 +88,9 @@ class TransformerInteraction(NetworkInteraction):
     @property
     def has_dynamic_layers(self) -> bool:
         attention = [layer.self_attn for layer in self._encoder_layers()]
-        return super().has_dynamic_layers or any([x.training and x.dropout > 0 for x in attention])
+        # torch 2.11 cannot trace a property of super().
+        dynamic = [is_dynamic(layer) for layer in self.layers()]
+        return any(dynamic + [x.training and x.dropout > 0 for x in attention])
 
     def network(self, h: Batch, r: Batch, shape: Shape) -> Tensor:
         check_widths(self.final.in_features, h.rows, r.rows)
@@ -98,11 +100,10 @@ class TransformerInteraction(NetworkInteraction):
 
     def fixed_network(self, h: Rows, r: Rows) -> Expression:
         output, weights = self._projection()
-        pieces = chunks.slices(h.size, output.width, h.table)
+        pieces = chunks.cut(h.size, output.width, h.table)
         pairs = zip(split_rows(h, pieces), split_rows(r, pieces), strict=True)
-        return Rows(
-            chunks.join([transformer_output([x], y, weights, output.setting).table for x, y in pairs])
-        )
+        parts = [transformer_output([x], y, weights, output.setting).table for x, y in pairs]
+        return Rows(chunks.rejoin(parts, h.size))
 
     def fixed_head_query(self, r: Rows, t: Sequence[Rows]) -> Query:
         check_widths(self.final.in_features, r, t[0])

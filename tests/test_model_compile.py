@@ -122,3 +122,17 @@ def test_an_exported_model_is_saved_and_loaded(name, fast_device):
     for size in (1, *BATCH_SIZES):
         hrt = triples(size, fast_device)
         assert_close(loaded(hrt), scorer(hrt))
+
+
+class RelationScorer(Scorer):
+    def forward(self, hrt):
+        return self.model.score_r(hrt[:, ::2]), kk.losses.cross_entropy(self.model, hrt)
+
+
+@pytest.mark.usefixtures("three_pieces")
+def test_chunks_are_exported():
+    scorer = RelationScorer(make("TransR"))
+    program = torch.export.export(scorer, (triples(),), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+    for size in (1, *BATCH_SIZES):
+        hrt = triples(size)
+        assert_close(program.module()(hrt), scorer(hrt))

@@ -82,10 +82,9 @@ def recomputed(function: Callable[..., T], pieces: Sequence[Any]) -> list[T]:
     """Call ``function`` on each piece; backward repeats the calls and so keeps none of their arrays."""
     if len(pieces) == 1 or not torch.is_grad_enabled():
         return [function(piece) for piece in pieces]
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         # Checkpoints cannot share a float that is first read in one of them. The compiler drops this call.
-        with torch.no_grad():
-            function(pieces[0])
+        function(pieces[0])
     return [checkpoint(function, piece, use_reentrant=False) for piece in pieces]
 
 

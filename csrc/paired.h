@@ -47,7 +47,7 @@ struct PairWalker {
 inline void paired(const PairedArgs& args, const Table& out) {
   const int64_t pairs = out.rows * out.width;
   const int workers = paired_workers(args, pairs);
-  if (Sampled::suits(args, out, workers)) return Sampled(args, out, workers).forward();
+  if (Sampled::suits(args, out, workers, false)) return Sampled(args, out, workers).forward();
   T* scores = matrix(out).data;
   in_parallel(workers, [&](int worker) {
     PairWalker w(args, out.width);
@@ -63,7 +63,7 @@ inline void paired(const PairedArgs& args, const Table& out) {
 inline void paired_backward(const PairedArgs& args, const Table& grad) {
   const int64_t per_query = grad.width;
   const int workers = paired_workers(args, grad.rows * per_query);
-  if (Sampled::suits(args, grad, workers)) return Sampled(args, grad, workers).backward();
+  if (Sampled::suits(args, grad, workers, true)) return Sampled(args, grad, workers).backward();
   const Operand& weights = args.form.weights;
   const std::vector<Table> started = zero_gradients(args.candidates, {weights});
   const auto is_started = [&](const Operand& x) { return contains(started, x.grad); };

@@ -19,13 +19,13 @@ inline int paired_workers(const PairedArgs& args, int64_t pairs) {
 
 class Sampled {
  public:
-  static bool suits(const PairedArgs& args, const Table& scores, int workers) {
+  static bool suits(const PairedArgs& args, const Table& scores, int workers, bool backward) {
     const Operand& table = args.candidates[0];
     if (!table.ids.data || scores.rows < workers || scores.width > kChunkPairs) return false;
     if (prefers_tiles(args.form)) return scores.width >= workers * kPanel / 2;
-    // Sorting pays where rows are used again, and would have left the cache by then.
+    // Sorting pays where rows are used again. Narrow rows that stay in the cache repay it in backward only.
     const int64_t cached = kCachedBytes / (table.table.width * sizeof(T));
-    return scores.width >= 8 && table.table.rows > cached &&
+    return scores.width >= 8 && (backward || table.table.width >= kWideRow || table.table.rows > cached) &&
            std::min(scores.rows, cached) * scores.width >= 2 * table.table.rows &&
            table.table.rows <= kChunkPairs;
   }
@@ -72,7 +72,7 @@ class Sampled {
   }
 
  private:
-  static constexpr int64_t kCachedBytes = 850 << 10;
+  static constexpr int64_t kCachedBytes = 850 << 10, kWideRow = 128;
 
   // A chunk's pairs are counted in 32 bits.
   static constexpr int64_t kChunkPairs = 1 << 24;

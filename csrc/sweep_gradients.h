@@ -83,15 +83,21 @@ class SweepGradients {
   SharedGradient query_grad_, weight_grad_;
 };
 
-inline void sweep_backward(const SweepArgs& args, const Table& grad) {
+// `grad` may have row numbers.
+inline void add_score_gradients(const SweepArgs& args, Matrix grad) {
+  const int64_t queries = args.queries.table.rows;
   SweepGradients grads(args);
-  grads.add({0, grad.rows}, false, {}, [&](Range) {
+  grads.add({0, queries}, false, {}, [&](Range) {
     return [&](int64_t b, const Block& block, const T*, T* g) {
-      if (b + kLookAhead < grad.rows) prefetch_row(matrix(grad)[b + kLookAhead] + block.first, block.count);
-      copy_row(g, matrix(grad)[b] + block.first, block.count);
+      if (b + kLookAhead < queries) prefetch_row(grad[b + kLookAhead] + block.first, block.count);
+      copy_row(g, grad[b] + block.first, block.count);
     };
   });
   grads.finish();
+}
+
+inline void sweep_backward(const SweepArgs& args, const Table& grad) {
+  add_score_gradients(args, matrix(grad));
 }
 
 }  // namespace kge::KGE_TARGET

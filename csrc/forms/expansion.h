@@ -24,7 +24,7 @@ KGE_INLINE void score_expanded(Form& direct, Norm norm, const Tile& tile, int64_
     const Expansion expansion = expand(c);
     store(scores + c, norm.finish(expansion.sum));
     for_candidates(expansion.close_lanes(), c, count,
-                   [&](int64_t k) { scores[k] = direct.score(tile.queries[i], tile.block.rows[k]); });
+                   [&](int64_t k) { scores[k] = direct.score(tile.queries[i], tile.block.row(k)); });
   }
 }
 

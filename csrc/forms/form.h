@@ -17,6 +17,22 @@ struct Upcoming {
   }
 };
 
+// to[j][i] = from[i][j]. The rows of `to` have room for whole vectors.
+inline void transpose(Matrix from, int64_t rows, int64_t columns, Matrix to) {
+  for (int64_t first = 0; first < rows; first += kLanes) {
+    along(columns, [&](auto at) KGE_LAMBDA {
+      Vec square[kLanes];
+      unroll<kLanes>([&](auto i) KGE_LAMBDA {
+        square[i] = at.load(from.data + std::min(first + i, rows - 1) * from.stride);
+      });
+      transpose(square);
+      unroll<kLanes>([&](auto j) KGE_LAMBDA {
+        if (j < at.count) store(to.data + (at.at + j) * to.stride + first, square[j]);
+      });
+    });
+  }
+}
+
 // Candidates that fit in the second-level cache, both as rows and as panels (see `pack`). With candidates
 // along the lanes, any number of queries fills the vectors, and no sum over d crosses lanes.
 struct Block {
@@ -24,12 +40,24 @@ struct Block {
   Matrix rows;
   T* panels = nullptr;
   mutable Upcoming upcoming = {};
+  // A bit for each panel whose rows are made only when `row` asks for one.
+  mutable uint64_t unwritten = 0;
 
   // Tiles have this many columns; those past `count` hold copies of the last candidate.
   int64_t padded() const { return round_up(count, kPanel); }
   // Element j of the candidates from c on, for c a multiple of kLanes.
   KGE_INLINE T* line(int64_t c, int64_t j) const {
     return panels + (c / kPanel * width + j) * kPanel + c % kPanel;
+  }
+  // For the few candidates that score_tile reads as rows.
+  KGE_INLINE const T* row(int64_t c) const {
+    if (unwritten >> c / kPanel & 1) write_rows(c / kPanel);
+    return rows[c];
+  }
+
+  __attribute__((noinline)) void write_rows(int64_t panel) const {
+    transpose({line(panel * kPanel, 0), kPanel}, width, kPanel, rows.from_row(panel * kPanel));
+    unwritten &= ~(uint64_t{1} << panel);
   }
 };
 

@@ -1,9 +1,10 @@
 """The table of models, and the PyKEEN model whose weights every side shares."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import pykeen.models
 import torch
@@ -14,6 +15,22 @@ from bench.graphs import Graph
 
 def _nothing(dim: int) -> float:
     return 0
+
+
+class Layers(NamedTuple):
+    """Multiply-adds in a model's shared weights, for each distinct thing that they act on."""
+
+    head: float = 0
+    relation: float = 0
+    tail: float = 0
+    query: float = 0
+    """For a pair of head and relation. Heads as candidates take ``Case.projection`` in its place."""
+    core: float = 0
+    """For a query's relation or else for its entity, whichever are fewer; then ``query`` on either side."""
+
+
+def _no_layers(dim: int) -> Layers:
+    return Layers()
 
 
 @dataclass(frozen=True)
@@ -34,10 +51,44 @@ class Case:
     """Multiply-adds per (relation, candidate) pair, given the dimension."""
     projects_tails: bool = True
     has_matrices: bool = False
+    layers: Callable[[int], Layers] = _no_layers
 
 
 def _square(dim: int) -> float:
     return dim * dim
+
+
+# A layer after a ReLU can skip its zero inputs, which are about half.
+ACTIVE = 0.5
+
+
+def _ermlp(dim: int) -> Layers:
+    """``W [h; r; t]`` is a sum of three products."""
+    return Layers(head=dim**2, relation=dim**2, tail=dim**2)
+
+
+def _ermlpe(dim: int) -> Layers:
+    """The first layer is a sum of two products; only the second needs both head and relation."""
+    return Layers(head=dim**2, relation=dim**2, query=ACTIVE * dim**2)
+
+
+def _conve(dim: int) -> Layers:
+    """The dense layer on 32 filters of 3 x 3. Only two rows of their output see both images.
+
+    At d=200 an image is 10 x 20, so there are 8 + 2 + 8 rows of 32 x 18 features.
+    """
+    height = max(n for n in range(1, math.isqrt(dim) + 1) if dim % n == 0)
+    row = ACTIVE * 32 * (dim // height - 2) * dim
+    return Layers(head=(height - 2) * row, relation=(height - 2) * row, query=2 * row)
+
+
+def _tucker(dim: int) -> Layers:
+    """The core makes a matrix of one vector, which then takes the other."""
+    return Layers(core=dim**3, query=dim**2)
+
+
+def _two_layers(name: str, layers: Callable[[int], Layers]) -> Case:
+    return Case(name, "hidden", projection=lambda dim: layers(dim).query, projects_tails=False, layers=layers)
 
 
 CASES = {
@@ -59,11 +110,11 @@ CASES = {
         Case("SimplE", "dot", width=2),
         Case("KG2E", "gaussian", std=0.07, width=2),
         Case("ProjE", "hidden"),
-        Case("ERMLP", "hidden"),
-        Case("ERMLPE", "hidden", projection=_square, projects_tails=False),
+        Case("ERMLP", "hidden", layers=_ermlp),
+        _two_layers("ERMLPE", _ermlpe),
         Case("ConvKB", "filters", arguments={"num_filters": 64}),
-        Case("ConvE", "hidden", projection=_square, projects_tails=False),
-        Case("TuckER", "dot"),
+        _two_layers("ConvE", _conve),
+        Case("TuckER", "dot", layers=_tucker),
     ]
 }
 CORE = list(CASES)[:5]

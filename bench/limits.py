@@ -1,5 +1,6 @@
 """The machine's limits, and the least time that they allow a job."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -44,7 +45,7 @@ def measure(device: torch.device, dtype: torch.dtype) -> Limits:
 
 
 def multiply_adds(case: Case, job: Job, dim: int, num_entities: int, triples: Tensor, sharing: bool) -> float:
-    """The least arithmetic in a job. Folding a query counts only where it takes a relation's matrix."""
+    """The least arithmetic in a job's pairs and relation matrices. Folds, FFTs and convolutions are free."""
     pair, projection = case.width * dim, case.projection(dim)
     work = len(triples) * job.candidates * (pair + projection * case.projects_tails)
     if case.has_matrices:
@@ -58,6 +59,30 @@ def multiply_adds(case: Case, job: Job, dim: int, num_entities: int, triples: Te
         work += num_entities * (
             queries * pair + relations * projection * (target == "head" or case.projects_tails)
         )
+    return work * (3 if job.trains else 1)
+
+
+def layer_multiply_adds(case: Case, job: Job, dim: int, num_entities: int, triples: Tensor) -> float:
+    """The least arithmetic in shared weights: they act once on each distinct entity, relation or query."""
+
+    def distinct(*columns: int) -> int:
+        return len(triples[:, columns].unique(dim=0))
+
+    layers, heads, relations, tails = case.layers(dim), distinct(0), distinct(1), float(distinct(2))
+    if job.candidates > 1:
+        # So many distinct entities are expected among uniform draws.
+        tails = num_entities * -math.expm1(-len(triples) * job.candidates / num_entities)
+    work = relations * layers.relation
+    work += (num_entities if "head" in job.sweeps else heads) * layers.head
+    work += (num_entities if "tail" in job.sweeps else tails) * layers.tail
+    if layers.core:
+        # One matrix for a relation serves both sides.
+        known = [{"tail": 0, "head": 2}[target] for target in job.sweeps or ["tail"]]
+        work += min(relations, *map(distinct, known)) * layers.core
+        work += sum(distinct(entity, 1) for entity in known) * layers.query
+    elif "head" not in job.sweeps:
+        # With a sweep of heads, each query is among the projected candidates already.
+        work += distinct(0, 1) * layers.query
     return work * (3 if job.trains else 1)
 
 

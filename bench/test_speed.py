@@ -48,6 +48,7 @@ def test_speed(benchmark: BenchmarkFixture, run: Session, model: str, job_name: 
         return
 
     work, moved = workload.multiply_adds(job, triples), limits.traffic(job, workload.source)
+    work += limits.layer_multiply_adds(workload.case, job, workload.dim, workload.graph.num_entities, triples)
     cell = {
         "model": model,
         "job": job_name,

@@ -226,13 +226,17 @@ Bundles bundles(Call& call, const Tensor& relations, const Tensor& starts, const
 
 #define MESSAGE_PARAMETERS                                                                         \
   Tensor x, Tensor matrices, Optional coefficients, Tensor relations, Tensor starts, Tensor nodes, \
-      Tensor weights, int64_t count
-#define MESSAGE_ARGS                                                           \
-  {call.operand(x), call.operand(matrices), call.weights(coefficients), count, \
+      Tensor weights, int64_t count, Optional loop, Optional bias, Optional scales
+#define MESSAGE_ARGS                                                            \
+  {call.operand(x),                                                             \
+   call.operand(matrices),                                                      \
+   call.weights(coefficients),                                                  \
+   {call.weights(loop), call.weights(bias), scales ? table(*scales) : Table{}}, \
+   count,                                                                       \
    bundles(call, relations, starts, nodes, weights, count, x.size(0))}
 #define MESSAGE_SCHEMA                                                                               \
   "Tensor x, Tensor matrices, Tensor? coefficients, Tensor relations, Tensor starts, Tensor nodes, " \
-  "Tensor weights, int count"
+  "Tensor weights, int count, Tensor? loop=None, Tensor? bias=None, Tensor? scales=None"
 
 void fold(Tensor out, Tensors operands, Optionals ids, StringHandle program) {
   Call call;

@@ -13,10 +13,24 @@ struct Bundles {
   const void* weights;
 };
 
+// scales * (x weight^T + bias), where the weight is one flat row. Each may be null; without a weight, all
+// are.
+struct SelfLoop {
+  Operand weight, bias;
+  Table scales;
+};
+
 struct MessageArgs {
   Operand x, matrices, coefficients;
+  SelfLoop loop;
   int64_t relations;
   Bundles bundles;
+};
+
+// Messages go from the rows of `from` to those of `to`, which may be null. `x` and `from` have the compute
+// type.
+struct NodeTables {
+  Table x, from, to;
 };
 
 struct MessageKernels {

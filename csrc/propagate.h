@@ -9,6 +9,8 @@
 #include <numeric>
 
 #include "relation_window.h"
+#include "self_loop.h"
+#include "small_blocks.h"
 
 namespace kge::KGE_TARGET {
 
@@ -20,6 +22,8 @@ struct LiveBundles {
       return std::any_of(weights + all.starts[side], weights + all.starts[side + 1],
                          [](T x) { return x != 0; });
     };
+    numbers.reserve(all.count);
+    sizes.reserve(all.count + 1);
     for (int64_t b = 0; b < all.count; ++b) {
       if (!any(2 * b) || !any(2 * b + 1)) continue;
       numbers.push_back(b);
@@ -131,6 +135,8 @@ class Mover {
   static KGE_INLINE void fetch(const T* row) {
     unroll<ceil_div(N * kVectorBytes, kCacheLine)>(
         [&](auto line) KGE_LAMBDA { __builtin_prefetch(row + line * kCacheLine / sizeof(T)); });
+    // A masked vector waits for all the lines that it spans.
+    __builtin_prefetch(row + N * kLanes - 1);
   }
 
   const LiveBundles& live_;
@@ -141,12 +147,7 @@ class Mover {
 
 class Propagation {
  public:
-  // Messages go from the rows of `from` to those of `to`. `x` and `from` have the compute type.
-  struct Tables {
-    Table x, from, to;
-  };
-
-  Propagation(const MessageArgs& args, const LiveBundles& live, const Tables& tables, bool backward,
+  Propagation(const MessageArgs& args, const LiveBundles& live, const NodeTables& tables, bool backward,
               int threads)
       : live_(live),
         tables_(tables),
@@ -181,7 +182,7 @@ class Propagation {
 
  private:
   // Bundles for each worker in a chunk, and in one product.
-  static constexpr int64_t kChunk = 1024, kPiece = 16 * kTileRows;
+  static constexpr int64_t kChunk = 1024, kPiece = 32 * kTileRows;
 
   struct Worker {
     Worker(const LiveBundles& live, int64_t rows, int64_t width)
@@ -250,14 +251,14 @@ class Propagation {
         }
         state.mover.collect(state.inputs, tables_.x, piece, !sender_);
         T* grad = state.spilled == relation ? state.spill.reserve(blocks_.size) : window_.grad(relation);
-        blocks_.outer(piece.size(), state.inputs, state.sums, grad, opens ? Write::kAssign : Write::kAdd);
+        blocks_.outer(piece.size(), state.sums, state.inputs, grad, opens ? Write::kAssign : Write::kAdd);
       }
       at = piece.end;
     }
   }
 
   const LiveBundles& live_;
-  const Tables tables_;
+  const NodeTables tables_;
   const bool backward_;
   const int threads_;
   RelationWindow window_;
@@ -291,36 +292,58 @@ inline Table widened(const Table& table, Buffer& buffer) {
   return wide;
 }
 
-// Passing messages and matrices between cores takes as long as making them. So two threads take a direction
-// each, and share nothing until their results are added. More would need too many tables for that.
-inline void pass_messages(const MessageArgs& args, const Table* grad, const Table& to) {
+// Fills `to`, and returns a table in `buffer` that must be added to it, or a null one.
+inline Table walk_graph(const MessageArgs& args, const NodeTables& tables, bool backward, Buffer& buffer) {
+  const Table &x = tables.x, &from = tables.from, &to = tables.to;
+  if (SmallBlocks::suit(args)) {
+    SmallBlocks(args, tables, backward).run();
+    return {};
+  }
   const LiveBundles live(args);
-  Buffer wide, second;
-  const Table x = widened(args.x.table, wide), from = grad ? *grad : x;
   const Blocks blocks(x.width, args.matrices.table.width / x.width);
   const double work = Propagation::cost(live, blocks, live.numbers.size());
-  const bool has_own_gradient = !contains({args.matrices.grad, args.coefficients.grad}, to);
-  if (thread_count() != 2 || !has_own_gradient ||
-      workers_for(2, work - kTrafficCost * to.rows * to.width) == 1) {
+  if (thread_count() != 2 || workers_for(2, work - kTrafficCost * to.rows * to.width) == 1) {
     zero_gradient(to, true);
-    Propagation both(args, live, {x, from, to}, grad, thread_count());
+    Propagation both(args, live, tables, backward, thread_count());
     for (const int direction : {0, 1}) both.run(direction);
-    return;
+    return {};
   }
-  const Table results[] = {to, to.data ? scratch_like(to, second) : to};
+  // Passing messages and matrices between cores takes as long as making them. So two threads take a direction
+  // each, and share nothing until their results are added. More would need too many tables for that.
+  const Table results[] = {to, to.data ? scratch_like(to, buffer) : to};
   in_parallel(2, [&](int direction) {
     const Table& own = results[direction];
     if (own.data) zero_row(matrix(own).data, own.rows * own.stride);
-    Propagation(args, live, {x, from, own}, grad, 1).run(direction);
+    Propagation(args, live, {x, from, own}, backward, 1).run(direction);
   });
-  if (to.data) for_rows(to, [&](int64_t i) { add_row(matrix(to)[i], matrix(results[1])[i], to.width); });
+  return results[1];
+}
+
+inline void add_table(const Table& to, const Table& from) {
+  for_rows(to, [&](int64_t i) { add_row(matrix(to)[i], matrix(from)[i], to.width); });
+}
+
+inline void pass_messages(const MessageArgs& args, const Table* grad, const Table& to) {
+  Buffer wide, second;
+  const Table x = widened(args.x.table, wide);
+  const NodeTables tables{x, grad ? *grad : x, to};
+  const Table more = walk_graph(args, tables, grad, second);
+  if (args.loop.weight.table.data) return SelfLoops(args.loop, tables, more, grad).run();
+  if (more.data) add_table(to, more);
 }
 
 inline void propagate(const MessageArgs& args, const Table& out) { pass_messages(args, nullptr, out); }
 
 inline void propagate_backward(const MessageArgs& args, const Table& grad) {
-  for (const Operand& operand : {args.matrices, args.coefficients}) zero_gradient(operand.grad);
-  pass_messages(args, &grad, args.x.grad);
+  const std::vector<Table> others{args.matrices.grad, args.coefficients.grad, args.loop.weight.grad,
+                                  args.loop.bias.grad};
+  for (const Table& other : others) zero_gradient(other);
+  if (!contains(others, args.x.grad)) return pass_messages(args, &grad, args.x.grad);
+  // One tensor was passed twice.
+  Buffer buffer;
+  const Table own{buffer.reserve(grad.rows * grad.width), grad.rows, grad.width, grad.width};
+  pass_messages(args, &grad, own);
+  add_table(args.x.grad, own);
 }
 
 }  // namespace kge::KGE_TARGET

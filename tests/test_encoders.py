@@ -69,8 +69,14 @@ def check_against_reference(model, device, vectors_of):
         assert_accurate(*values, name)
 
 
-def check_rgcn(device, dtype=torch.float32, **options):
+class OwnLinear(torch.nn.Linear):
+    """A subclass is not fused with the messages, and so takes the route of CUDA tensors."""
+
+
+def check_rgcn(device, dtype=torch.float32, linear=torch.nn.Linear, **options):
     model = make("RGCN", **options).to(dtype)
+    for layer in model.layers:
+        layer.self_loop.__class__ = linear
     activation = {"relu": torch.relu, "tanh": torch.tanh, None: lambda x: x}[model.config["activation"]]
     triples = model.config["triples"]
     check_against_reference(
@@ -79,8 +85,8 @@ def check_rgcn(device, dtype=torch.float32, **options):
 
 
 @pytest.mark.parametrize("options", [{}, BLOCKS], ids=["bases", "blocks"])
-def test_rgcn_matches_the_reference(device, options):
-    check_rgcn(device, **options)
+def test_rgcn_matches_the_reference(device, interpreted, options):
+    check_rgcn(device, linear=OwnLinear if interpreted else torch.nn.Linear, **options)
 
 
 @pytest.mark.parametrize(
@@ -92,6 +98,7 @@ def test_rgcn_matches_the_reference(device, options):
         {"decomposition": "block", "decomposition_kwargs": {"num_blocks": 3}, "embedding_dim": 7},
         {"decomposition_kwargs": {"num_bases": 9}, "dtype": torch.bfloat16},
         {**BLOCKS, "dtype": torch.float16},
+        {"linear": OwnLinear},
         {"triples": torch.zeros(0, 3, dtype=torch.int64)},
     ],
     ids=lambda options: "-".join(options),

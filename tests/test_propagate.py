@@ -1,4 +1,6 @@
-"""``ops.propagate`` and the bundles that it takes, against one product for each edge in float64."""
+"""The message-passing ops and the bundles that they take, against one product for each edge in float64."""
+
+import functools
 
 import pytest
 import torch
@@ -50,24 +52,26 @@ def ours(args):
     return outcome(lambda *tables: ops.propagate(*tables, *args[3:]), args[:3])
 
 
-def check(args, edges):
-    def formula(x, matrices, coefficients):
-        coefficients = None if coefficients is None else coefficients.unflatten(0, (2, -1))
-        blocks = matrices.unflatten(1, (x.shape[1], -1)).unflatten(0, (2, -1))
-        return encoders.messages(
-            x, encoders.relation_matrices(blocks, coefficients), edges[0], edges[1].to(x)
-        )
+def messages(edges, x, matrices, coefficients):
+    coefficients = None if coefficients is None else coefficients.unflatten(0, (2, -1))
+    blocks = matrices.unflatten(1, (x.shape[1], -1)).unflatten(0, (2, -1))
+    return encoders.messages(x, encoders.relation_matrices(blocks, coefficients), edges[0], edges[1].to(x))
 
+
+def compare(actual, formula, tables, dtype):
     def reference(dtype):
-        tables = [
-            t if t is None else t.detach().to("cpu", dtype).requires_grad_(t.requires_grad) for t in args[:3]
+        copies = [
+            t if t is None else t.detach().to("cpu", dtype).requires_grad_(t.requires_grad) for t in tables
         ]
-        return outcome(formula, tables)
+        return outcome(formula, copies)
 
-    actual, exact, plain = ours(args), reference(torch.float64), reference(args[6].dtype)
-    assert actual[0].dtype == args[6].dtype
-    for i, results in enumerate(zip(actual, exact, plain, strict=True)):
+    assert actual[0].dtype == dtype
+    for i, results in enumerate(zip(actual, reference(torch.float64), reference(dtype), strict=True)):
         assert_accurate(*results, f"result {i}")
+
+
+def check(args, edges):
+    compare(ours(args), functools.partial(messages, edges), args[:3], args[6].dtype)
 
 
 @pytest.mark.parametrize(
@@ -146,8 +150,80 @@ def test_each_gradient_alone(device, wanted):
     check(args, edges)
 
 
-def test_no_edges(device):
-    check(*arguments(device, edges=0))
+def check_convolution(args, edges, bias=True, dropout=True, trained=range(5)):
+    x, dtype, (nodes, d) = args[0], args[6].dtype, args[0].shape
+    loop = [torch.randn(1, d * d).to(x), torch.randn(1, d).to(x) if bias else None]
+    tables = [t if t is None else t.requires_grad_(i in trained) for i, t in enumerate(args[:3] + loop)]
+    scales = torch.randn(nodes, d, dtype=dtype) if dropout else None
+
+    def formula(x, matrices, coefficients, weight, bias):
+        own = x @ weight.view(d, d).T + (0 if bias is None else bias)
+        return messages(edges, x, matrices, coefficients) + own * (1 if scales is None else scales.to(x))
+
+    def fused(*tables):
+        return ops.convolve_graph(*tables, *args[3:], scales)
+
+    compare(outcome(fused, tables), formula, tables, dtype)
+    torch.testing.assert_close(outcome(fused, tables), outcome(fused, tables), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("d", "k", "bases", "dtype", "bias", "dropout"),
+    [
+        (1, 1, 0, torch.float32, True, True),
+        (37, 37, 3, torch.float32, True, False),
+        (33, 5, 0, torch.bfloat16, False, True),
+        (23, 10, 0, torch.float64, False, False),
+    ],
+)
+def test_convolution_adds_the_self_loops(cpp_device, d, k, bases, dtype, bias, dropout):
+    check_convolution(*arguments(cpp_device, d, k, bases, dtype, nodes=200), bias, dropout)
+
+
+@pytest.mark.parametrize("threads", [2, 3])
+@pytest.mark.parametrize("trained", [range(5), [0], [1], [3], [4]], ids=str)
+@pytest.mark.parametrize(("d", "k", "bases"), [(24, 24, 2), (70, 3, 0)])
+def test_convolution_on_threads(two_threads, threads, trained, d, k, bases):
+    torch.set_num_threads(threads)
+    check_convolution(*arguments("cpu", d, k, bases, edges=4000, nodes=1000), trained=trained)
+
+
+def test_convolution_passes_gradcheck_and_opcheck():
+    args, _ = arguments("cpu", 3, 3, 2, torch.float64, edges=12)
+    loop = [torch.randn(1, width, dtype=torch.float64, requires_grad=True) for width in (9, 3)]
+    args = (*args[:3], *loop, *args[3:], torch.rand_like(args[0]))
+    assert torch.autograd.gradcheck(ops.convolve_graph, args)
+    torch.library.opcheck(ops.convolve_graph, args)
+
+
+@pytest.mark.parametrize(
+    ("loop", "bias", "scales", "message"),
+    [
+        ((6, 6), (1, 6), (NODES, 6), r"loop must have shape \(1, 36\), got \(6, 6\)"),
+        ((1, 36), (1, 5), (NODES, 6), r"bias must have shape \(1, 6\), got \(1, 5\)"),
+        ((1, 36), (1, 6), (NODES, 1), r"scales must be torch.float32 of shape \(11, 6\)"),
+    ],
+)
+def test_bad_self_loops(loop, bias, scales, message):
+    args, _ = arguments("cpu")
+    with pytest.raises(ValueError, match=message):
+        ops.convolve_graph(*args[:3], torch.ones(loop), torch.ones(bias), *args[3:], torch.ones(scales))
+
+
+def test_one_tensor_as_nodes_and_as_matrices(fast_device):
+    args, edges = arguments(fast_device, 5, 1, 0, nodes=2 * RELATIONS)
+    actual = outcome(lambda x: ops.propagate(x, x, *args[2:]), args[:1])
+    compare(actual, lambda x: messages(edges, x, x, None), args[:1], torch.float32)
+
+
+@pytest.mark.parametrize("k", range(1, 10))
+def test_every_small_block_size(cpp_device, k):
+    check(*arguments(cpp_device, 53, k, 0))
+
+
+@pytest.mark.parametrize("bases", [0, 2])
+def test_no_edges(device, bases):
+    check(*arguments(device, k=3, bases=bases, edges=0))
 
 
 def test_strided_tables_and_int32_ids(device):

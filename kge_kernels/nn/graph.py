@@ -23,6 +23,8 @@ class BundledGraph(nn.Module):
     is_centre: Tensor
     #: For both ends of each entry's edge, a number that the edges of that relation and node share.
     groups: Tensor
+    #: The size of each of those groups.
+    degrees: Tensor
 
     def __init__(self, triples: Tensor, num_entities: int, num_relations: int) -> None:
         super().__init__()
@@ -32,22 +34,25 @@ class BundledGraph(nn.Module):
 
     def weights(self, weighting: str, dropout: float, dtype: torch.dtype) -> Tensor:
         """A weight for each of ``nodes``: zero for a dropped edge. Degrees count the edges that are kept."""
-        kept = torch.ones_like(self.nodes, dtype=torch.int32)
-        if dropout:
-            draws = torch.rand(self.nodes.shape, device=self.nodes.device, dtype=torch.float32)
-            kept = ((draws >= dropout) | self.is_centre).int()
-        degrees = [
-            torch.zeros_like(kept)
-            .scatter_add_(0, self.groups[end], kept)
-            .gather(0, self.groups[end])
-            .to(dtype)
-            for end in EDGE_WEIGHTINGS[weighting]
-        ]
-        mean = degrees[0] if len(degrees) == 1 else (degrees[0] * degrees[1]).sqrt()
-        return kept / mean.clamp(min=1)
+        ends = EDGE_WEIGHTINGS[weighting]
+        if not dropout:
+            return _mean([self.degrees[end] for end in ends], dtype).reciprocal_()
+        draws = torch.rand(self.nodes.shape, device=self.nodes.device, dtype=torch.float32)
+        kept = ((draws >= dropout) | self.is_centre).int()
+        return kept / _mean([_degrees(self.groups[end], kept) for end in ends], dtype).clamp_(min=1)
 
     def extra_repr(self) -> str:
         return f"edges={self.num_edges}, bundles={len(self.relations)}"
+
+
+def _degrees(groups: Tensor, kept: Tensor) -> Tensor:
+    return torch.zeros_like(kept).scatter_add_(0, groups, kept).gather(0, groups)
+
+
+def _mean(degrees: list[Tensor], dtype: torch.dtype) -> Tensor:
+    """The geometric one."""
+    first = degrees[0].to(dtype)
+    return first if len(degrees) == 1 else first.mul_(degrees[1].to(dtype)).sqrt_()
 
 
 def _centre_on_tails(groups: Tensor, relations: Tensor, num_relations: int) -> Tensor:
@@ -112,4 +117,7 @@ def _bundle(triples: Tensor, num_entities: int, num_relations: int) -> dict[str,
         "nodes": nodes,
         "is_centre": is_centre,
         "groups": entry_groups,
+        "degrees": torch.stack(
+            [_degrees(ids, torch.ones_like(ids, dtype=torch.int32)) for ids in entry_groups]
+        ),
     }

@@ -50,11 +50,25 @@ class RGCNLayer(nn.Module):
         """All nodes' new vectors, in float32 for 16-bit weights."""
         dtype = self.matrices.dtype
         coefficients = None if self.coefficients is None else self.coefficients.flatten(0, 1)
+        tables = x, self.matrices.flatten(2).flatten(0, 1), coefficients
         bundles = graph.relations, graph.starts, graph.nodes, weights, graph.num_relations
-        y = ops.propagate(x, self.matrices.flatten(2).flatten(0, 1), coefficients, *bundles)
-        loop = run_layers([self.self_loop], x, dtype)
-        y.add_(functional.dropout(loop, self.self_loop_dropout, self.training, inplace=True))
+        if x.is_cpu and type(self.self_loop) is nn.Linear:
+            weight, bias = self.self_loop.weight, self.self_loop.bias
+            rows = weight.reshape(1, -1), None if bias is None else bias.unsqueeze(0)
+            y = ops.convolve_graph(*tables, *rows, *bundles, self._dropout_scales(x, weights.dtype))
+        else:
+            y = ops.propagate(*tables, *bundles)
+            loop = run_layers([self.self_loop], x, dtype)
+            y.add_(functional.dropout(loop, self.self_loop_dropout, self.training, inplace=True))
         return run_layers([self.activation], y, dtype)
+
+    def _dropout_scales(self, x: Tensor, dtype: torch.dtype) -> Tensor | None:
+        rate = self.self_loop_dropout
+        if not (self.training and rate):
+            return None
+        # On the CPU this takes a third of the time of torch's dropout.
+        kept = torch.rand(x.shape, dtype=dtype, device=x.device).ge_(rate)
+        return kept if rate == 1 else kept.mul_(1 / (1 - rate))
 
     def extra_repr(self) -> str:
         return f"matrices={tuple(self.matrices.shape)}, self_loop_dropout={self.self_loop_dropout}"

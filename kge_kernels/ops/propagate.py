@@ -10,6 +10,10 @@ The ``(d, d)`` matrices are block-diagonal, and stored as flat ``(d, k)``: each 
 block. So k = d is a full matrix. Where k does not divide d, the last block is smaller and its spare entries
 are unused. Without ``coefficients``, ``matrices`` are the ``2 num_relations`` matrices M. With them,
 ``matrices`` are B bases for each direction, and each M mixes those of its direction by its B coefficients.
+
+``convolve_graph`` adds each node's self-loop in the same pass: ``scales * (x W^T + bias)``, where ``loop`` is
+W as one flat row, and ``scales`` is a dropout mask in the shape of ``x``. It is for the CPU alone: on a GPU
+that is a job for cuBLAS.
 """
 
 from typing import Any
@@ -17,6 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import cpu
 from .checks import check_ids, check_like, check_tables, dense_rows
 from .library import allocate_gradients, backend, define, differentiable, no_second_derivative, optional
 
@@ -73,10 +78,50 @@ def _launch_backward(grads: list[Tensor], grad: Tensor, *args: Any) -> None:
     backend(grad).propagate_backward(grads, args[-1], dense_rows(grad), *_kernel_arguments(*args))
 
 
-_ARGUMENTS = (
-    "Tensor x, Tensor matrices, Tensor? coefficients, Tensor relations, Tensor starts, Tensor nodes, "
-    "Tensor weights, SymInt num_relations"
-)
+def _check_convolution(
+    x: Tensor, matrices: Tensor, coefficients: Tensor | None, loop: Tensor, bias: Tensor | None, *rest: Any
+) -> torch.dtype:
+    dtype, d, scales = _check(x, matrices, coefficients, *rest[:-1]), x.shape[1], rest[-1]
+    if x.is_cuda:
+        raise ValueError(f"x must be on the CPU, got {x.device}")
+    check_tables(x=[x], loop=[loop], bias=optional(bias))
+    for name, table, width in (("loop", loop, d * d), ("bias", bias, d)):
+        if table is not None and table.shape != (1, width):
+            raise ValueError(f"{name} must have shape (1, {width}), got {tuple(table.shape)}")
+    if scales is not None:
+        check_like("scales", scales, tuple(x.shape), dtype, x.device)
+        if scales.requires_grad:
+            raise ValueError("scales have no gradient, got some that require one")
+    return dtype
+
+
+def _allocate_convolution(x: Tensor, *args: Any) -> Tensor:
+    return x.new_empty(x.shape, dtype=_check_convolution(x, *args))
+
+
+def _convolution_arguments(*args: Any) -> list[Any]:
+    loop = [None if table is None else dense_rows(table) for table in (*args[3:5], args[10])]
+    return [*_kernel_arguments(*args[:3], *args[5:10]), *loop]
+
+
+def _launch_convolution(out: Tensor, *args: Any) -> None:
+    cpu.propagate(out, *_convolution_arguments(*args))
+
+
+def _allocate_convolution_backward(grad: Tensor, *args: Any) -> list[Tensor]:
+    dtype = _check_convolution(*args[:-1])
+    check_like("grad", grad, tuple(args[0].shape), dtype, args[0].device)
+    return allocate_gradients([table for table in args[:5] if table is not None], args[-1], dtype)
+
+
+def _launch_convolution_backward(grads: list[Tensor], grad: Tensor, *args: Any) -> None:
+    cpu.propagate_backward(grads, args[-1], dense_rows(grad), *_convolution_arguments(*args))
+
+
+_TABLES = "Tensor x, Tensor matrices, Tensor? coefficients"
+_GRAPH = "Tensor relations, Tensor starts, Tensor nodes, Tensor weights, SymInt num_relations"
+_ARGUMENTS = f"{_TABLES}, {_GRAPH}"
+_CONVOLUTION = f"{_TABLES}, Tensor loop, Tensor? bias, {_GRAPH}, Tensor? scales"
 #: Returns the sum of the messages to each node, in the shape of ``x``.
 propagate = define(f"propagate({_ARGUMENTS}) -> Tensor", _allocate, _launch)
 propagate_backward = define(
@@ -86,3 +131,17 @@ propagate_backward = define(
 )
 differentiable(propagate, 3, lambda args, _, grads, slots: propagate_backward(grads[0], *args, slots))
 differentiable(propagate_backward, 4, no_second_derivative)
+
+#: Returns the sum of each node's messages and its self-loop.
+convolve_graph = define(
+    f"convolve_graph({_CONVOLUTION}) -> Tensor", _allocate_convolution, _launch_convolution
+)
+convolve_graph_backward = define(
+    f"convolve_graph_backward(Tensor grad, {_CONVOLUTION}, int[] slots) -> Tensor[]",
+    _allocate_convolution_backward,
+    _launch_convolution_backward,
+)
+differentiable(
+    convolve_graph, 5, lambda args, _, grads, slots: convolve_graph_backward(grads[0], *args, slots)
+)
+differentiable(convolve_graph_backward, 6, no_second_derivative)

@@ -47,6 +47,31 @@ void run_tasks(const std::vector<Task>& tasks, double multiply_adds, const F& ma
 
 // How many rows meet a matrix at a time.
 constexpr int64_t kGroupChunk = 16 * kTileRows;
+// A matrix of more elements outgrows the second-level cache. More rows share each reading of it, and its long
+// side is cut into blocks.
+constexpr int64_t kLargeMatrix = 1 << 18, kLargeGroupChunk = 4 * kGroupChunk, kMatrixBlock = 256;
+
+// Block `index` of a row that has slices of width e. Blocks are of nearly equal size, and lie in one slice.
+struct SliceBlock {
+  SliceBlock(int64_t index, int64_t e)
+      : slice(index / count(e)), columns(share(e, index % count(e), count(e), kLanes)) {}
+  static int64_t count(int64_t e) { return ceil_div(e, kMatrixBlock); }
+
+  int64_t slice;
+  Range columns;
+};
+
+// The distance between rows of `width` in scratch memory: whole vectors, and spread over the cache's sets.
+inline int64_t spread(int64_t width) {
+  constexpr int64_t kLine = kCacheLine / sizeof(T);
+  return (ceil_div(width, kLine) | 1) * kLine;
+}
+
+inline Table some_columns(Table table, Range columns) {
+  table.data = static_cast<char*>(table.data) + columns.begin * (is_native(table) ? sizeof(T) : 2);
+  table.width = columns.size();
+  return table;
+}
 
 // Some of a group's rows times some of the strips of its matrices: slices, or panels with `transpose`.
 struct ProductTask {
@@ -69,13 +94,15 @@ class GroupProducts {
 
   void operator()(const ProductTask& task, const ProductTask* next) {
     const int64_t count = task.rows.size(), *positions = groups_.order.data() + task.rows.begin;
-    int64_t ids[kGroupChunk];
+    int64_t ids[kLargeGroupChunk];
     for (int64_t i = 0; i < count; ++i) ids[i] = x_.ids[positions[i]];
     for (int64_t i = 0; i < count && !fetched_; ++i) prefetch(x_.table, ids[i]);
     const Left rows{view_rows(x_.table, {ids}, 0, count, x_buffer_)};
     const Matrix results{matrix(out_).data, out_.stride, {positions}};
+    if (transpose_ && matrices_.width > kLargeMatrix) return in_blocks(task, rows.rows, results);
     const bool shared = groups_.of(task.relation).size() > kGroupChunk;
-    const Ahead next_rows = next && shared ? adjacent_rows(*next) : Ahead{};
+    const Ahead next_rows =
+        next && shared && matrices_.width <= kLargeMatrix ? adjacent_rows(*next) : Ahead{};
     fetched_ = next_rows.begin;
     for (int64_t strip = task.strips.begin; strip < task.strips.end; ++strip) {
       // A matrix that is used once comes from memory: fetch the next strip during this one's product.
@@ -99,6 +126,28 @@ class GroupProducts {
   }
 
  private:
+  // A transposed product, a block of its depth at a time.
+  void in_blocks(const ProductTask& task, Matrix rows, Matrix results) {
+    const int64_t count = task.rows.size(), blocks = slices_ * SliceBlock::count(e_);
+    T* lines = panels_[0].buffer.reserve(kPanel * kMatrixBlock);
+    for (int64_t index = 0; index < blocks; ++index) {
+      const auto [slice, depth] = SliceBlock(index, e_);
+      for (int64_t strip = task.strips.begin; strip < task.strips.end; ++strip) {
+        const Range columns = columns_of(strip);
+        const Table all = stacked(task.relation);
+        const int64_t first = slice * d_ + columns.begin;
+        pack(view_rows(some_columns(all, depth), {}, first, columns.size(), widened_), columns.size(),
+             depth.size(), lines, depth.size());
+        const Ahead ahead = depth.size() < e_ ? Ahead{}
+                                              : Ahead{address(all, first + columns.size()),
+                                                      address(all, std::min(all.rows, first + 2 * kPanel))};
+        gemm(count, columns.size(), depth.size(), {rows.from_column(slice * e_ + depth.begin)},
+             {lines, kPanel}, results.from_column(columns.begin), index ? Write::kAdd : Write::kAssign,
+             ahead);
+      }
+    }
+  }
+
   // A relation's slices are one matrix of slices d rows.
   Table stacked(int64_t relation) const {
     return {const_cast<char*>(address(matrices_, relation)), slices_ * d_, e_, e_, matrices_.dtype};
@@ -121,11 +170,10 @@ class GroupProducts {
     return {address(x_.table, first), address(x_.table, last + 1)};
   }
 
-  // A transposed strip. Those of a matrix that tasks share stay, if they fit the caches.
+  // A transposed strip. Those of a matrix that tasks share stay.
   Matrix panel(int64_t relation, int64_t strip, bool shared) {
-    constexpr int64_t kKeptElements = 1 << 20;
     const int64_t depth = slices_ * e_;
-    Panel& panel = panels_[shared && matrices_.width <= kKeptElements ? strip : 0];
+    Panel& panel = panels_[shared ? strip : 0];
     T* lines = panel.buffer.reserve(kPanel * depth);
     const Range columns = columns_of(strip);
     for (int64_t s = 0; s < slices_ && (panel.relation != relation || panel.strip != strip); ++s) {
@@ -158,65 +206,92 @@ inline void relation_matmul(const Operand& x, const Operand& matrices, int64_t s
                             const Table& out) {
   const Groups groups(matrices.ids, out.rows, matrices.table.rows);
   const int64_t strips = transpose ? ceil_div(out.width, kPanel) : slices, threads = thread_count();
+  int64_t chunk = kGroupChunk;
+  if (matrices.table.width > kLargeMatrix) {
+    // Threads read different slices if there are enough, and else take different rows.
+    const int64_t chunks =
+        round_up(ceil_div(out.rows + 1, kLargeGroupChunk), slices < threads || transpose ? threads : 1);
+    chunk = std::clamp(round_up(ceil_div(out.rows, chunks), kTileRows), kGroupChunk / 2, kLargeGroupChunk);
+  }
   // Few rows leave threads idle, unless they split the strips.
+  const int64_t wanted = (matrices.table.width > kLargeMatrix && transpose ? 1 : 2) * threads;
   const int pieces =
-      static_cast<int>(std::min(strips, ceil_div(2 * threads * kGroupChunk, std::max<int64_t>(1, out.rows))));
+      static_cast<int>(std::min(strips, ceil_div(wanted, ceil_div(out.rows + !out.rows, chunk))));
   std::vector<ProductTask> tasks;
   for (int64_t relation = 0; relation < matrices.table.rows; ++relation) {
     const Range group = groups.of(relation);
-    for (int64_t i = group.begin; i < group.end; i += kGroupChunk) {
-      for (int piece = 0; piece < pieces; ++piece) {
-        tasks.push_back({relation, {i, std::min(group.end, i + kGroupChunk)}, share(strips, piece, pieces)});
-      }
+    for (int64_t i = group.begin; i < group.end; i += chunk) {
+      for (int piece = 0; piece < pieces; ++piece)
+        tasks.push_back({relation, {i, std::min(group.end, i + chunk)}, share(strips, piece, pieces)});
     }
   }
   run_tasks(tasks, (out.rows + kTrafficCost * tasks.size() / pieces) * matrices.table.width,
             [&] { return GroupProducts(x, matrices.table, slices, transpose, out, groups); });
 }
 
-// Some of the rows of each of a relation's matrices.
+// Some of the rows of a relation's matrices, and some of the columns of y: whole slices, or a block of one.
 struct OuterTask {
   int64_t relation;
-  Range part;
+  Range part, slices, columns;
 };
+
+inline std::vector<OuterTask> outer_tasks(const Groups& groups, int64_t relations, int64_t slices, int64_t d,
+                                          int64_t e) {
+  std::vector<OuterTask> tasks;
+  const int64_t rows = groups.order.size(), threads = thread_count();
+  const int64_t blocks = slices * d * e > kLargeMatrix ? slices * SliceBlock::count(e) : 1;
+  for (int64_t relation = 0; relation < relations; ++relation) {
+    // A relation with a large share of the rows is split along its matrices' rows, which keeps sums in one
+    // piece.
+    const int64_t wanted =
+        ceil_div(groups.of(relation).size() * threads, std::max<int64_t>(rows, 1) * blocks);
+    const int pieces = static_cast<int>(std::clamp<int64_t>(wanted, 1, ceil_div(d, kTileRows)));
+    for (int64_t index = 0; index < blocks; ++index) {
+      const SliceBlock block(index, e);
+      for (int piece = 0; piece < pieces; ++piece) {
+        const Range part = share(d, piece, pieces, kTileRows);
+        tasks.push_back(blocks == 1
+                            ? OuterTask{relation, part, {0, slices}, {0, e}}
+                            : OuterTask{relation, part, {block.slice, block.slice + 1}, block.columns});
+      }
+    }
+  }
+  return tasks;
+}
 
 inline void relation_outer(const Operand& x, const Operand& y, Ids relation_ids, int64_t rows, int64_t slices,
                            const Table& out) {
   const int64_t d = x.table.width, e = y.table.width / slices;
   const Groups groups(relation_ids, rows, out.rows);
-  // A relation with a large share of the rows is split along its matrices' rows, which keeps sums in one
-  // piece.
-  std::vector<OuterTask> tasks;
-  const int threads = thread_count();
-  for (int64_t relation = 0; relation < out.rows; ++relation) {
-    const int64_t wanted = ceil_div(groups.of(relation).size() * threads, std::max<int64_t>(rows, 1));
-    const int pieces = static_cast<int>(std::clamp<int64_t>(wanted, 1, ceil_div(d, kTileRows)));
-    for (int piece = 0; piece < pieces; ++piece)
-      tasks.push_back({relation, share(d, piece, pieces, kTileRows)});
-  }
-  run_tasks(tasks, (rows + kTrafficCost * out.rows) * out.width, [&] {
+  run_tasks(outer_tasks(groups, out.rows, slices, d, e), (rows + kTrafficCost * out.rows) * out.width, [&] {
     return [&, x_buffer = Buffer(), y_buffer = Buffer()](const OuterTask& task, const OuterTask*) mutable {
       const Range group = groups.of(task.relation);
       const auto result = [&](int64_t s) {
-        return Matrix{matrix(out)[task.relation] + (s * d + task.part.begin) * e, e};
+        return Matrix{matrix(out)[task.relation] + (s * d + task.part.begin) * e + task.columns.begin, e};
       };
-      for (int64_t s = 0; s < slices && group.size() == 0; ++s)
-        zero_row(result(s).data, task.part.size() * e);
+      for (int64_t s = task.slices.begin; s < task.slices.end && group.size() == 0; ++s) {
+        // Of a slice's blocks, the first zeroes it all.
+        if (task.columns.begin == 0) zero_row(result(s).data, task.part.size() * e);
+      }
+      const Table left = some_columns(x.table, task.part);
+      const Table right = some_columns(y.table, {task.slices.begin * e + task.columns.begin,
+                                                 (task.slices.end - 1) * e + task.columns.end});
       for (int64_t first = group.begin; first < group.end; first += kGroupChunk) {
         const int64_t count = std::min(kGroupChunk, group.end - first);
-        const Matrix xs = x_buffer.reserve(count, d + kLanes),
-                     ys = y_buffer.reserve(count, y.table.width + kLanes);
+        const Matrix xs = x_buffer.reserve(count, spread(left.width)),
+                     ys = y_buffer.reserve(count, spread(right.width));
         for (int64_t i = 0; i < count; ++i) {
-          if (i + kLookAhead < count) {
-            prefetch(x.table, x.ids[groups.order[first + i + kLookAhead]]);
-            prefetch(y.table, y.ids[groups.order[first + i + kLookAhead]]);
+          if (first + i + kLookAhead < group.end) {
+            prefetch(left, x.ids[groups.order[first + i + kLookAhead]]);
+            prefetch(right, y.ids[groups.order[first + i + kLookAhead]]);
           }
-          read_row(xs[i], x.table, x.ids[groups.order[first + i]]);
-          read_row(ys[i], y.table, y.ids[groups.order[first + i]]);
+          read_row(xs[i], left, x.ids[groups.order[first + i]]);
+          read_row(ys[i], right, y.ids[groups.order[first + i]]);
         }
-        for (int64_t s = 0; s < slices; ++s) {
-          gemm(task.part.size(), e, count, transposed(xs.from_column(task.part.begin)), ys.from_column(s * e),
-               result(s), first == group.begin ? Write::kAssign : Write::kAdd);
+        for (int64_t s = task.slices.begin; s < task.slices.end; ++s) {
+          gemm(task.part.size(), task.columns.size(), count, transposed(xs),
+               ys.from_column((s - task.slices.begin) * e), result(s),
+               first == group.begin ? Write::kAssign : Write::kAdd);
         }
       }
     };

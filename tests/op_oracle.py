@@ -129,11 +129,11 @@ def check(name, args, frozen=(), gradients=True):
     """Hold an op to its oracle in float64. Half tables are held to plain PyTorch in float32."""
     if name in ("sweep_rank", "sweep_topk"):
         return (_check_rank if name == "sweep_rank" else _check_topk)(args)
-    runs = [
-        (getattr(OPS, name), args),
-        (ORACLES[name], widen(args, torch.float64)),
-        (ORACLES[name], widen(args)),
-    ]
+    return check_against(ORACLES[name], name, args, frozen, gradients)
+
+
+def check_against(oracle, name, args, frozen=(), gradients=True):
+    runs = [(getattr(OPS, name), args), (oracle, widen(args, torch.float64)), (oracle, widen(args))]
     if gradients and name != "relation_outer":
         ours, exact, plain = (differentiate(function, arguments, frozen) for function, arguments in runs)
     else:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.op_cases import DTYPES, cover, random_ids, sample
-from tests.op_oracle import OPS, check
+from tests.op_oracle import OPS, check, check_against, relation_matmul
 
 #: d and e of a matrix.
 SHAPES = [(19, 19), (5, 70), (67, 3), (1, 1), (16, 32)]
@@ -54,6 +54,22 @@ def test_skewed_relations_on_two_threads(device, two_threads, dtype, transpose, 
     if relations == "ids":
         args[3] = (torch.rand(701, device=device) ** 4 * count).long()
     check("relation_matmul", args)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "transpose", "shape", "batch", "count"),
+    cover(DTYPES, [False, True], [(70, 3801, 1), (67, 5, 790), (500, 270, 2)], [1, 101, 800], [1, 3]),
+)
+def test_matrices_beyond_the_cache(cpp_device, two_threads, dtype, transpose, shape, batch, count):
+    args = matmul_arguments(cpp_device, dtype, shape[:2], shape[2], transpose, batch, count=count)
+    # With two or three, one relation is left without rows.
+    args[3] = args[3] // 2 * 2
+
+    def oracle(x, matrices, x_ids, relation_ids, *scalars):
+        by_relation = [relation_matmul(x, m[None], None, None, *scalars) for m in matrices]
+        return torch.stack(by_relation)[relation_ids, x_ids]
+
+    check_against(oracle, "relation_matmul", args)
 
 
 def test_unused_relations_have_no_gradient(device):

@@ -13,6 +13,7 @@
 #include <numeric>
 #include <optional>
 
+#include "distinct.h"
 #include "instruction_sets.h"
 #include "kernels.h"
 
@@ -238,6 +239,26 @@ Bundles bundles(Call& call, const Tensor& relations, const Tensor& starts, const
   "Tensor x, Tensor matrices, Tensor? coefficients, Tensor relations, Tensor starts, Tensor nodes, " \
   "Tensor weights, int count, Tensor? loop=None, Tensor? bias=None, Tensor? scales=None"
 
+#define CONVE_PARAMETERS                                                                                  \
+  Tensor heads, Tensor relations, Tensor filters, Tensor dense, Optional head_ids, Optional relation_ids, \
+      std::vector<int64_t> sizes
+#define CONVE_ARGS                                                                                    \
+  {                                                                                                   \
+    call.operand(heads, "head_ids", head_ids), call.operand(relations, "relation_ids", relation_ids), \
+        call.operand(filters), call.operand(dense), head_ids.value_or(heads).size(0), {               \
+      sizes.at(0), sizes.at(1), sizes.at(2), sizes.at(3), sizes.at(4), sizes.at(5), sizes.at(6)       \
+    }                                                                                                 \
+  }
+#define CONVE_SCHEMA                                                                                       \
+  "Tensor heads, Tensor relations, Tensor filters, Tensor dense, Tensor? head_ids, Tensor? relation_ids, " \
+  "int[] sizes"
+
+int64_t distinct(Tensor used, Tensor places, Tensor ids, int64_t limit) {
+  Call call;
+  return find_distinct(call.ids("ids", ids, limit), ids.numel(), limit,
+                       static_cast<int64_t*>(used.data_ptr()), static_cast<int64_t*>(places.data_ptr()));
+}
+
 void fold(Tensor out, Tensors operands, Optionals ids, StringHandle program) {
   Call call;
   kernels_for(out).fold(call.fold(operands, "ids", ids, take(program)), result(out));
@@ -273,6 +294,24 @@ void relation_outer(Tensor out, Tensor x, Tensor y, Optional x_ids, Optional y_i
   kernels_for(out).relation_outer(call.operand(x, "x_ids", x_ids), call.operand(y, "y_ids", y_ids),
                                   call.ids("relation_ids", relation_ids, out.size(0)),
                                   x_ids.value_or(x).size(0), slices, result(out));
+}
+
+void core_gradients(Tensors grads, Slots slots, Tensor x, Tensor y, Optional x_ids, Optional y_ids,
+                    Tensor relations, Tensor core, Optional relation_ids) {
+  Call call(grads, slots);
+  const Operand by_row = call.operand(relations, "relation_ids", relation_ids), shared = call.operand(core);
+  kernels_for(x).core_gradients(call.operand(x, "x_ids", x_ids), call.operand(y, "y_ids", y_ids), by_row,
+                                shared, x_ids.value_or(x).size(0));
+}
+
+void conve_layers(Tensor out, CONVE_PARAMETERS) {
+  Call call;
+  kernels_for(out).conve_layers(CONVE_ARGS, result(out));
+}
+
+void conve_layers_backward(Tensors grads, Slots slots, Tensor grad, CONVE_PARAMETERS) {
+  Call call(grads, slots);
+  kernels_for(grad).conve_layers_backward(CONVE_ARGS, table(grad));
 }
 
 const MessageKernels& message_kernels_for(const Tensor& tensor) {
@@ -341,6 +380,7 @@ double fma_peak() { return chosen_instruction_set().load()->for_float->fma_peak(
 
 #define BACKWARD_SCHEMA "Tensor(a!)[] grads, int[] slots, Tensor grad, "
 #define FOR_EACH_OP(OP)                                                                                      \
+  OP(distinct, "(Tensor(a!) used, Tensor(b!) places, Tensor ids, int limit) -> int")                         \
   OP(fold, "(Tensor(a!) out, Tensor[] operands, Tensor?[] ids, str fold) -> ()")                             \
   OP(fold_backward, "(" BACKWARD_SCHEMA "Tensor[] operands, Tensor?[] ids, str fold) -> ()")                 \
   OP(paired, "(Tensor(a!) out, " PAIRED_SCHEMA ") -> ()")                                                    \
@@ -351,6 +391,12 @@ double fma_peak() { return chosen_instruction_set().load()->for_float->fma_peak(
   OP(relation_outer,                                                                                         \
      "(Tensor(a!) out, Tensor x, Tensor y, Tensor? x_ids, Tensor? y_ids, Tensor? relation_ids, int slices) " \
      "-> ()")                                                                                                \
+  OP(core_gradients,                                                                                         \
+     "(Tensor(a!)[] grads, int[] slots, Tensor x, Tensor y, Tensor? x_ids, Tensor? y_ids, Tensor "           \
+     "relations, "                                                                                           \
+     "Tensor core, Tensor? relation_ids) -> ()")                                                             \
+  OP(conve_layers, "(Tensor(a!) out, " CONVE_SCHEMA ") -> ()")                                               \
+  OP(conve_layers_backward, "(" BACKWARD_SCHEMA CONVE_SCHEMA ") -> ()")                                      \
   OP(propagate, "(Tensor(a!) out, " MESSAGE_SCHEMA ") -> ()")                                                \
   OP(propagate_backward, "(" BACKWARD_SCHEMA MESSAGE_SCHEMA ") -> ()")                                       \
   OP(sweep, "(Tensor(a!) out, " SWEEP_SCHEMA ") -> ()")                                                      \

@@ -1,4 +1,7 @@
 // All kernels, for the instruction set and compute type that setup.py names in KGE_TARGET and KGE_DOUBLE.
+#include "conve.h"
+#include "conve_gradients.h"
+#include "core_gradients.h"
 #include "losses.h"
 #include "paired.h"
 #include "peak.h"
@@ -25,6 +28,9 @@ constexpr Kernels kKernels = {
     sweep_loss_backward,
     sweep_loss_gradients,
     fma_peak,
+    conve::layers,
+    conve::layers_backward,
+    core_gradients,
 };
 
 }  // namespace kge::KGE_TARGET

@@ -66,6 +66,16 @@ struct LossSpec {
   double on, off;
 };
 
+struct ConvEShape {
+  int64_t channels, height, width, kernel_height, kernel_width, first_row, end_row;
+};
+
+struct ConvEArgs {
+  Operand heads, relations, filters, dense;
+  int64_t queries;
+  ConvEShape shape;
+};
+
 struct Kernels {
   void (*fold)(const FoldArgs&, const Table& out);
   void (*fold_backward)(const FoldArgs&, const Table& grad);
@@ -84,6 +94,10 @@ struct Kernels {
   void (*sweep_loss_backward)(const SweepArgs&, const LossSpec&, const void* grad, const void* normalizers);
   void (*sweep_loss_gradients)(const SweepArgs&, const LossSpec&, void* losses);
   double (*fma_peak)();
+  void (*conve_layers)(const ConvEArgs&, const Table& out);
+  void (*conve_layers_backward)(const ConvEArgs&, const Table& grad);
+  void (*core_gradients)(const Operand& x, const Operand& y, const Operand& relations, const Operand& core,
+                         int64_t rows);
 };
 
 // Torch's thread pool, which the binding layer lends to the kernels.

@@ -54,9 +54,8 @@ def test_no_queries(case):
         assert query.reduce(candidates, lambda arguments, _: (ops.sweep(*arguments),))[0].shape == (0, 4)
 
 
-@each([case for case in MAIN if case.name != "conve"])
+@each(MAIN)
 def test_equal_candidates_tie(case, fast_device, monkeypatch):
-    """ConvE's heads pass a convolution of torch's, which promises that only up to rounding."""
     monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 1000)
     interaction = case.make(torch.float32, fast_device)
     h, r, t = case.draw(interaction, [(1,), (2,), (1,)], torch.float32, fast_device)
@@ -65,7 +64,7 @@ def test_equal_candidates_tie(case, fast_device, monkeypatch):
     for heads in (True, False):
         query, candidates = query_and_candidates(interaction, [h, r, t], heads, ids, ids)
         scores = query.sweep(candidates)
-        if case.name == "transformer" and scores.is_cuda:
+        if case.name in ("conve", "transformer") and scores.is_cuda:
             # Its layers are torch's there, and their products round by the size of the batch.
             torch.testing.assert_close(scores, scores[:, :1].expand_as(scores))
         else:

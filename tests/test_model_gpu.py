@@ -26,7 +26,6 @@ def model(request, monkeypatch):
     name, way = request.param
     if way == "as if large":
         monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 200)
-        monkeypatch.setattr(conve, "_GPU_FACTOR", 1)
         for module in (conve, ermlpe):
             monkeypatch.setattr(module, "_ROWS_TO_FOLD", 1)
     return make(name, inverse_relations=way == "inverse").float().train(way == "training")

@@ -6,24 +6,23 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .. import ops
 from ..ops import Form
 from . import chunks
 from .broadcast import Batch, Shape, select
 from .distinct import distinct
 from .grouped import Grouped
 from .image_shape import ConvEShapeInformation, resolve_image
-from .layers import check_widths, convolve, fold_norm, run_layers, scale_and_shift
+from .layers import check_widths, convolve, fold_norm, run_layers, runs_in_cpp, scale_and_shift
 from .network import NetworkInteraction
 from .projections import Projection, projection
 from .query import Query
-from .rows import Expression, Rows, concat, linear, split_rows, widen
+from .rows import Expression, Rows, concat, linear, split_rows, vector, widen
 from .score_ops import define_score_op
 from .tracing import has_values
 
-#: From this many rows, rearranging the weights costs less than it saves.
-_ROWS_TO_FOLD = 256
-#: On a GPU the cost is that of many small launches.
-_GPU_FACTOR = 64
+#: From this many rows, the many small launches of ``_Halves`` cost a GPU less than they save.
+_ROWS_TO_FOLD = 16384
 
 
 class ConvEInteraction(NetworkInteraction):
@@ -85,20 +84,90 @@ class ConvEInteraction(NetworkInteraction):
         return run_layers(self.hr1d, features.flatten(1), dense.weight.dtype)
 
     def fixed_network(self, h: Rows, r: Rows) -> Expression:
-        if not has_values(h.table) or h.size < _ROWS_TO_FOLD * (1 if h.table.is_cpu else _GPU_FACTOR):
+        if runs_in_cpp(h.table):
+            return _Fused(self).network(h, r)
+        if not has_values(h.table) or h.size < _ROWS_TO_FOLD:
             return self.network_rows(h, r)
         halves, (used, ids) = _Halves(self), distinct(h)
         (edges, own), (seam, offsets) = halves.heads(used), halves.relations(r)
         return (halves.join([Rows(edges, ids), Rows(own, ids)], seam) + offsets).then("relu")
 
     def fixed_head_query(self, r: Rows, t: Sequence[Rows]) -> Query:
+        form = Form("hidden", "relu", query_bias=True)
+        if runs_in_cpp(r.table):
+            fused = _Fused(self)
+            output = Projection("conve_seam", self.shape_info.embedding_dim, " ".join(map(str, fused.seam)))
+            return Grouped(form, concat(fused.relations(r), *t), output, r, fused.seam_weights())
         halves = _Halves(self)
         seam, offsets = halves.relations(r)
-        form, output = Form("hidden", "relu", query_bias=True), Projection("conve_output", seam.width)
+        output = Projection("conve_output", seam.width)
         return Grouped(form, concat(offsets, *t), output, seam, halves.seam_weights())
 
     def transform_candidates(self, heads: bool, entities: Rows) -> Sequence[Tensor]:
-        return [entities.gather()] if self.has_dynamic_layers else _Halves(self).heads(entities)
+        if self.has_dynamic_layers:
+            return [entities.gather()]
+        return (_Fused if runs_in_cpp(entities.table) else _Halves)(self).heads(entities)
+
+
+def _fixed_layers(conve: ConvEInteraction) -> tuple[Tensor, Tensor, Any, nn.Module | None]:
+    """The convolution's kernel and bias with the BatchNorms around it, then the dense layer and its own."""
+    layers: list[Any] = list(conve.layers())
+    convolution, dense = [x for x in layers if isinstance(x, nn.Conv2d | nn.Linear)]
+    assert convolution.bias is not None and dense.bias is not None
+    norms: list[Any] = [x for x in layers if isinstance(x, nn.BatchNorm1d | nn.BatchNorm2d)]
+    norms = norms or [None] * 3
+    scale, shift = [
+        x.view(-1, 1, 1) for x in scale_and_shift(norms[0], dense.weight, conve.shape_info.input_channels)
+    ]
+    bias = convolution.bias + (convolution.weight * shift).sum((1, 2, 3))
+    return *fold_norm(convolution.weight * scale, bias, norms[1]), dense, norms[2]
+
+
+class _Fused:
+    """ConvE in eval mode on the CPU. For heads as candidates, it is cut as in ``_Halves``."""
+
+    def __init__(self, conve: ConvEInteraction) -> None:
+        self.info = info = conve.shape_info
+        kernel, bias, dense, norm = _fixed_layers(conve)
+        self.filters, self.dense = torch.cat([kernel.flatten(1), bias.unsqueeze(1)], 1), dense.weight
+        self.scale, shift = scale_and_shift(norm, dense.weight, info.embedding_dim)
+        self.shift = torch.addcmul(shift, dense.bias, self.scale)
+        self.sizes = (
+            info.input_channels,
+            info.image_height,
+            info.image_width,
+            info.kernel_height,
+            info.kernel_width,
+        )
+        self.side = max(0, info.image_height - info.kernel_height + 1)
+        self.seam = (*self.sizes, self.side, info.output_height - self.side)
+
+    def network(self, h: Rows, r: Rows) -> Expression:
+        return (self._product(h, r, 0, self.info.output_height) + vector(self.shift)).then("relu")
+
+    def heads(self, h: Rows) -> list[Tensor]:
+        """Their images, and their own share of the dense layer."""
+        return [h.gather(), self._product(h, h, 0, self.side).evaluate()]
+
+    def relations(self, r: Rows) -> Expression:
+        """Their own share of the dense layer."""
+        return self._product(r, r, self.seam[-1], self.info.output_height) + vector(self.shift)
+
+    def seam_weights(self) -> list[Tensor]:
+        return [self.filters, self.dense * self.scale.unsqueeze(1)]
+
+    def _product(self, h: Rows, r: Rows, *rows: int) -> Expression:
+        check_widths(self.info.embedding_dim, h, r)
+        x = ops.conve_layers(h.table, r.table, self.filters, self.dense, h.ids, r.ids, *self.sizes, *rows)
+        return Rows(x) * vector(self.scale)
+
+
+@projection
+def conve_seam(heads: Sequence[Rows], r: Rows, weights: Sequence[Tensor], setting: str) -> Rows:
+    """The dense layer's product, less the relation's own share."""
+    h, own = heads
+    seam = ops.conve_layers(h.table, r.table, *weights, h.ids, r.ids, *[int(n) for n in setting.split()])
+    return Rows(seam.add_(own.gather()))
 
 
 def _images(rows: Rows, info: ConvEShapeInformation) -> Tensor:
@@ -108,14 +177,14 @@ def _images(rows: Rows, info: ConvEShapeInformation) -> Tensor:
 
 @projection
 def conve_output(heads: Sequence[Rows], seam: Rows, weights: Sequence[Tensor], setting: str) -> Rows:
-    """The dense layer's product, less the relation's own share."""
+    """The same from what ``_Halves`` makes."""
     (edges, own), (convolution, dense) = heads, weights
     features = linear(edges, convolution).table.add_(seam.gather()).relu_()
     return Rows(linear(Rows(features), dense).table.add_(own.gather()))
 
 
 class _Halves:
-    """ConvE in eval mode, cut where its two images meet.
+    """ConvE in eval mode on a GPU, cut where its two images meet.
 
     Only the few rows of the convolution that cover this seam depend on both head and relation. The rows
     above it go through the dense layer once for each head, and those below once for each relation.
@@ -123,17 +192,8 @@ class _Halves:
 
     def __init__(self, conve: ConvEInteraction) -> None:
         self.info = info = conve.shape_info
-        layers: list[Any] = list(conve.layers())
-        convolution, dense = [x for x in layers if isinstance(x, nn.Conv2d | nn.Linear)]
-        assert convolution.bias is not None and dense.bias is not None
-        norms: list[Any] = [x for x in layers if isinstance(x, nn.BatchNorm1d | nn.BatchNorm2d)]
-        norms = norms or [None] * 3
-        scale, shift = [
-            x.view(-1, 1, 1) for x in scale_and_shift(norms[0], dense.weight, info.input_channels)
-        ]
-        bias = convolution.bias + (convolution.weight * shift).sum((1, 2, 3))
-        self.kernel, self.kernel_bias = fold_norm(convolution.weight * scale, bias, norms[1])
-        weight, self.bias = fold_norm(dense.weight, dense.bias, norms[2])
+        self.kernel, self.kernel_bias, dense, norm = _fixed_layers(conve)
+        weight, self.bias = fold_norm(dense.weight, dense.bias, norm)
         #: How many rows of the output lie on each side. The seam is never empty.
         self.side = max(0, min(info.image_height - info.kernel_height + 1, info.image_height - 1))
         rows = [self.side, info.output_height - 2 * self.side, self.side]

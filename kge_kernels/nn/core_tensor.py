@@ -2,8 +2,10 @@
 
 from torch import Tensor
 
+from .. import ops
 from . import chunks
 from .distinct import distinct, merge_copies
+from .layers import runs_in_cpp
 from .rows import Rows, no_autocast, relation_matmul, split_rows, vector, widen
 from .tracing import has_values
 
@@ -19,6 +21,12 @@ def core_matrices(core: Tensor, r: Rows) -> Tensor:
         return (widen(r.gather()) @ widen(core)).transpose(0, 1).flatten(1)
 
 
+def _product(core: Tensor, x: Rows, relations: Rows, ids: Tensor | None, transpose: bool) -> Rows:
+    if not runs_in_cpp(core):
+        return relation_matmul(x, Rows(core_matrices(core, relations), ids), transpose=transpose)
+    return Rows(ops.core_product(x.table, relations.gather(), core.flatten(1), x.ids, ids, transpose)[0])
+
+
 def core_product(core: Tensor, x: Rows, r: Rows, transpose: bool = False) -> Rows:
     """Each row times its relation's matrix, which is made once for each distinct relation."""
     size = core.shape[0] * core.shape[2]
@@ -27,11 +35,11 @@ def core_product(core: Tensor, x: Rows, r: Rows, transpose: bool = False) -> Row
         r = merged if len(chunks.slices(merged.table.shape[0], size)) <= _CHUNKS_OF_MATRICES else r
     if r.ids is not None:
         used, ids = distinct(r)
-        return relation_matmul(x, Rows(core_matrices(core, used), ids), transpose=transpose)
+        return _product(core, x, used, ids, transpose)
     pieces = chunks.cut(r.size, size, core)
     xs, rs = split_rows(x, pieces), split_rows(r, pieces)
 
     def multiply(i: int) -> Tensor:
-        return relation_matmul(xs[i], Rows(core_matrices(core, rs[i])), transpose=transpose).table
+        return _product(core, xs[i], rs[i], None, transpose).table
 
     return Rows(chunks.rejoin(chunks.recomputed(multiply, list(range(len(pieces)))), r.size))

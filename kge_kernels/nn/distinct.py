@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .. import ops
 from .rows import Rows, widen
 from .tracing import has_values, is_undecided
 
@@ -17,8 +18,8 @@ def distinct(rows: Rows) -> tuple[Rows, Tensor | None]:
         return rows, None
     # With many ids for each row, few rows are left out.
     if ids.is_cpu and has_values(ids) and 1 < ids.numel() < 8 * table.shape[0]:
-        used, inverse = torch.unique(ids, return_inverse=True)
-        return Rows(table, used), inverse
+        used, inverse = ops.distinct(ids.flatten(), table.shape[0])
+        return Rows(table, used), inverse.view(ids.shape)
     if is_undecided(ids.numel() > table.shape[0]):
         return fewer_rows(table, ids)
     return (Rows(table), ids) if ids.numel() > table.shape[0] else (rows, None)

@@ -1,6 +1,9 @@
 """The shared custom ops, ``torch.ops.kge_kernels.*``: schemas, checks, fake tensors and autograd."""
 
 from . import cpu
+from .conve import conve_layers
+from .core_product import core_product
+from .distinct import distinct
 from .fold import fold
 from .forms import Form
 from .losses import sweep_loss, sweep_loss_sum
@@ -11,8 +14,11 @@ from .sweep import sweep, sweep_rank, sweep_topk
 
 __all__ = [
     "Form",
+    "conve_layers",
     "convolve_graph",
+    "core_product",
     "cpu",
+    "distinct",
     "fold",
     "paired",
     "propagate",

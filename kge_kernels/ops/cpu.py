@@ -12,6 +12,10 @@ except ImportError as error:
 
 _kernels = torch.ops._kge_kernels_cpu
 
+conve_layers = _kernels.conve_layers.default
+conve_layers_backward = _kernels.conve_layers_backward.default
+core_gradients = _kernels.core_gradients.default
+distinct = _kernels.distinct.default
 fold = _kernels.fold.default
 fold_backward = _kernels.fold_backward.default
 paired = _kernels.paired.default

@@ -60,14 +60,20 @@ def _launch_outer(out: Tensor, x: Tensor, y: Tensor, *args: Any) -> None:
     backend(out).relation_outer(out, dense_rows(x), dense_rows(y), *broadcast_ids(tables, ids, rows), slices)
 
 
+def rows_gradient(grad: Tensor, *args: Any) -> Tensor:
+    """The gradient of ``x``, given the arguments of ``relation_matmul``."""
+    x, matrices, x_ids, relation_ids, slices, transpose = args
+    rows = relation_matmul(grad, matrices, None, relation_ids, slices, not transpose)
+    if x_ids is not None:
+        (rows,) = fold_backward(rows, [x], [x_ids.expand(rows.shape[0])], "row", [0])
+    return rows.sum_to_size(x.shape)
+
+
 def _backward(args: tuple[Any, ...], _: Any, grads: tuple[Tensor, ...], slots: list[int]) -> list[Tensor]:
     x, matrices, x_ids, relation_ids, slices, transpose = args
     (grad,), results = grads, []
     if slots[0] >= 0:
-        rows = relation_matmul(grad, matrices, None, relation_ids, slices, not transpose)
-        if x_ids is not None:
-            (rows,) = fold_backward(rows, [x], [x_ids.expand(rows.shape[0])], "row", [0])
-        results.append(rows.sum_to_size(x.shape))
+        results.append(rows_gradient(grad, *args))
     if slots[1] >= 0:
         factors = (grad, x, None, x_ids) if transpose else (x, grad, x_ids, None)
         results.append(relation_outer(*factors, relation_ids, matrices.shape[0], slices))

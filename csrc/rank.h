@@ -57,6 +57,7 @@ class Ranking {
     uint32_t candidate, query;
   };
   static constexpr double kDoubtCost = 16;
+  static constexpr bool kMayBeMoot = false;
 
   Ranking(const std::vector<int64_t>& runs, const std::vector<T>& thresholds, Ids targets,
           SetCursors excluded)

@@ -36,7 +36,7 @@ struct Estimates {
 // Each thread has its own. A Reduction has
 // - take(query, block, scores), for exact scores as sweep_range gives them;
 // - sift(query, block, estimates, add) in its place, which adds a Doubt for each pair that it cannot decide;
-// - is_moot(query, doubt), whether that pair's score is not needed after all;
+// - is_moot(query, doubt), whether that pair's score is not needed after all, and kMayBeMoot;
 // - settle(query, doubt, score) for the others, in any order;
 // - sure_doubts(), how many pairs of each query need a score in any case.
 // Its Doubt has a `candidate`, and costs about as much time as kDoubtCost pairs of an ordinary tile.
@@ -50,22 +50,25 @@ class Screen {
   void sweep(Range range) {
     Form& form = *sweeper_.form;
     const int64_t queries = args_.queries.table.rows;
+    const int64_t fewest =
+        2 * kFewestCandidates + (kFewestCandidates + 4 * projection_cost_) * reduction_.sure_doubts();
     // Doubts keep their numbers in 32 bits.
-    const bool worthwhile = queries >= kFewestQueries &&
-                            range.size() >= kFewestCandidates * (2 + reduction_.sure_doubts()) &&
+    const bool worthwhile = queries >= kFewestQueries && range.size() >= fewest &&
                             std::max(range.end, args_.queries.ids[queries - 1]) <= INT32_MAX;
     const Estimated what = worthwhile ? form.estimated() : Estimated::kNothing;
-    if (what != Estimated::kNothing) {
-      sweeper_.block_size *= 2;
-      counts_.resize(queries);
-      doubts_.reset(new Doubt[kPanel * stride()]);
-      exact_.emplace(args_);
-    }
-    const auto estimating = [&] { return what != Estimated::kNothing && credit_ >= 0; };
+    if (what != Estimated::kNothing) start_estimates();
+    const auto estimating = [&](int64_t b) {
+      return what != Estimated::kNothing && credit_ >= 0 && run_ends_[b] > b;
+    };
+    int64_t next = 0;
     sweeper_.for_tiles(
-        range, [&] { return estimating() ? kRoughRows : kTileRows; },
+        range,
+        [&] { return estimating(next) ? std::min<int64_t>(kRoughRows, run_ends_[next] - next) : kTileRows; },
         [&](int64_t first, const Tile& tile) {
-          if (estimating() && sift(first, tile, what)) return;
+          next = first + tile.count < queries ? first + tile.count : 0;
+          const bool sifted = estimating(first) && sift(first, tile, what);
+          if (in_image_ && !(sifted && credit_ >= 0 && first + tile.count < run_ends_[first])) settle_batch();
+          if (sifted) return;
           form.score_tile(tile);
           for (int64_t i = 0; i < tile.count; ++i) reduction_.take(first + i, tile.block, tile.scores[i]);
           credit_ += tile.count * tile.block.count / kPatience;
@@ -85,6 +88,32 @@ class Screen {
   // After estimates have lost some time, this many times as much passes without them.
   static constexpr double kPatience = 32;
 
+  void start_estimates() {
+    if (!projection_) sweeper_.block_size *= 2;
+    find_runs();
+    if (in_image_) {
+      exact_args_.form = projection_->inner_form(args_.form);
+      exact_args_.queries.table.width -= 1;
+      exact_args_.candidates = {{{nullptr, 0, projection_->width, 0, args_.queries.table.dtype}}};
+    } else {
+      counts_.resize(args_.queries.table.rows);
+      doubts_.reset(new Doubt[kPanel * stride()]);
+    }
+    exact_.emplace(exact_args_);
+  }
+
+  // Estimates are prepared anew for each relation that projects the candidates.
+  void find_runs() {
+    const Table& table = args_.queries.table;
+    const auto relation = [&](int64_t b) {
+      return projection_ ? relation_of(matrix(table)[args_.queries.ids[b]], table.width) : 0;
+    };
+    for (int64_t first = 0, end = 0; first < table.rows; first = end) {
+      while (end < table.rows && relation(end) == relation(first)) ++end;
+      run_ends_.resize(end, end - first >= kFewestQueries ? end : 0);
+    }
+  }
+
   bool sift(int64_t first, const Tile& tile, Estimated what) {
     const Block& block = tile.block;
     if (prepared_ != block.first) sweeper_.form->prepare_estimates(block);
@@ -100,11 +129,11 @@ class Screen {
       int64_t added = 0;
       reduction_.sift(b, block, {tile.scores[i], margins[i], what}, [&](Doubt found) KGE_LAMBDA {
         ++added;
+        if (in_image_) return add_to_batch(b, found);
         doubt(b, counts_[b]++) = found;
         if (counts_[b] == kPanel && drop_moot(b) > kPanel / 2) settle(b);
       });
-      credit_ =
-          std::min(kMostCredit, credit_ + kSavedByEstimate * block.count - Reduction::kDoubtCost * added);
+      credit_ = std::min(kMostCredit, credit_ + kSavedByEstimate * block.count - doubt_cost_ * added);
     }
     return true;
   }
@@ -123,12 +152,14 @@ class Screen {
   }
 
   void settle(int64_t b) {
-    for (int n = 0; n < counts_[b]; ++n) {
-      batch_.queries[batch_.size] = b;
-      batch_.doubts[batch_.size++] = doubt(b, n);
-      if (batch_.size == kPanel) settle_batch();
-    }
+    for (int n = 0; n < counts_[b]; ++n) add_to_batch(b, doubt(b, n));
     counts_[b] = 0;
+  }
+
+  void add_to_batch(int64_t b, Doubt doubt) {
+    batch_.queries[batch_.size] = b;
+    batch_.doubts[batch_.size++] = doubt;
+    if (batch_.size == kPanel) settle_batch();
   }
 
   void settle_batch() {
@@ -138,6 +169,12 @@ class Screen {
       rows[n] = args_.queries.ids[batch_.queries[n]];
       ids[n] = batch_.doubts[n].candidate;
     }
+    if (in_image_) {
+      const Block& image = static_cast<const Projecting&>(*sweeper_.form).image();
+      for (int64_t n = 0; n < batch_.size; ++n) image.row(ids[n] -= image.first);
+      exact_args_.candidates[0].table.data = image.rows.data;
+      exact_args_.candidates[0].table.stride = image.rows.stride;
+    }
     score_pairs(*exact_, batch_.size, {rows}, {ids},
                 [&](int64_t n, T score) { reduction_.settle(batch_.queries[n], batch_.doubts[n], score); });
     batch_.size = 0;
@@ -146,6 +183,16 @@ class Screen {
   const SweepArgs& args_;
   Reduction& reduction_;
   Sweeper sweeper_;
+  const std::optional<ProjectionSpec> projection_ = projection_of(args_);
+  const int64_t projection_cost_ = projection_ ? projection_->cost(sweeper_.candidates.width) : 0;
+  // A doubt that waits has its candidate projected again. That is wasted unless it may turn out moot, so
+  // others are settled while the form holds the block's image, though fewer of them then share a query.
+  const bool in_image_ = !Reduction::kMayBeMoot && projection_cost_ > 2 * Reduction::kDoubtCost;
+  const double doubt_cost_ = Reduction::kDoubtCost * (in_image_ ? 2.5 : 1 + projection_cost_ / 12.0);
+  // What exact_ scores.
+  SweepArgs exact_args_ = args_;
+  // Where the queries that share each one's estimates end, or 0 if they are too few.
+  std::vector<int64_t> run_ends_;
   std::optional<Sweeper> exact_;
   // A query's doubts wait until they fill a panel.
   std::unique_ptr<Doubt[]> doubts_;

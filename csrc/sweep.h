@@ -17,6 +17,10 @@ constexpr int64_t kMaxBlock = 32 * kLanes;
 // Half a second-level cache. Processors with AVX-512 have larger ones.
 constexpr int64_t kBlockBytes = (kVectorBytes == 64 ? 512 : 256) << 10;
 
+inline std::optional<ProjectionSpec> projection_of(const SweepArgs& args) {
+  return ProjectionSpec::of(args.form, args.queries.table.width);
+}
+
 // A worker's form, and the block of candidates that it holds.
 class Sweeper {
  public:
@@ -26,9 +30,11 @@ class Sweeper {
         queries_{matrix(args.queries.table).data, args.queries.table.stride, args.queries.ids},
         query_count_(args.queries.table.rows),
         prefetched_(args.candidates.empty() ? 0 : std::min<int64_t>(args.queries.table.width, 512)) {
-    const int64_t fitting = block_bytes / (sizeof(T) * std::max<int64_t>(1, candidates.width));
+    const auto projection = projection_of(args);
+    const int64_t width = candidates.width + (projection ? projection->width : 0);
+    const int64_t fitting = block_bytes / (sizeof(T) * std::max<int64_t>(1, width));
     // A single tile of queries reads each panel once, so it may as well stay in the first-level cache.
-    const bool once = args.queries.table.rows <= kTileRows && candidates.width > 0;
+    const bool once = args.queries.table.rows <= kTileRows && candidates.width > 0 && !projection;
     block_size = once ? kPanel : std::clamp<int64_t>(fitting / kPanel * kPanel, kPanel, kMaxBlock);
   }
 
@@ -110,8 +116,12 @@ class Sweeper {
 
 inline int sweep_workers(const SweepArgs& args, int64_t count) {
   const Table& queries = args.queries.table;
-  return workers_for(ceil_div(count, kPanel),
-                     (queries.rows + kTrafficCost) * count * pair_cost(args.form, queries.width));
+  const auto projection = projection_of(args);
+  // As if each query had a relation of its own.
+  const double pair = projection
+                          ? projection->width * (1 + projection->cost(Candidates(args.candidates).width))
+                          : pair_cost(args.form, queries.width);
+  return workers_for(ceil_div(count, kPanel), (queries.rows + kTrafficCost) * count * pair);
 }
 
 // Calls consume(query, block, scores) for all queries and a range of the candidates. The scores may be
@@ -137,11 +147,7 @@ inline std::vector<int64_t> preferred_order(const SweepArgs& args) {
   return order;
 }
 
-inline void sweep(const SweepArgs& given, const Table& out) {
-  const std::vector<int64_t> order = preferred_order(given);
-  SweepArgs args = given;
-  args.queries.ids = {order.empty() ? nullptr : order.data()};
-  const Matrix results{matrix(out).data, out.stride, args.queries.ids};
+inline void store_scores(const SweepArgs& args, Matrix results) {
   const int workers = sweep_workers(args, args.count);
   in_parallel(workers, [&](int worker) {
     Sweeper sweeper(args);
@@ -157,6 +163,13 @@ inline void sweep(const SweepArgs& given, const Table& out) {
             copy_row(to[i], tile.scores[i], tile.block.count);
         });
   });
+}
+
+inline void sweep(const SweepArgs& given, const Table& out) {
+  const std::vector<int64_t> order = preferred_order(given);
+  SweepArgs args = given;
+  args.queries.ids = {order.empty() ? nullptr : order.data()};
+  store_scores(args, {matrix(out).data, out.stride, args.queries.ids});
 }
 
 }  // namespace kge::KGE_TARGET

@@ -57,6 +57,7 @@ class Selection {
   };
   // Most doubts are overtaken by later candidates, and would have cost time as exact scores too.
   static constexpr double kDoubtCost = 4;
+  static constexpr bool kMayBeMoot = true;
 
   Selection(int64_t queries, int64_t k, T floor, Sets excluded)
       : k_(k), storage_(new Best::Entry[2 * queries * k]), excluded_(excluded) {

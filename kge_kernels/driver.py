@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from .nn import Rows
 from .nn.projections import MAY_WAIT
 from .nn.query import Reduction, reduce_given
 from .ops import Form
+from .ops.forms import projects
 from .targets import Target, entity_and_relation
 
 #: Queries folded at once. A sweep costs about as much as ten more queries.
@@ -126,9 +128,7 @@ class Driver:
 
         def reduction(arguments: tuple[Any, ...], positions: slice | Tensor) -> tuple[Tensor, ...]:
             queries, own = arguments[0], positions if numbers is None else numbers[positions]
-            size = min(most, _queries_per_call(*arguments))
-            for start in range(0, len(queries), size):
-                stop = min(start + size, len(queries))
+            for start, stop in _calls(most, *arguments):
                 if isinstance(own, slice):
                     some: slice | Tensor = slice((own.start or 0) + start, (own.start or 0) + stop)
                 else:
@@ -140,20 +140,47 @@ class Driver:
         return reduction
 
 
-def _queries_per_call(queries: Tensor, candidates: list[Tensor], weights: Tensor | None, *form: Any) -> int:
-    """Estimated from shapes and not by the clock, so that the same call always does the same sums."""
-    if not queries.is_cpu or not candidates:
-        return GPU_CHUNKS * CHUNK
-    pair = _element_cost(Form(*form)) * (queries.shape[1] if weights is None else weights.numel())
-    fitting = CALL_WORK * torch.get_num_threads() // max(1, pair * len(candidates[0]))
-    return max(FEW, fitting // FEW * FEW)
+def _calls(
+    most: int, queries: Tensor, candidates: list[Tensor], weights: Tensor | None, *fields: Any
+) -> list[tuple[int, int]]:
+    """Where each kernel call's queries start and stop.
+
+    Estimated from the arguments and not by the clock, so that the same call always does the same sums.
+    """
+    stops, size, form = [len(queries)], GPU_CHUNKS * CHUNK, Form(*fields)
+    if queries.is_cpu and candidates:
+        work = CALL_WORK * torch.get_num_threads() // max(1, len(candidates[0]))
+        if weights is not None and projects(form):
+            stops = _stops_by_relation(queries, weights, form, work)
+        else:
+            pair = _element_cost(form) * (queries.shape[1] if weights is None else weights.numel())
+            size = max(FEW, work // max(1, pair) // FEW * FEW)
+    size = min(size, most)
+    return [
+        (start, min(start + size, stop))
+        for first, stop in pairwise([0, *stops])
+        for start in range(first, stop, size)
+    ]
+
+
+def _stops_by_relation(queries: Tensor, weights: Tensor, form: Form, work: int) -> list[int]:
+    """Cut sorted queries into calls of about ``work`` multiply-adds for each candidate."""
+    pair = _element_cost(form) * queries.shape[1]
+    projection = weights.shape[1] * (queries.shape[1] // 2 if form.name == "layer_hidden" else 1)
+    # A relation's queries in two calls project twice.
+    work = max(work, 4 * projection, FEW * pair)
+    if len(queries) * (pair + projection) <= work:
+        return [len(queries)]
+    opens = queries[:, -1].diff(prepend=queries.new_full((1,), -1)) != 0
+    calls = (opens * projection + pair).cumsum(0) // work
+    return calls.unique_consecutive(return_counts=True)[1].cumsum(0).tolist()
 
 
 def _element_cost(form: Form) -> int:
     """Roughly how many multiply-adds take as long as one element of a query takes against a candidate."""
     if form.name in ("dot", "slices") or (form.name == "distance" and form.parameter in (1, 2)):
         return 1
-    any_power = form.name.endswith("distance") and form.parameter not in (1, 2, torch.inf)
+    any_power = "distance" in form.name and form.parameter not in (1, 2, torch.inf)
     return 32 if any_power or form.variant in ("tanh", "sigmoid", "gelu") else 2
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from kge_kernels.ops import Form
-from kge_kernels.ops.forms import ACTIVATIONS
+from kge_kernels.ops.forms import ACTIVATIONS, projects
 from tests.op_oracle import OPS, first, tables
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
@@ -159,9 +159,25 @@ def _rows(form, size):
     return torch.randn(b, 2 * e if wide else e), torch.randn(n, e)
 
 
-def scored(form, device, size=SMALL, dtype=torch.float32, split="whole"):
+def _projected(form, size, relations):
+    """Queries, their numbers, candidates and weights. Projections change the width, and some are clamped."""
+    b, n, d = size
+    k = d + (3, -2, 0)[n % 3] if d > 2 and form.name != "activated_dot" else d
+    shared = k if form.name == "layer_hidden" else 0
+    numbers = shared + torch.randperm(b).unsqueeze(1) % relations
+    if "distance" in form.name:
+        rows = torch.randn(n, d) * torch.rand(n, 1) * 2 / d**0.5
+        return torch.randn(b, k) / k**0.5, numbers, rows, torch.randn(relations, k * d) / k**0.5
+    weights = torch.cat([torch.randn(shared, d) / d**0.5, torch.randn(relations, d)])
+    return torch.randn(b, k + shared), numbers, torch.randn(n, d), weights
+
+
+def scored(form, device, size=SMALL, dtype=torch.float32, split="whole", relations=5):
     """The arguments that all sweeps start with: queries, candidates, weights and the form's fields."""
-    queries, rows = _rows(form, size)
+    if projects(form):
+        queries, numbers, rows, weights = _projected(form, size, relations)
+    else:
+        (queries, rows), numbers, weights = _rows(form, size), None, None
     if form.name.endswith("distance") and form.parameter < 1:
         # Such a norm has a pole where two coordinates meet, as those of rounded tables would.
         queries[:, : queries.shape[1] // (1 if form.name in ("distance", "complex_distance") else 2)] *= (
@@ -169,6 +185,8 @@ def scored(form, device, size=SMALL, dtype=torch.float32, split="whole"):
         )
     if form.query_bias:
         queries = torch.cat([queries, torch.randn(size.queries, 1)], 1)
+    if numbers is not None:
+        queries = torch.cat([queries, numbers], 1)
     if form.candidate_bias:
         rows = torch.cat([rows, torch.randn(size.candidates, 1)], 1)
     candidates = []
@@ -177,8 +195,14 @@ def scored(form, device, size=SMALL, dtype=torch.float32, split="whole"):
         candidates = [
             part.contiguous().to(device, dtype) for part in rows.tensor_split([cut] if cut else [], 1)
         ]
-    weights = torch.randn(5, size.d + 4).to(device, dtype) if form.name == "filters" else None
-    return [queries.to(device, dtype), candidates, weights, *form]
+    if form.name == "filters":
+        weights = torch.randn(5, size.d + 4)
+    return [
+        queries.to(device, dtype),
+        candidates,
+        None if weights is None else weights.to(device, dtype),
+        *form,
+    ]
 
 
 def as_sets(mask):
@@ -224,7 +248,7 @@ def arguments(name, device, form=L2, size=SMALL, dtype=torch.float32, split="who
     if name == "paired":
         ids = [random_ids(b, b, device)], random_ids(n, (b, min(n, 300) // 4 + 1), device)
         return [[common[0]], *common[1:3], *ids, "row", *form]
-    if name == "sweep_loss" and form.variant == "power":
+    if name == "sweep_loss" and form.variant == "power" and not projects(form):
         # With scores in the hundreds, one candidate would take all the probability.
         for rows in (common[0], *common[1]):
             rows /= 4

@@ -71,8 +71,14 @@ def test_equal_candidates_tie(case, fast_device, monkeypatch):
             assert torch.equal(scores, scores[:, :1].expand_as(scores))
 
 
+def project_between_kernels(monkeypatch):
+    """As on a GPU, whose kernels have no forms that project."""
+    monkeypatch.setattr(kk.nn.grouped, "has_projecting_forms", lambda _: False)
+
+
 @each(["transr", "se", "ermlpe", "conve"])
 def test_the_table_is_projected_once_for_each_distinct_relation(case, monkeypatch):
+    project_between_kernels(monkeypatch)
     calls, project = [], Projection.table
     monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 1000)
     monkeypatch.setattr(Projection, "table", lambda *args: calls.append(1) or project(*args))
@@ -90,7 +96,7 @@ def test_the_table_is_projected_once_for_each_distinct_relation(case, monkeypatc
 @pytest.mark.parametrize(
     ("queries", "elements"), [(7, 2**22), (7, 20), (300, 2**10)], ids=["pairs", "each", "slots"]
 )
-@pytest.mark.parametrize("name", ["TransR", "ERMLPE"])
+@pytest.mark.parametrize("name", ["SE", "TransR", "ERMLPE"])
 def test_groups_found_without_waiting_score_alike(monkeypatch, name, queries, elements):
     """How a GPU groups queries by relation."""
     model, hrt = model_cases.make(name), model_cases.triples(queries)
@@ -101,6 +107,7 @@ def test_groups_found_without_waiting_score_alike(monkeypatch, name, queries, el
         return outputs, model_cases.gradients(outputs, model.parameters())
 
     expected = outcome()
+    project_between_kernels(monkeypatch)
     monkeypatch.setattr(kk.nn.chunks, "CHUNK_ELEMENTS", elements)
     monkeypatch.setattr(kk.nn.grouped.Grouped, "_fits", lambda *_: False)
     for module in (kk.nn.grouped, kk.nn.grouped_ops):
@@ -113,6 +120,7 @@ def test_groups_projected_together_score_alike(monkeypatch, name):
     """How the drivers group queries on a GPU."""
     model, hrt = model_cases.make(name), model_cases.triples(60)
     expected = kk.topk(model, hrt[:, 1:], 5, "head")
+    project_between_kernels(monkeypatch)
     monkeypatch.setattr(kk.nn.grouped.Grouped, "_fits", lambda *_: False)
     monkeypatch.setattr(kk.nn.grouped, "_joins_groups", lambda _: True)
     for room in (2**9, 2**11, 2**22):

@@ -89,7 +89,7 @@ def test_no_gradient_is_computed_for_frozen_entities(name):
     for table in model.entity_table_names:
         getattr(model, table).requires_grad_(False)
     loss = model(hrt).sum() + model.score_h(hrt[:, 1:], hrt).sum() + model.penalty(hrt)
-    if not model.interaction.transforms_tails and name not in ("TransR", "SE"):
+    if not model.interaction.transforms_tails:
         loss = loss + kk.losses.cross_entropy(model, hrt, reduction="none").sum()
     with Watch() as watch:
         loss.backward()

@@ -9,6 +9,7 @@
 #include "hidden.h"
 #include "manhattan.h"
 #include "projected.h"
+#include "projecting.h"
 #include "slices.h"
 #include "torus.h"
 
@@ -77,6 +78,11 @@ inline Form* new_unbiased(const FormSpec& spec, int64_t q, int64_t e) {
 }
 
 inline std::unique_ptr<Form> make_form(const FormSpec& spec, int64_t query_width, int64_t candidate_width) {
+  if (const auto projection = ProjectionSpec::of(spec, query_width)) {
+    return std::make_unique<Projecting>(
+        make_form(projection->inner_form(spec), query_width - 1, projection->width), spec, *projection,
+        query_width, candidate_width);
+  }
   const int64_t q = query_width - spec.query_bias, e = candidate_width - spec.candidate_bias;
   std::unique_ptr<Form> form(new_unbiased(spec, q, e));
   if (!spec.query_bias && !spec.candidate_bias) return form;

@@ -75,7 +75,8 @@ class ERMLPEInteraction(NetworkInteraction):
     def fixed_head_query(self, r: Rows, t: Sequence[Rows]) -> Query:
         relations, (weight, bias) = self._relation_share(r, *self._layer(0)), self._layer(1)
         output = Projection("ermlpe_output", max(weight.shape))
-        return Grouped(Form("hidden", "relu"), concat(vector(bias), *t), output, relations, [weight])
+        query = Grouped(Form("hidden", "relu"), concat(vector(bias), *t), output, relations, [weight])
+        return query.fused("layer_hidden")
 
     def transform_candidates(self, heads: bool, entities: Rows) -> Sequence[Tensor]:
         if self.has_dynamic_layers:

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from ..ops import Form
+from ..ops.forms import has_projecting_forms
 from . import chunks
 from .distinct import merge_copies
 from .grouped_ops import grouped_scores
 from .projections import Projection, groups, may_wait
-from .query import Fused, Query, Reduction, candidates_each, reduce_given
+from .query import Fused, Projecting, Query, Reduction, candidates_each, reduce_given
 from .rows import Expression, Rows, some_rows
 from .tracing import has_values
 
@@ -24,10 +25,7 @@ def _joins_groups(table: Tensor) -> bool:
 
 
 class Grouped(Query):
-    """Queries of ``form`` that meet each candidate as projected by their row of ``relations``.
-
-    ``pairwise`` gives the same scores without projecting, where a form can; it takes per-query candidates.
-    """
+    """Queries of ``form`` that meet each candidate as projected by their row of ``relations``."""
 
     def __init__(
         self,
@@ -36,14 +34,17 @@ class Grouped(Query):
         projection: Projection,
         relations: Rows,
         weights: Sequence[Tensor] = (),
-        pairwise: Query | None = None,
     ) -> None:
         self.form, self.rows, self.projection = form, rows, projection
-        self.relations, self.weights, self.pairwise = relations, list(weights), pairwise
+        self.relations, self.weights = relations, list(weights)
+
+    def fused(self, name: str) -> Query:
+        """The same queries as the form ``name``, which projects inside the kernels, where they have it."""
+        if not has_projecting_forms(self.relations.table):
+            return self
+        return Projecting(Form(name, *self.form[1:]), self.rows, self.relations, self.weights)
 
     def paired(self, candidates: Sequence[Rows]) -> Tensor:
-        if self.pairwise is not None:
-            return self.pairwise.paired(candidates)
         size = self.relations.size
         count = candidates_each(candidates, size)
         if count == 1 or self._fits(count, 1):

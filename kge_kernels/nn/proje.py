@@ -5,6 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ops import Form
+from ..ops.forms import has_projecting_forms
 from .activations import (
     Activation,
     activate,
@@ -15,25 +16,14 @@ from .activations import (
     make_activation,
 )
 from .distinct import distinct
-from .grouped import Grouped
 from .initializers import Initializer, make_initializer, xavier_uniform_
 from .interaction import Interaction
 from .layers import check_sizes
-from .projections import Projection, projection
-from .query import Fused, Mapped, Query
-from .rows import Rows, concat, literal, vector, zeros
+from .query import Fused, Mapped, Projecting, Query
+from .rows import Rows, concat, vector, zeros
 from .score_ops import define_score_op
-from .tracing import has_values
 
 _BIASED_DOT = Form("dot", query_bias=True)
-#: From this many queries for each relation, activating the table per relation beats doing so per query.
-_QUERIES_TO_GROUP = 6
-
-
-@projection
-def proje_hidden(entities: Sequence[Rows], shift: Rows, weights: Sequence[Tensor], activation: str) -> Rows:
-    variant, slope = activation.split()
-    return Rows(activated(fused_activation(variant, float(slope)), entities[0] + shift).gather())
 
 
 class ProjEInteraction(Interaction):
@@ -88,9 +78,10 @@ class ProjEInteraction(Interaction):
     def head_query(self, r: Rows, t: Rows) -> Query:
         shift, bias, form = self._shift(r), vector(self.b_p), activated_form("hidden", self.inner_activation)
         query = hidden_query(self.inner_activation, shift, t, bias)
-        if form is not None and _has_large_groups(shift):
-            hidden = Projection("proje_hidden", t.width, f"{form.variant} {literal(form.parameter)}")
-            query = Grouped(_BIASED_DOT, concat(t, bias), hidden, shift, pairwise=query)
+        if form is not None and has_projecting_forms(shift.table):
+            # The queries of a relation then share the activations.
+            activated_dot = Form("activated_dot", form.variant, form.parameter, query_bias=True)
+            query = Projecting(activated_dot, concat(t, bias), shift, pairwise=query)
         return self._outer(query)
 
     def triple_scores(self, h: Sequence[Rows], r: Sequence[Rows], t: Sequence[Rows]) -> Tensor:
@@ -105,13 +96,6 @@ class ProjEInteraction(Interaction):
         if type(self.outer_activation) is nn.Identity:
             return query
         return Mapped(query, lambda scores: activate(self.outer_activation, scores.unsqueeze(-1)).squeeze(-1))
-
-
-def _has_large_groups(relations: Rows) -> bool:
-    ids = relations.ids
-    if ids is None or not ids.is_cpu or not has_values(ids) or ids.shape[0] < _QUERIES_TO_GROUP:
-        return False
-    return ids.shape[0] >= _QUERIES_TO_GROUP * ids.unique().shape[0]
 
 
 define_score_op(

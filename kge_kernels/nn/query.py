@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import ops
 from ..ops import Form
+from ..ops.checks import COMPUTE_DTYPES
 from . import chunks
 from .chunks import Piece
 from .rows import Expression, Rows, concat, constant, split_rows, widen
@@ -57,6 +58,31 @@ class Dot(Fused):
 
     def __init__(self, rows: Expression) -> None:
         super().__init__(Form("dot"), rows)
+
+
+class Projecting(Fused):
+    """Queries of a form that projects the candidates by their row of ``relations``, and by ``shared`` rows.
+
+    ``pairwise`` gives the scores of per-query candidates, where it does so sooner.
+    """
+
+    def __init__(
+        self,
+        form: Form,
+        rows: Expression,
+        relations: Rows,
+        shared: Sequence[Tensor] = (),
+        pairwise: Query | None = None,
+    ) -> None:
+        table = relations.table
+        weights = chunks.join([*shared, table])
+        first, end = weights.shape[0] - table.shape[0], weights.shape[0]
+        numbers = torch.arange(first, end, dtype=COMPUTE_DTYPES.get(table.dtype), device=table.device)
+        super().__init__(form, concat(rows, Rows(numbers.unsqueeze(1), relations.ids)), weights)
+        self.pairwise = pairwise
+
+    def paired(self, candidates: Sequence[Rows]) -> Tensor:
+        return super().paired(candidates) if self.pairwise is None else self.pairwise.paired(candidates)
 
 
 def row_sums(x: Expression, like: Rows) -> Tensor:

@@ -26,9 +26,15 @@ class SEInteraction(NormBasedInteraction):
     def head_query(self, r: tuple[Rows, Rows], t: Rows) -> Query:
         return self._query(t, r[1], r[0])
 
+    def triple_scores(self, h: Sequence[Rows], r: Sequence[Rows], t: Sequence[Rows]) -> Tensor:
+        head, tail = relation_matmul(h[0], r[0], transpose=True), relation_matmul(t[0], r[1], transpose=True)
+        return self.distance(head).paired([tail])
+
     def _query(self, entity: Rows, own: Rows, other: Rows) -> Query:
         rows = relation_matmul(entity, own, transpose=True)
-        return Grouped(self.form(), rows, Projection("se_space", entity.width), other)
+        return Grouped(self.form(), rows, Projection("se_space", entity.width), other).fused(
+            "matrix_distance"
+        )
 
 
 define_score_op("se", SEInteraction, r="m_h m_t", scalars="float p=1, bool power_norm=False")

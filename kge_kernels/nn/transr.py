@@ -41,7 +41,8 @@ class TransRInteraction(NormBasedInteraction):
         return self._query(relation_matmul(t, r[1]).then(self._clamp) - r[0], r)
 
     def _query(self, rows: Expression, r: tuple[Rows, Rows]) -> Query:
-        return Grouped(self.form(), rows, Projection("transr_space", r[0].width, self._clamp), r[1])
+        query = Grouped(self.form(), rows, Projection("transr_space", r[0].width, self._clamp), r[1])
+        return query.fused(f"clamped_distance:{literal(self.max_projection_norm)}")
 
     def triple_scores(self, h: Sequence[Rows], r: Sequence[Rows], t: Sequence[Rows]) -> Tensor:
         translation, matrices = r

@@ -4,13 +4,17 @@
 """
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
+from .library import BACKENDS
+
 ACTIVATIONS = ("identity", "tanh", "relu", "leaky_relu", "sigmoid", "gelu")
 NORMS = ("norm", "power")
+_NUMBER = re.compile(r"\d+\.?\d*(e[-+]?\d+)?")
 SCHEMA = "str form, str variant, float parameter, bool query_bias, bool candidate_bias"
 
 
@@ -32,6 +36,8 @@ class _Layout(NamedTuple):
     #: Whether a query of the first width goes with a candidate of the second.
     fits: Callable[[int, int], bool]
     description: str
+    #: The width of a row of weights, from the same two widths; None for a form without weights.
+    weights: Callable[[int, int], int] | None = None
 
 
 _BOX = _Layout(NORMS, lambda q, e: q == 3 * e, "(q[d], low[d], high[d]) and e[d]")
@@ -55,14 +61,31 @@ _LAYOUTS = {
     "gaussian": _Layout(
         ("kl", "likelihood"), lambda q, e: 2 * q == 3 * e, "(mean[d], var[d], r[d]) and (mean[d], var[d])"
     ),
-    "filters": _Layout(("",), lambda q, e: q == 2 * e, "(x[d], y[d]) and e[d]"),
+    "filters": _Layout(("",), lambda q, e: q == 2 * e, "(x[d], y[d]) and e[d]", lambda q, e: e + 4),
 }
+#: Forms of the C++ back end alone. A query's last column, after any bias, is the number of a row of the
+#: weights, by which it projects the candidates. ``clamped_distance`` takes its limit after a colon.
+_PROJECTING = {
+    "matrix_distance": _Layout(NORMS, lambda q, e: True, "(q[k], number) and e[d]", lambda q, e: q * e),
+    "clamped_distance": _Layout(NORMS, lambda q, e: True, "(q[k], number) and e[d]", lambda q, e: q * e),
+    "activated_dot": _Layout(ACTIVATIONS, lambda q, e: q == e, "(q[d], number) and e[d]", lambda q, e: e),
+    "layer_hidden": _Layout(
+        ACTIVATIONS, lambda q, e: q % 2 == 0, "(q[k], w[k], number) and e[d]", lambda q, e: e
+    ),
+}
+_LAYOUTS |= _PROJECTING
+
+
+def projects(form: Form) -> bool:
+    """Whether each query projects the candidates by a row of the weights."""
+    return form.name.partition(":")[0] in _PROJECTING
 
 
 def check_form(form: Form, query_width: int, candidates: Sequence[Tensor], weights: Tensor | None) -> None:
     """Raise unless ``form`` can score queries of this width against these candidate tables."""
-    layout = _LAYOUTS.get(form.name)
-    if layout is None:
+    name, colon, limit = form.name.partition(":")
+    layout = _LAYOUTS.get(name)
+    if layout is None or (colon and name != "clamped_distance"):
         raise ValueError(f"form must be one of {', '.join(_LAYOUTS)}, got {form.name!r}")
     if form.variant not in layout.variants:
         raise ValueError(f"variant of {form.name} must be one of {layout.variants}, got {form.variant!r}")
@@ -73,19 +96,34 @@ def check_form(form: Form, query_width: int, candidates: Sequence[Tensor], weigh
     if candidates[0].shape[0] != candidates[-1].shape[0]:
         raise ValueError(f"candidates must have equally many rows, got {[len(c) for c in candidates]}")
     # In torch 2.11 a symbolic size cannot take a bool.
-    q = query_width - int(form.query_bias)
+    q = query_width - int(form.query_bias) - int(name in _PROJECTING)
     e = sum(table.shape[1] for table in candidates) - int(form.candidate_bias)
     if q < 1 or e < 1 or not layout.fits(q, e):
         raise ValueError(
             f"{form.name} scores rows {layout.description}, got queries of width {q} "
             f"and candidates of width {e}"
         )
-    if form.name == "filters":
-        if weights is None or weights.shape[1] != e + 4:
-            shape = None if weights is None else tuple(weights.shape)
-            raise ValueError(f"weights of filters must have shape (filters, {e + 4}), got {shape}")
-    elif weights is not None:
-        raise ValueError(f"{form.name} takes no weights, got a tensor of shape {tuple(weights.shape)}")
+    if layout.weights is None:
+        if weights is not None:
+            raise ValueError(f"{form.name} takes no weights, got a tensor of shape {tuple(weights.shape)}")
+    elif weights is None or weights.shape[1] != layout.weights(q, e):
+        shape = None if weights is None else tuple(weights.shape)
+        rows = "filters" if name == "filters" else "rows"
+        raise ValueError(f"weights of {name} must have shape ({rows}, {layout.weights(q, e)}), got {shape}")
+    elif name in _PROJECTING:
+        if not (has_projecting_forms(weights) or weights.is_meta):
+            raise ValueError(f"{name} has kernels in C++ only, got tensors on {weights.device}")
+        if form.candidate_bias:
+            raise ValueError(f"{name} takes no candidate_bias, got True")
+        if name == "layer_hidden" and weights.shape[0] < q // 2:
+            raise ValueError(f"weights of {name} must start with {q // 2} rows, got {weights.shape[0]}")
+        if name == "clamped_distance" and not (_NUMBER.fullmatch(limit) and 0 < float(limit) < math.inf):
+            raise ValueError(f"the limit of {name} must be finite and positive, got {limit!r}")
+
+
+def has_projecting_forms(table: Tensor) -> bool:
+    """Whether the back end for this tensor has them."""
+    return table.is_cpu and BACKENDS["cpu"] != BACKENDS["cuda"]
 
 
 def check_norm(p: float, power: bool) -> None:

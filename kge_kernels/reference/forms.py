@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..ops.folds import Node, parse
-from ..ops.forms import Form
+from ..ops.forms import Form, projects
 
 
 def as_complex(x: Tensor) -> Tensor:
@@ -161,7 +161,24 @@ def filters(q: Tensor, e: Tensor, weights: Tensor) -> Tensor:
     return (output * (on_x * x + on_y * y + bias + on_e * e.unsqueeze(-2)).relu()).sum((-2, -1))
 
 
+def projecting(form: Form, q: Tensor, e: Tensor, weights: Tensor) -> Tensor:
+    """The query ends in the number of its row of ``weights``: a flat matrix, or a shift."""
+    (name, _, limit), q, row = form.name.partition(":"), q[..., :-1], weights[q[..., -1].long()]
+    if name == "matrix_distance":
+        e = torch.einsum("...kd,...d->...k", row.unflatten(-1, (-1, e.shape[-1])), e)
+    elif name == "clamped_distance":
+        e = torch.einsum("...d,...dk->...k", e, row.unflatten(-1, (e.shape[-1], -1)))
+        e = clamp_norm(e, form.parameter, float(limit))
+    else:
+        e = activate(form, e + row)
+    if name == "layer_hidden":
+        e = e @ weights[: q.shape[-1] // 2].T
+    return score(form._replace(name=name.split("_")[1]), q, e)
+
+
 def score(form: Form, q: Tensor, e: Tensor, weights: Tensor | None = None) -> Tensor:
+    if weights is not None and projects(form):
+        return projecting(form, q, e, weights)
     if form.query_bias:
         return score(form._replace(query_bias=False), q[..., :-1], e, weights) + q[..., -1]
     if form.candidate_bias:

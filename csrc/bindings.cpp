@@ -27,6 +27,16 @@ void run_workers(int workers, void (*work)(int, const void*), const void* contex
   });
 }
 
+// Only for large arrays, as NumPy does.
+void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr int64_t kHugePage = 2 << 20;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t first = (start + kHugePage - 1) & -kHugePage, last = (start + bytes) & -kHugePage;
+  if (bytes >= 2 * kHugePage) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}
+
 namespace {
 
 using torch::headeronly::ScalarType;
@@ -62,18 +72,9 @@ Table table(const Tensor& tensor) {
   return {tensor.data_ptr(), tensor.size(0), tensor.size(1), tensor.stride(0), dtype};
 }
 
-// A fresh result. Faulting in its pages one by one can take longer than computing it, so large ones ask for
-// huge pages, as NumPy's arrays do.
 Table result(const Tensor& tensor) {
-  const Table rows = table(tensor);
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
-  const uintptr_t start = reinterpret_cast<uintptr_t>(rows.data),
-                  bytes = tensor.numel() * tensor.element_size();
-  const uintptr_t first = (start + kHugePage - 1) & -kHugePage, last = (start + bytes) & -kHugePage;
-  if (bytes >= 2 * kHugePage) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
-#endif
-  return rows;
+  ask_for_huge_pages(tensor.data_ptr(), tensor.numel() * tensor.element_size());
+  return table(tensor);
 }
 
 // Converts one call's arguments, and checks its ids, and owns those that had to be copied.

@@ -92,6 +92,7 @@ struct Kernels {
   bool (*sweep_topk)(const SweepArgs&, Sets excluded, const void* floor, const Table& values, int64_t* ids);
   void (*sweep_loss)(const SweepArgs&, const LossSpec&, void* losses, void* normalizers);
   void (*sweep_loss_backward)(const SweepArgs&, const LossSpec&, const void* grad, const void* normalizers);
+  // On entry, `losses` holds their gradients.
   void (*sweep_loss_gradients)(const SweepArgs&, const LossSpec&, void* losses);
   double (*fma_peak)();
   void (*conve_layers)(const ConvEArgs&, const Table& out);
@@ -99,6 +100,9 @@ struct Kernels {
   void (*core_gradients)(const Operand& x, const Operand& y, const Operand& relations, const Operand& core,
                          int64_t rows);
 };
+
+// For fresh memory. Faulting in its pages one by one can take longer than filling them.
+void ask_for_huge_pages(void* data, int64_t bytes);
 
 // Torch's thread pool, which the binding layer lends to the kernels.
 int thread_count();

@@ -25,15 +25,21 @@ struct PartialLoss {
     rest += other.rest;
   }
 
-  KGE_INLINE void add_softmax(const T* scores, int64_t count, double off) {
-    Vec largest = splat(std::numeric_limits<T>::lowest());
-    along(count, [&](auto at) KGE_LAMBDA { largest = at.keep(max(at.load(scores), largest), largest); });
-    raise_shift(across_lanes(largest, [](Vec a, Vec b) KGE_LAMBDA { return max(a, b); })[0]);
+  // Writes exp(s - shift) for each score s to `powers`, which may be the scores.
+  KGE_INLINE void add_softmax(const T* scores, int64_t count, double off, T* powers) {
+    Vec largest[2] = {splat(std::numeric_limits<T>::lowest()), splat(std::numeric_limits<T>::lowest())};
+    along(count, [&](auto at) KGE_LAMBDA {
+      largest[0] = at.keep(max(at.load(scores), largest[0]), largest[0]);
+      std::swap(largest[0], largest[1]);
+    });
+    const auto larger = [](Vec a, Vec b) KGE_LAMBDA { return max(a, b); };
+    raise_shift(across_lanes(larger(largest[0], largest[1]), larger)[0]);
     const T top = shift;
     Vec sum{}, below{};
     along(count, [&](auto at) KGE_LAMBDA {
-      const Vec x = at.load(scores) - top;
-      sum = at.keep(sum + exp(x), sum);
+      const Vec x = at.load(scores) - top, power = exp(x);
+      at.store(powers, power);
+      sum = at.keep(sum + power, sum);
       below = at.keep(below + x, below);
     });
     exponentials += lane_sum(sum)[0];
@@ -53,97 +59,149 @@ struct PartialLoss {
   }
 };
 
-// Writes the losses and normalizers of some queries. `keep` takes their scores, if it is not null.
-inline void score_losses(SweepArgs args, const LossSpec& loss, Range queries, Matrix keep, T* losses,
-                         T* normalizers) {
-  args.queries.table.data = matrix(args.queries.table)[queries.begin];
-  args.queries.table.rows = queries.size();
-  const int workers = sweep_workers(args, args.count);
-  std::vector<PartialLoss> partials(workers * queries.size());
-  in_parallel(workers, [&](int worker) {
-    const Range range = share(args.count, worker, workers, kPanel);
-    SetCursors cursors(loss.positives, queries, range.begin);
-    sweep_range(args, range, [&](int64_t i, const Block& block, T* scores) {
-      if (keep.data) {
-        if (i + kTileRows < queries.size()) prefetch_row(keep[i + kTileRows] + block.first, block.count);
-        copy_row(keep[i] + block.first, scores, round_up(block.count, kLanes));
-      }
-      PartialLoss& partial = partials[worker * queries.size() + i];
-      const int64_t b = queries.begin + i;
-      if (loss.softmax) {
-        partial.add_softmax(scores, block.count, loss.off);
-        cursors.in_block(b, block, [&](int64_t c) { partial.rest -= (loss.on - loss.off) * scores[c]; });
-        return;
-      }
-      // A positive's large linear terms cancel here, and it goes on as the negative -|s|.
-      cursors.in_block(b, block, [&](int64_t c) {
-        const double s = scores[c];
-        partial.rest += std::max(s, 0.0) - loss.on * s - loss.off * std::abs(s);
-        scores[c] = -std::abs(scores[c]);
-      });
-      partial.add_sigmoid(scores, block.count, loss.off);
-    });
-  });
-  for (int64_t i = 0, b = queries.begin; b < queries.end; ++i, ++b) {
-    PartialLoss all = partials[i];
-    for (int worker = 1; worker < workers; ++worker) all.merge(partials[worker * queries.size() + i]);
-    losses[b] = loss.softmax ? all.shift + all.rest + std::log(all.exponentials) : all.rest;
-    normalizers[2 * b] = loss.softmax ? all.shift : 0;
-    normalizers[2 * b + 1] = all.exponentials;
+// Each query has a loss and two normalizers, in the given order. Ranges of queries are in the sorted one.
+class SweepLoss {
+ public:
+  SweepLoss(const SweepArgs& args, const LossSpec& loss)
+      : sweep(args),
+        workers(sweep_workers(args, args.count)),
+        loss_(loss),
+        keeps_powers_(loss.softmax && !Sweeper(args).form->needs_scores()) {
+    for (int64_t i = 0; i < args.queries.table.rows; ++i) {
+      const int64_t* span = loss.positives.spans + 2 * sweep.number(i);
+      spans_.insert(spans_.end(), span, span + 2);
+    }
   }
+
+  // `kept` takes the tiles, if it is not null.
+  void score(Range queries, const KeptTiles* kept, T* losses, T* normalizers) const {
+    SweepArgs args = sweep.args;
+    args.queries.table.data = matrix(args.queries.table)[queries.begin];
+    args.queries.table.rows = queries.size();
+    std::vector<PartialLoss> partials(workers * queries.size());
+    in_parallel(workers, [&](int worker) {
+      const Range range = share(args.count, worker, workers, kPanel);
+      SetCursors cursors = positives(queries, range);
+      Sweeper sweeper(args);
+      if (kept) sweeper.block_size = kept->block_size;
+      // Tall tiles share more among their queries.
+      const int64_t height = sweeper.form->shared_column() < 0 ? kTileRows : 8 * kTileRows;
+      T scratch[kMaxBlock];
+      sweeper.for_tiles(
+          range, [&] { return height; },
+          [&](int64_t first, const Tile& own) {
+            const Tile tile = kept ? kept->hold(worker, own, first) : own;
+            sweeper.form->score_tile(tile);
+            for (int64_t i = 0, b = queries.begin + first; i < tile.count; ++i, ++b) {
+              PartialLoss& partial = partials[worker * queries.size() + first + i];
+              T* scores = tile.scores[i];
+              if (loss_.softmax) {
+                cursors.in_block(b, tile.block, [&](int64_t c) { partial.rest -= margin() * scores[c]; });
+                partial.add_softmax(scores, tile.block.count, loss_.off, keeps_powers_ ? scores : scratch);
+                scores[tile.block.padded()] = partial.shift;
+                continue;
+              }
+              // A positive's large linear terms cancel here, and it goes on as the negative -|s|.
+              copy_row(scratch, scores, tile.block.count);
+              cursors.in_block(b, tile.block, [&](int64_t c) {
+                const double s = scores[c];
+                partial.rest += std::max(s, 0.0) - loss_.on * s - loss_.off * std::abs(s);
+                scratch[c] = -std::abs(scores[c]);
+              });
+              partial.add_sigmoid(scratch, tile.block.count, loss_.off);
+            }
+          });
+    });
+    for (int64_t i = 0; i < queries.size(); ++i) {
+      PartialLoss all = partials[i];
+      for (int worker = 1; worker < workers; ++worker) all.merge(partials[worker * queries.size() + i]);
+      const int64_t b = sweep.number(queries.begin + i);
+      losses[b] = loss_.softmax ? all.shift + all.rest + std::log(all.exponentials) : all.rest;
+      normalizers[2 * b] = loss_.softmax ? all.shift : 0;
+      normalizers[2 * b + 1] = all.exponentials;
+    }
+  }
+
+  // The gradient of a score is its probability less its label, times that of its query's loss.
+  void add_gradients(SweepGradients& grads, Range queries, const KeptTiles* kept, const T* grad,
+                     const T* normalizers) const {
+    grads.add(queries, true, kept, [&](Range range) {
+      return [&, cursors = positives(queries, range)](int64_t position, const Block& block, const T* scores,
+                                                      T* out) mutable {
+        const int64_t b = sweep.number(position);
+        const T g = grad[b];
+        const Vec label = splat(-g * loss_.off), shift = splat(normalizers[2 * b]);
+        const auto write = [&](Vec scale, const auto& f) KGE_LAMBDA {
+          along(block.count,
+                [&](auto at) KGE_LAMBDA { at.store(out, fma(scale, f(at.load(scores)), label)); });
+        };
+        if (!loss_.softmax) {
+          write(splat(g), [](Vec s) KGE_LAMBDA { return sigmoid(s); });
+        } else if (const T scale = g / normalizers[2 * b + 1]; !kept || !keeps_powers_) {
+          write(splat(scale), [&](Vec s) KGE_LAMBDA { return exp(s - shift); });
+        } else {
+          // The block's own shift follows its powers. As in exp, results too small to be normal are zero.
+          const Vec rescale = scale * exp(scores[block.padded()] - shift),
+                    least = std::numeric_limits<T>::min() / abs(rescale);
+          write(rescale, [&](Vec power) KGE_LAMBDA { return power < least ? Vec{} : power; });
+        }
+        cursors.in_block(position, block, [&](int64_t c) { out[c] -= g * static_cast<T>(margin()); });
+      };
+    });
+  }
+
+  const SortedSweep sweep;
+  const int workers;
+
+ private:
+  // Of a positive's label over the others'.
+  double margin() const { return loss_.on - loss_.off; }
+
+  SetCursors positives(Range queries, Range candidates) const {
+    return {{spans_.data(), loss_.positives.members}, queries, candidates.begin};
+  }
+
+  const LossSpec& loss_;
+  // Whether exponentials take the scores' place in the tiles, so that backward needs none of its own.
+  const bool keeps_powers_;
+  std::vector<int64_t> spans_;
+};
+
+inline void sweep_loss(const SweepArgs& args, const LossSpec& spec, void* losses, void* normalizers) {
+  SweepLoss(args, spec)
+      .score({0, args.queries.table.rows}, nullptr, static_cast<T*>(losses), static_cast<T*>(normalizers));
 }
 
-// The gradient of a score is its probability less its label. Null `grad` stands for ones.
-inline void add_loss_gradients(SweepGradients& grads, const LossSpec& loss, Range queries, Matrix kept,
-                               const T* grad, const T* normalizers) {
-  grads.add(queries, true, kept, [&](Range range) {
-    return [&, cursors = SetCursors(loss.positives, queries, range.begin)](int64_t b, const Block& block,
-                                                                           const T* scores, T* out) mutable {
-      const T g = grad ? grad[b] : 1;
-      const Vec label = splat(-g * loss.off);
-      if (loss.softmax) {
-        const Vec shift = splat(normalizers[2 * b]), scale = splat(g / normalizers[2 * b + 1]);
-        along(block.count,
-              [&](auto at) KGE_LAMBDA { at.store(out, fma(scale, exp(at.load(scores) - shift), label)); });
-      } else {
-        along(block.count,
-              [&](auto at) KGE_LAMBDA { at.store(out, fma(splat(g), sigmoid(at.load(scores)), label)); });
-      }
-      cursors.in_block(b, block, [&](int64_t c) { out[c] -= g * static_cast<T>(loss.on - loss.off); });
-    };
-  });
-}
-
-inline void sweep_loss(const SweepArgs& args, const LossSpec& loss, void* losses, void* normalizers) {
-  score_losses(args, loss, {0, args.queries.table.rows}, {}, static_cast<T*>(losses),
-               static_cast<T*>(normalizers));
-}
-
-inline void sweep_loss_backward(const SweepArgs& args, const LossSpec& loss, const void* grad,
+inline void sweep_loss_backward(const SweepArgs& args, const LossSpec& spec, const void* grad,
                                 const void* normalizers) {
-  SweepGradients grads(args);
-  add_loss_gradients(grads, loss, {0, args.queries.table.rows}, {}, static_cast<const T*>(grad),
+  const SweepLoss loss(args, spec);
+  SweepGradients grads(loss.sweep);
+  loss.add_gradients(grads, {0, args.queries.table.rows}, nullptr, static_cast<const T*>(grad),
                      static_cast<const T*>(normalizers));
   grads.finish();
 }
 
 // Both at once, for a few tiles of queries at a time. Their scores wait in the last-level cache, where they
 // fit, which saves one product of four.
-inline void sweep_loss_gradients(const SweepArgs& args, const LossSpec& loss, void* losses) {
-  constexpr int64_t kKeptBytes = 16 << 20;
-  const int64_t queries = args.queries.table.rows, width = round_up(args.count, kPanel) + kLanes;
-  const int64_t fitting = std::min<int64_t>(2 * kGradientQueries, kKeptBytes / (width * sizeof(T)));
-  const bool keeps = fitting >= std::min(queries, kGradientQueries / 3) && queries > 0 &&
-                     !Sweeper(args).form->needs_own_scoring();
+inline void sweep_loss_gradients(const SweepArgs& args, const LossSpec& spec, void* losses) {
+  constexpr int64_t kKeptBytes = 16 << 20, kMostKept = 1024, kFewestKept = 6 * kTileRows;
+  const Sweeper sweeper(args);
+  const int64_t queries = args.queries.table.rows, state_rows = sweeper.form->state_rows();
+  const int64_t bytes_each = (1 + state_rows) * (round_up(args.count, kPanel) + kLanes) * sizeof(T),
+                fitting = std::min(kMostKept, kKeptBytes / bytes_each);
+  const bool keeps = queries > 0 && fitting >= std::min(queries, kFewestKept) &&
+                     (state_rows || !sweeper.form->needs_own_scoring());
+  const SweepLoss loss(args, spec);
   const int chunks = keeps ? static_cast<int>(ceil_div(queries, fitting)) : 1;
-  Buffer buffer;
-  const Matrix kept = keeps ? buffer.reserve(ceil_div(queries, chunks), width) : Matrix{};
-  std::vector<T> normalizers(2 * queries);
-  SweepGradients grads(args);
+  const auto kept =
+      keeps ? std::make_unique<KeptTiles>(args, ceil_div(queries, chunks), loss.workers) : nullptr;
+  T* results = static_cast<T*>(losses);
+  std::vector<T> grad(results, results + queries), normalizers(2 * queries);
+  SweepGradients grads(loss.sweep);
   for (int chunk = 0; chunk < chunks; ++chunk) {
     const Range own = share(queries, chunk, chunks);
-    score_losses(args, loss, own, kept, static_cast<T*>(losses), normalizers.data());
-    add_loss_gradients(grads, loss, own, kept, nullptr, normalizers.data());
+    loss.score(own, kept.get(), results, normalizers.data());
+    loss.add_gradients(grads, own, kept.get(), grad.data(), normalizers.data());
   }
   grads.finish();
 }

@@ -8,50 +8,119 @@ namespace kge::KGE_TARGET {
 // Queries in a tile: deep enough for the product that sums over them, and still cache-sized.
 constexpr int64_t kGradientQueries = 22 * kTileRows;
 
-class SweepGradients {
+// The candidates' rows and gradients need room in the cache too.
+constexpr int64_t kGradientBlockBytes = kBlockBytes * 3 / 4;
+
+// A sweep with an aligned copy of its queries, in the order that its form prefers.
+class SortedSweep {
  public:
-  explicit SweepGradients(const SweepArgs& args)
-      : args_(args),
-        workers_(sweep_workers(args, args.count)),
-        query_grad_(args.queries, workers_),
-        weight_grad_(args.form.weights, workers_) {
-    zero_gradients(args.candidates, {args.queries, args.form.weights});
+  explicit SortedSweep(const SweepArgs& given) : args(given), order_(preferred_order(given)) {
+    // Given scores are as large as the whole sweep.
+    if (given.candidates.empty()) return;
+    Table& queries = args.queries.table;
+    const Matrix copy = buffer_.reserve(queries.rows, queries.width);
+    for (int64_t i = 0; i < queries.rows; ++i) copy_row(copy[i], matrix(queries)[number(i)], queries.width);
+    queries.data = copy.data;
+    queries.stride = copy.stride;
   }
 
-  // Adds the gradients of some queries. For each worker, make_source(its candidates) returns a function that
-  // writes a query's score gradients for a block: source(query, block, scores, gradients). The scores exist
-  // only with `needs_scores`; they are recomputed unless `kept` holds a padded row for each of these queries.
+  // Of the query at this position, among the given ones.
+  KGE_INLINE int64_t number(int64_t position) const { return order_.empty() ? position : order_[position]; }
+
+  SweepArgs args;
+
+ private:
+  const std::vector<int64_t> order_;
+  Buffer buffer_;
+};
+
+// Room for the tiles of some queries against all candidates, in the order in which each worker reads them. A
+// spare vector follows each row. It is one allocation of the calling thread, whose pages malloc then reuses.
+class KeptTiles {
+ public:
+  KeptTiles(const SweepArgs& args, int64_t queries, int workers) : queries_(queries) {
+    const Sweeper sweeper(args, kGradientBlockBytes);
+    block_size = sweeper.block_size;
+    state_rows_ = sweeper.form->state_rows();
+    int64_t blocks = 0;
+    for (int worker = 0; worker < workers; ++worker) {
+      const Range own = share(args.count, worker, workers, kPanel);
+      shares_.push_back({own.begin, blocks});
+      blocks += ceil_div(own.size(), block_size);
+    }
+    rows_ = buffer_.reserve(blocks * queries * (1 + state_rows_),
+                            std::min(block_size, round_up(args.count, kPanel)) + kLanes);
+  }
+
+  // The tile with its scores and state in here, given the place of its first query.
+  Tile hold(int worker, Tile tile, int64_t place) const {
+    const int64_t block = shares_[worker].block + (tile.block.first - shares_[worker].candidate) / block_size;
+    const Matrix rows = rows_.from_row(block * queries_ * (1 + state_rows_));
+    tile.scores = rows.from_row(place);
+    tile.state = rows.from_row(queries_ + place * state_rows_);
+    return tile;
+  }
+
+  int64_t block_size;
+
+ private:
+  struct Start {
+    int64_t candidate, block;
+  };
+
+  const int64_t queries_;
+  int64_t state_rows_;
+  std::vector<Start> shares_;
+  Buffer buffer_;
+  Matrix rows_;
+};
+
+class SweepGradients {
+ public:
+  explicit SweepGradients(const SortedSweep& sweep)
+      : sweep_(sweep),
+        args_(sweep.args),
+        workers_(sweep_workers(args_, args_.count)),
+        query_grad_(args_.queries, workers_),
+        weight_grad_(args_.form.weights, workers_) {
+    zero_gradients({}, {args_.queries, args_.form.weights});
+  }
+
+  // Adds the gradients of the queries at some positions. For each worker, make_source(its candidates) returns
+  // a function that writes a query's score gradients for a block: source(position, block, scores, gradients).
+  // The scores exist only with `needs_scores`; they are recomputed unless they were `kept`.
   template <class F>
-  void add(Range queries, bool needs_scores, Matrix kept, const F& make_source) {
+  void add(Range queries, bool needs_scores, const KeptTiles* kept, const F& make_source) {
     const int tiles = static_cast<int>(ceil_div(queries.size(), kGradientQueries));
     const int64_t width = args_.queries.table.width;
     in_parallel(workers_, [&](int worker) {
-      // The candidates' rows and gradients need room too.
-      Sweeper sweeper(args_, kBlockBytes * 3 / 4);
+      Sweeper sweeper(args_, kGradientBlockBytes);
       Form& form = *sweeper.form;
       const Candidates& candidates = sweeper.candidates;
       const Range range = share(args_.count, worker, workers_, kPanel);
-      const bool rescores = kept.data ? form.needs_own_scoring() : needs_scores || form.needs_scores();
+      const bool rescores = !kept && (needs_scores || form.needs_scores());
       form.set_weight_gradient(weight_grad_.copy(worker));
       auto source = make_source(range);
       Buffer score_grads, query_grads, candidate_grads;
-      for (int64_t first = range.begin; tiles && first < range.end; first += sweeper.block_size) {
+      for (int64_t first = range.begin; first < range.end; first += sweeper.block_size) {
         const int64_t count = std::min(sweeper.block_size, range.end - first);
-        sweeper.load_rows({}, first, count, rescores || form.needs_scores());
+        // Zeroing rows just before their first use saves a pass over them.
+        for (const Operand& part : args_.candidates) {
+          if (part.grad.data && !started_) zero_row(matrix(part.grad)[first], count * part.grad.width);
+        }
+        sweeper.load_rows({}, first, count, rescores);
+        if (kept && form.needs_scores() && !form.prepare_backward(sweeper.block))
+          sweeper.load_rows({}, first, count, true);
         const Matrix de = candidates.grad_in_place ? candidates.grad().from_row(first)
                                                    : candidate_grads.zeros(count, candidates.width);
         for (int n = 0; n < tiles; ++n) {
           const Range part = share(queries.size(), n, tiles, kTileRows);
           const int64_t b = queries.begin + part.begin;
-          Tile tile = sweeper.tile(b, part.size());
-          const Matrix g = score_grads.reserve(tile.count, tile.scores.stride);
-          if (rescores) {
-            form.score_tile(tile);
-          } else if (kept.data) {
-            tile.scores = kept.from_row(part.begin).from_column(first);
-          }
+          const Tile own = sweeper.tile(b, part.size()),
+                     tile = kept ? kept->hold(worker, own, part.begin) : own;
+          const Matrix g = score_grads.reserve(tile.count, own.scores.stride);
+          if (rescores) form.score_tile(tile);
           for (int64_t i = 0; i < tile.count; ++i) {
-            if (kept.data && i + kLookAhead < tile.count) prefetch_row(tile.scores[i + kLookAhead], count);
             source(b + i, sweeper.block, tile.scores[i], g[i]);
             std::fill(g[i] + count, g[i] + sweeper.block.padded(), T{0});
           }
@@ -62,14 +131,17 @@ class SweepGradients {
             continue;
           }
           // Summing a block on its own keeps the rounding error from growing with N.
-          const Matrix dq = query_grads.zeros(tile.count, width);
-          form.backward_tile(tile, {g, dq, de, args_.queries.grad.data != nullptr, candidates.want_grad});
-          for (int64_t i = 0; i < tile.count; ++i) add_row(query_grad_.copy(worker)[b + i], dq[i], width);
+          const Matrix dq = query_grads.zeros(tile.count, width), totals = query_grad_.copy(worker);
+          const Ahead next = kept ? memory_of(tile.scores.from_row(tile.count), tile.count) : Ahead{};
+          form.backward_tile(tile,
+                             {g, dq, de, args_.queries.grad.data != nullptr, candidates.want_grad, next});
+          for (int64_t i = 0; i < tile.count; ++i) add_row(totals[sweep_.number(b + i)], dq[i], width);
         }
         for (int64_t c = 0; c < count && !candidates.grad_in_place; ++c)
           candidates.add_to_grad(first + c, de[c]);
       }
     });
+    started_ = true;
   }
 
   void finish() const {
@@ -78,19 +150,23 @@ class SweepGradients {
   }
 
  private:
+  const SortedSweep& sweep_;
   const SweepArgs& args_;
   const int workers_;
   SharedGradient query_grad_, weight_grad_;
+  bool started_ = false;
 };
 
 // `grad` may have row numbers.
 inline void add_score_gradients(const SweepArgs& args, Matrix grad) {
   const int64_t queries = args.queries.table.rows;
-  SweepGradients grads(args);
-  grads.add({0, queries}, false, {}, [&](Range) {
+  const SortedSweep sweep(args);
+  SweepGradients grads(sweep);
+  grads.add({0, queries}, false, nullptr, [&](Range) {
     return [&](int64_t b, const Block& block, const T*, T* g) {
-      if (b + kLookAhead < queries) prefetch_row(grad[b + kLookAhead] + block.first, block.count);
-      copy_row(g, grad[b] + block.first, block.count);
+      if (b + kLookAhead < queries)
+        prefetch_row(grad[sweep.number(b + kLookAhead)] + block.first, block.count);
+      copy_row(g, grad[sweep.number(b)] + block.first, block.count);
     };
   });
   grads.finish();

@@ -36,6 +36,7 @@ class Buffer {
     if (size > size_) {
       data_.reset(static_cast<T*>(::operator new(size * sizeof(T), std::align_val_t{kCacheLine})));
       size_ = size;
+      ask_for_huge_pages(data_.get(), size * sizeof(T));
     }
     return data_.get();
   }

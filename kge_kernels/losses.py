@@ -68,13 +68,12 @@ def binary_cross_entropy(
     if known.device != pairs.device:
         raise ValueError(f"known is on {known.device}, but pairs are on {pairs.device}; use known.to(device)")
     try:
-        sums = _losses(
+        return _losses(
             model, target, pairs, known.answers(target, pairs), "sigmoid", label_smoothing, reduction
         )
     except IndexError:
         model.check_ids("pairs", pairs, layout(target).pair_kinds)
         raise
-    return sums if reduction == "sum" else sums / model.num_entities
 
 
 def check_side(target: Side) -> None:
@@ -99,13 +98,10 @@ def _losses(
     smoothing: float,
     reduction: Reduction,
 ) -> Tensor:
-    """Each query's loss, summed over the entities, and reduced over the queries."""
     off = smoothing / model.num_entities
-    ids, relations = entity_and_relation(target, pairs)
-    entities, candidates = model.entity_rows(ids, None)
-    query = model.query(target == "head", entities, relations)
-    tables = model.shared_candidates(target == "head", candidates)
-    return query_losses(query, tables, positives, link, 1 - smoothing + off, off, reduction)
+    query, tables = model.query_and_tables(target == "head", *entity_and_relation(target, pairs), None)
+    terms = model.num_entities if link == "sigmoid" and reduction != "sum" else 1
+    return query_losses(query, tables, positives, link, 1 - smoothing + off, off, reduction, terms)
 
 
 def query_losses(
@@ -116,8 +112,12 @@ def query_losses(
     on: float,
     off: float,
     reduction: Reduction,
+    divisor: int = 1,
 ) -> Tensor:
-    """The same for folded queries, with the label ``on`` for positives and ``off`` for other candidates."""
+    """Each query's loss, summed over the candidates and divided, then reduced over the queries.
+
+    The label is ``on`` for positives and ``off`` for other candidates.
+    """
 
     def reduce(arguments: tuple[Any, ...], positions: slice | Tensor) -> tuple[Tensor]:
         spans = positives.spans[positions]
@@ -125,9 +125,10 @@ def query_losses(
 
     # Queries that come in parts recompute each in backward, and must not hold their gradients until then.
     if reduction != "none" and isinstance(query, Fused) and positives.spans.shape[0]:
-        total = ops.sweep_loss_sum(*query.arguments(tables), *positives, link, on, off)
-        return total if reduction == "sum" else total / positives.spans.shape[0]
-    return reduced(query.reduce(tables, reduce)[0], reduction)
+        divisor *= positives.spans.shape[0] if reduction == "mean" else 1
+        return ops.sweep_loss_sum(*query.arguments(tables), *positives, link, on, off, divisor=divisor)
+    losses = reduced(query.reduce(tables, reduce)[0], reduction)
+    return losses if divisor == 1 else losses / divisor
 
 
 def reduced(losses: Tensor, reduction: Reduction) -> Tensor:

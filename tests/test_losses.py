@@ -171,3 +171,22 @@ def test_known_on_another_device():
     triples = random_triples(9)
     with pytest.raises(ValueError, match=r"known is on meta.*known\.to"):
         kk.losses.binary_cross_entropy(tying_model(), triples[:, :2], kk.KnownTriples(triples).to("meta"))
+
+
+@pytest.mark.parametrize("name", ["DistMult", "SimplE", "ConvE"])
+def test_a_large_table_gets_one_gradient_from_queries_and_sweep(name):
+    model = kk.models.get_model_cls(name)(4200, 3, embedding_dim=64).eval()
+    triples = torch.tensor([[5, 0, 9], [5, 1, 5], [4199, 2, 0]])
+    parameters = list(model.parameters())
+    every_tail = torch.arange(4200).expand(3, -1)
+    plain = functional.cross_entropy(model.score_t(triples[:, :2], every_tail), triples[:, 2])
+    expected = torch.autograd.grad(plain, parameters)
+
+    stored = functional.cross_entropy(model.score_t(triples[:, :2]), triples[:, 2])
+    for loss in (kk.losses.cross_entropy(model, triples), stored):
+        # A kept graph must not hand out its own gradients, nor add to them.
+        for grad in torch.autograd.grad(loss, parameters, retain_graph=True):
+            grad.zero_()
+        halved = torch.autograd.grad(loss / 2, parameters, retain_graph=True)
+        torch.testing.assert_close([2 * grad for grad in halved], list(expected))
+        torch.testing.assert_close(torch.autograd.grad(loss, parameters), expected)

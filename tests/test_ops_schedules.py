@@ -107,8 +107,24 @@ def test_loss_with_its_gradients_in_several_tiles(device, two_threads, form, lin
     check_loss_sum([queries, candidates, *rest])
 
 
-def test_loss_with_its_gradients_keeps_scores_for_some_queries_at_a_time(cpp_device, two_threads):
-    check_loss_sum(arguments("sweep_loss", cpp_device, L2, Size(601, 131, 5)))
+@pytest.mark.parametrize("form", [DOT, L2, SLICES], ids=label)
+def test_loss_with_its_gradients_keeps_scores_for_some_queries_at_a_time(cpp_device, two_threads, form):
+    check_loss_sum(arguments("sweep_loss", cpp_device, form, Size(1101, 131, 19)))
+
+
+def test_kept_exponentials_follow_a_largest_score_that_rises_from_block_to_block(cpp_device, two_threads):
+    scores = torch.randn(7, 3001) + torch.linspace(-300, 1e4, 3001) * torch.logspace(-4, 0, 7).unsqueeze(1)
+    check_loss_sum([scores, *arguments("sweep_loss", cpp_device, GIVEN, Size(7, 3001, 1))[1:]])
+
+
+@pytest.mark.parametrize("name", ["hyperplane_distance", "dynamic_distance"])
+def test_scattered_queries_that_share_a_direction_keep_their_own_gradients(cpp_device, two_threads, name):
+    args = arguments("sweep_loss", cpp_device, ops.Form(name, "norm", 2.0), Size(150, 1100, 19))
+    directions = args[0].chunk(2, 1)[1]
+    directions.copy_(directions[skewed_ids(60, 150, cpp_device)])
+    check("sweep", args[:8])
+    check("sweep_loss", args)
+    check_loss_sum(args)
 
 
 @pytest.mark.large
@@ -118,14 +134,14 @@ def test_loss_with_its_gradients_when_the_scores_do_not_fit_the_cache(fast_devic
 
 def test_loss_with_its_gradients_is_a_proper_op(device):
     args, leaves = trainable(arguments("sweep_loss", device, L2, Size(3, 4, 2), torch.float64))
-    torch.library.opcheck(OPS.sweep_loss_gradients.default, (*args, [0, 1]))
+    torch.library.opcheck(OPS.sweep_loss_gradients.default, (*args, [0, 1], 3))
     assert torch.autograd.gradcheck(
         lambda q, e: ops.sweep_loss_sum(q, [e], *args[2:]), leaves, nondet_tol=1e-12
     )
     with pytest.raises(NotImplementedError, match="second derivative"):
         torch.autograd.grad(ops.sweep_loss_sum(*args), leaves, create_graph=True)
     with pytest.raises(ValueError, match="slots"):
-        OPS.sweep_loss_gradients(*args, [0, -1])[0].backward()
+        OPS.sweep_loss_gradients(*args, [0, -1], 1)[0].backward()
 
 
 @pytest.mark.large

@@ -8,9 +8,12 @@
 //   total(sum), finish(total)       the score
 //   weight(g, score)                what backward needs of a pair
 //   backward(q, e, weight, score, dq, de)   adds one position's gradients
+//   extended(q)                     optional: q and what backward derives from it alone, which it then takes
+//   too
 #pragma once
 
 #include "../norms.h"
+#include "../workers.h"
 #include "runs.h"
 
 namespace kge::KGE_TARGET {
@@ -139,6 +142,7 @@ class Elementwise : public Form {
   void score_tile(const Tile& tile) override { score_terms(term_, reals_, tile); }
 
   bool needs_scores() const override { return Term::kNeedsScores; }
+  bool prepare_backward(const Block&) override { return true; }
 
   void backward_tile(const Tile& tile, const TileGradients& grads) override {
     const Block& block = tile.block;
@@ -148,11 +152,10 @@ class Elementwise : public Form {
         at.store(grads.scores[i], term_.weight(at.load(grads.scores[i]), own));
       });
     }
-    constexpr int kAtOnce =
-        std::max<int>(1, kRegisters / 4 * sizeof(Vec) / sizeof(Candidate) / Term::kQueryParts);
-    int64_t c = 0;
-    for (; c + kAtOnce <= block.count; c += kAtOnce) backward_registers<kAtOnce>(tile, grads, c);
-    for (; c < block.count; ++c) backward_registers<1>(tile, grads, c);
+    for (int part = 0, parts = ceil_div(tile.count, kStripQueries); part < parts; ++part) {
+      const Range own = share(tile.count, part, parts);
+      along<X>(reals_, [&](auto at) KGE_LAMBDA { backward_strip(tile, grads, own, at); });
+    }
   }
 
  protected:
@@ -172,33 +175,56 @@ class Elementwise : public Form {
   const int64_t reals_;
 
  private:
-  // Gradients are rows, so here the lanes run along d: N candidates stay in registers while the queries pass.
-  template <int N>
-  __attribute__((noinline)) void backward_registers(const Tile& tile, const TileGradients& grads,
-                                                    int64_t c) const {
+  // So many queries' strips and gradients fill half the first-level cache, and so many candidates' the
+  // registers.
+  static constexpr int64_t kStripQueries = std::min<int64_t>(48, (12 << 10) / sizeof(Query));
+  static constexpr int kAtOnce =
+      Term::kRows == 1 ? 1 : std::max<int>(1, kRegisters / 4 * sizeof(Vec) / sizeof(Candidate));
+
+  static KGE_INLINE auto extended(const Query& q) {
+    if constexpr (requires { Term::extended(q); }) {
+      return Term::extended(q);
+    } else {
+      return q;
+    }
+  }
+
+  // Gradients are rows, so here the lanes run along d: one strip of some queries passes all candidates.
+  template <class At>
+  __attribute__((noinline)) void backward_strip(const Tile& tile, const TileGradients& grads, Range own,
+                                                const At at) const {
     const Term term = term_;
-    const int64_t reals = reals_, count = tile.count, stride = tile.queries.stride,
-                  grad_stride = grads.queries.stride;
-    const int64_t weight_stride = grads.scores.stride, score_stride = tile.scores.stride;
-    along<X>(reals_, [&](auto at) KGE_LAMBDA {
+    const int64_t count = own.size(), weight_stride = grads.scores.stride,
+                  score_stride = Term::kNeedsScores ? tile.scores.stride : 0;
+    decltype(extended({})) queries[kStripQueries];
+    Query query_grads[kStripQueries];
+    for (int64_t i = 0; i < count; ++i) {
+      queries[i] = extended(parts<Query>(at, tile.queries[own.begin + i]));
+      query_grads[i] = {};
+    }
+    const auto add = [&](T* row, const auto& values) KGE_LAMBDA {
+      unroll<std::tuple_size_v<std::decay_t<decltype(values)>>>(
+          [&](auto p) KGE_LAMBDA { at.add(row + p * reals_, values[p]); });
+    };
+    const auto meet = [&](auto N, int64_t c) KGE_LAMBDA {
       Candidate e[N], de[N] = {};
       unroll<N>([&](auto n) KGE_LAMBDA { e[n] = parts<Candidate>(at, tile.block.rows[c + n]); });
-      const T *row = tile.queries.data, *weights = grads.scores.data + c, *scores = tile.scores.data;
-      T* grad_row = grads.queries.data;
-      for (int64_t i = 0; i < count; ++i, row += stride, grad_row += grad_stride, weights += weight_stride) {
-        const Query q = parts<Query>(at, row);
+      const T *weights = grads.scores[own.begin] + c,
+              *scores = Term::kNeedsScores ? tile.scores[own.begin] + c : weights;
+      for (int64_t i = 0; i < count; ++i, weights += weight_stride, scores += score_stride) {
+        const auto q = queries[i];
         Query dq{};
         unroll<N>([&](auto n) KGE_LAMBDA {
-          const Vec own = Term::kNeedsScores ? splat(scores[i * score_stride + c + n]) : Vec{};
-          term.backward(q, e[n], splat(weights[n]), own, dq, de[n]);
+          term.backward(q, e[n], splat(weights[n]), Term::kNeedsScores ? splat(scores[n]) : Vec{}, dq, de[n]);
         });
-        unroll<Term::kQueryParts>([&](auto p) KGE_LAMBDA { at.add(grad_row + p * reals, dq[p]); });
+        unroll<Term::kQueryParts>([&](auto p) KGE_LAMBDA { query_grads[i][p] = query_grads[i][p] + dq[p]; });
       }
-      unroll<N>([&](auto n) KGE_LAMBDA {
-        unroll<Term::kCandidateParts>(
-            [&](auto p) KGE_LAMBDA { at.add(grads.candidates[c + n] + p * reals_, de[n][p]); });
-      });
-    });
+      unroll<N>([&](auto n) KGE_LAMBDA { add(grads.candidates[c + n], de[n]); });
+    };
+    int64_t c = 0;
+    for (; c + kAtOnce <= tile.block.count; c += kAtOnce) meet(std::integral_constant<int, kAtOnce>(), c);
+    for (; kAtOnce > 1 && c < tile.block.count; ++c) meet(std::integral_constant<int, 1>(), c);
+    for (int64_t i = 0; i < count; ++i) add(grads.queries[own.begin + i], query_grads[i]);
   }
 };
 

@@ -40,6 +40,14 @@ class Euclidean final : public Distance<Vec, false, L2> {
 
   void prepare(const Block& block) override { squares_ = candidate_dots(block, reals_, 0, square_buffer_); }
 
+  // These sums may round otherwise, and so move a pair between two ways to the same gradient.
+  bool prepare_backward(const Block& block) override {
+    T* squares = square_buffer_.zeros(1, block.padded()).data;
+    for (int64_t c = 0; c < block.count; ++c) squares[c] = dot(block.rows[c], block.rows[c], reals_)[0];
+    squares_ = squares;
+    return true;
+  }
+
   void score_tile(const Tile& tile) override {
     dot_tile(tile.queries, tile.count, reals_, tile.block, tile.scores);
     for (int64_t i = 0; i < tile.count; ++i)

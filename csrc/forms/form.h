@@ -66,6 +66,8 @@ struct Tile {
   int64_t count;  // of queries
   const Block& block;
   Matrix scores;
+  // Optional room for what score_tile leaves behind: state_rows() padded rows for each query.
+  Matrix state = {};
 };
 
 struct TileGradients {
@@ -74,6 +76,8 @@ struct TileGradients {
   // Added to. Both exist even where they are not wanted.
   Matrix queries, candidates;
   bool want_queries, want_candidates;
+  // What the next tile reads first.
+  Ahead next = {};
 };
 
 // Up to kMaxRun pairs of one candidate, each with the gradient of its score.
@@ -123,6 +127,11 @@ class Form {
   virtual bool needs_scores() const { return needs_own_scoring(); }
   // Whether it also reads what score_tile left behind, and so must come right after it.
   virtual bool needs_own_scoring() const { return false; }
+  // Unless it can leave that in a tile's state, which takes so many rows for each query.
+  virtual int64_t state_rows() const { return 0; }
+  // Where scores and state were kept, a form that needs_scores() is offered a block without panels in place
+  // of `prepare`. Returns whether that will do for backward_tile.
+  virtual bool prepare_backward(const Block&) { return false; }
   virtual void backward_tile(const Tile& tile, const TileGradients& grads) {
     for (int64_t i = 0; i < tile.count; ++i) {
       for (int64_t c = 0; c < tile.block.count; ++c) {
@@ -152,12 +161,13 @@ KGE_INLINE void for_candidates(uint64_t bits, int64_t c, int64_t count, const F&
 
 // out[i][c] = <queries[i], elements [0, depth) of candidate c>
 inline void dot_tile(Matrix queries, int64_t count, int64_t depth, const Block& block, Matrix out) {
+  Fetcher none;
   for (int64_t c = 0; c < block.count; c += kPanel) {
     block.upcoming.fetch();
     for (int64_t i = 0; i < count; i += kTileRows) {
       with_constant<kTileRows>(std::min<int64_t>(kTileRows, count - i), [&](auto M) KGE_LAMBDA {
         gemm_tile<M, kTileVectors, false>(depth, {queries.from_row(i)}, {block.line(c, 0), kPanel},
-                                          out.from_row(i).from_column(c), kLanes, Write::kAssign);
+                                          out.from_row(i).from_column(c), kLanes, Write::kAssign, none);
       });
     }
   }
@@ -188,16 +198,36 @@ inline void dot_rows(Matrix queries, int64_t count, int64_t depth, const Block& 
   }
 }
 
-// Its gradients, for the query elements from `column` on and the gradient g of the dots.
+// Its gradients, for the query elements from `column` on and the gradient g of the dots. Their lanes run
+// along d, but the few columns that would leave most of a vector empty are made transposed.
 inline void dot_tile_backward(const Tile& tile, const TileGradients& grads, int64_t column, int64_t depth,
                               Matrix g) {
   const Block& block = tile.block;
-  if (grads.want_queries) {
-    gemm(tile.count, depth, block.count, {g}, block.rows, grads.queries.from_column(column), Write::kAdd);
-  }
+  const int64_t few = tile.count >= 4 * kTileRows && depth % kLanes <= kLanes / 2 ? depth % kLanes : 0,
+                most = depth - few;
+  Buffer buffer;
+  const Matrix lines = buffer.reserve(2 * few, std::max(tile.count, block.count)), sums = lines.from_row(few);
+  const auto add_sums = [&](Matrix to, int64_t count) {
+    for (int64_t i = 0; few && i < count; ++i) {
+      T* row = to[i] + most;
+      for (int64_t j = 0; j < few; ++j) row[j] += sums.data[j * sums.stride + i];
+    }
+  };
   if (grads.want_candidates) {
-    gemm(block.count, depth, tile.count, transposed(g), tile.queries.from_column(column), grads.candidates,
-         Write::kAdd);
+    const Matrix queries = tile.queries.from_column(column);
+    // The second product reads the rows in strips, which the hardware's prefetcher does not follow.
+    gemm(block.count, most, tile.count, transposed(g), queries, grads.candidates, Write::kAdd,
+         column ? Ahead{} : memory_of(block.rows, block.count));
+    if (few)
+      gemm(few, block.count, tile.count, transposed(queries.from_column(most)), g, sums, Write::kAssign);
+    add_sums(grads.candidates, block.count);
+  }
+  if (grads.want_queries) {
+    const Matrix to = grads.queries.from_column(column);
+    gemm(tile.count, most, block.count, {g}, block.rows, to, Write::kAdd, column ? Ahead{} : grads.next);
+    transpose(block.rows.from_column(most), block.count, few, lines);
+    if (few) dot_rows(lines, few, block.count, {0, tile.count, block.count, g}, sums);
+    add_sums(to, tile.count);
   }
 }
 

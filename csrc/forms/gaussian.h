@@ -39,14 +39,15 @@ struct GaussianTerm {
   static constexpr bool kNeedsScores = false;
   T factor;
 
+  template <bool kFloors = true>
   static KGE_INLINE LogSum add_untidily(const LogSum& sum, const Query& q, const Candidate& e) {
+    const auto floored = [](Vec v) KGE_LAMBDA { return kFloors ? max(splat(kEpsilon), v) : v; };
     const Vec x = q[0] - e[0];
     if constexpr (kDivergence) {
       const Vec v = q[1] + e[1];
-      return {fma(q[2], fma(x, x, v), sum.plain), sum.product * (q[2] * max(splat(kEpsilon), v)),
-              sum.exponent};
+      return {fma(q[2], fma(x, x, v), sum.plain), sum.product * (q[2] * floored(v)), sum.exponent};
     }
-    const Vec v = max(splat(kEpsilon), (q[1] + q[2]) + e[1]);
+    const Vec v = floored((q[1] + q[2]) + e[1]);
     return {fma(x / v, x, sum.plain), sum.product * v, sum.exponent};
   }
   KGE_INLINE LogSum add(const LogSum& sum, const Query& q, const Candidate& e) const {
@@ -59,29 +60,36 @@ struct GaussianTerm {
   KGE_INLINE Vec finish(Vec sum) const { return factor * sum; }
   KGE_INLINE Vec weight(Vec g, Vec) const { return factor * g; }
 
+  static KGE_INLINE auto extended(const Query& q) {
+    return std::array{q[0], q[1], q[2], kDivergence ? 1 / q[2] : Vec{}};
+  }
   KGE_INLINE void backward(const Query& q, const Candidate& e, Vec g, Vec, Query& dq, Candidate& de) const {
-    const Vec x = q[0] - e[0];
-    Vec dx, dv;
+    backward(extended(q), e, g, Vec{}, dq, de);
+  }
+  KGE_INLINE void backward(const std::array<Vec, 4>& q, const Candidate& e, Vec g, Vec, Query& dq,
+                           Candidate& de) const {
+    const Vec x = q[0] - e[0], v = kDivergence ? q[1] + e[1] : (q[1] + q[2]) + e[1];
+    // The gradients of x and v, as products.
+    Vec dx[2], dv[2] = {g};
     if constexpr (kDivergence) {
-      const Vec v = q[1] + e[1];
-      dx = g * (q[2] + q[2]) * x;
-      dv = g * (v < kEpsilon ? q[2] : q[2] - 1 / v);
-      dq[2] = fma(g, fma(x, x, v) - 1 / q[2], dq[2]);
+      dx[0] = g * x, dx[1] = q[2] + q[2];
+      dv[1] = v < kEpsilon ? q[2] : q[2] - 1 / v;
+      dq[2] = fma(g, fma(x, x, v - q[3]), dq[2]);
     } else {
-      const Vec v = (q[1] + q[2]) + e[1], inverse = 1 / max(splat(kEpsilon), v), ratio = x * inverse;
-      dx = (g + g) * ratio;
-      dv = v < kEpsilon ? Vec{} : g * fma(-ratio, ratio, inverse);
-      dq[2] += dv;
+      const Vec inverse = 1 / max(splat(kEpsilon), v), ratio = x * inverse;
+      dx[0] = g + g, dx[1] = ratio;
+      dv[1] = v < kEpsilon ? Vec{} : fma(-ratio, ratio, inverse);
+      dq[2] = fma(dv[0], dv[1], dq[2]);
     }
-    dq[0] += dx;
-    de[0] -= dx;
-    dq[1] += dv;
-    de[1] += dv;
+    dq[0] = fma(dx[0], dx[1], dq[0]);
+    de[0] = fma(-dx[0], dx[1], de[0]);
+    dq[1] = fma(dv[0], dv[1], dq[1]);
+    de[1] = fma(dv[0], dv[1], de[1]);
   }
 };
 
-// Where every factor lies between 2^-31 and 2^31, four can be multiplied before tidying. That is exact, so
-// the scores are the same.
+// Where no variance needs its floor and every factor lies between 2^-31 and 2^31, four can be multiplied
+// before tidying. That is exact, so the scores are the same.
 template <bool kDivergence>
 class Gaussian final : public Elementwise<GaussianTerm<kDivergence>> {
   using Term = GaussianTerm<kDivergence>;
@@ -99,17 +107,19 @@ class Gaussian final : public Elementwise<GaussianTerm<kDivergence>> {
     const int64_t d = this->reals_;
     bool modest = modest_;
     for (int64_t i = 0; i < tile.count; ++i)
-      modest &=
-          within(tile.queries[i] + d, d, 0) & within(tile.queries[i] + 2 * d, d, kDivergence ? 0x1p-8 : 0);
+      modest &= within(tile.queries[i] + d, d, kLeast) &
+                within(tile.queries[i] + 2 * d, d, kDivergence ? 0x1p-8 : 0);
     modest ? score_terms(ModestTerm{this->term_}, d, tile) : score_terms(this->term_, d, tile);
   }
 
  private:
+  static constexpr T kLeast = 0x1p-23;
+
   struct ModestTerm : Term {
     static constexpr int kTidyEvery = 4;
     static KGE_INLINE LogSum add(const LogSum& sum, const typename Term::Query& q,
                                  const typename Term::Candidate& e) {
-      return Term::add_untidily(sum, q, e);
+      return Term::template add_untidily<false>(sum, q, e);
     }
   };
 

@@ -28,7 +28,8 @@ struct HiddenTerm {
   KGE_INLINE Vec weight(Vec g, Vec) const { return g; }
 
   KGE_INLINE void backward(const Query& q, const Candidate& e, Vec g, Vec, Query& dq, Candidate& de) const {
-    const Vec x = q[0] + e[0], y = act(x), through = g * act.slope(x, y);
+    const Vec x = q[0] + e[0], y = act(x);
+    const Vec through = std::is_same_v<Activation, Relu> ? (x <= 0 ? Vec{} : g) : g * act.slope(x, y);
     dq[0] = fma(through, q[1], dq[0]);
     dq[1] = fma(g, y, dq[1]);
     de[0] = fma(through, q[1], de[0]);

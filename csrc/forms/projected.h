@@ -108,6 +108,8 @@ class Projected : public Form {
   const Norm norm_;
   const int64_t k_, d_, shared_;
   Matrix v_dots_;
+  // The tile's queries that start a run of one direction, and each query's place among them.
+  std::vector<int64_t> distinct_, places_;
 
  private:
   StepRows arguments(const T* q, const T* e) const {
@@ -126,7 +128,6 @@ class Projected : public Form {
   const Matrix rows_;
   const T *amounts_ = nullptr, *last_direction_ = nullptr;
   T* last_dots_ = nullptr;
-  std::vector<int64_t> distinct_, places_;
 };
 
 // In L2, everything follows from <q, e> and <v, e>: two products forward and four backward.
@@ -196,7 +197,7 @@ class ProjectedEuclidean final : public Projected<kDynamic, L2> {
   }
 
   void score_tile(const Tile& tile) override {
-    q_dots_ = q_buffer_.reserve(tile.count, tile.block.padded() + kLanes);
+    q_dots_ = tile.state.data ? tile.state : q_buffer_.reserve(tile.count, tile.block.padded() + kLanes);
     dot_tile(tile.queries, tile.count, shared_, tile.block, q_dots_);
     this->dot_with_directions(tile);
     for (int64_t i = 0; i < tile.count; ++i) {
@@ -225,11 +226,13 @@ class ProjectedEuclidean final : public Projected<kDynamic, L2> {
   }
 
   bool needs_own_scoring() const override { return true; }
+  int64_t state_rows() const override { return 1; }
 
   // With p = e + a v and w the pair's weight, dq = w (q - c p) and dp = m (q - l p), where m = -w c, and l is
   // 1 or, where the clamp acts, c^2 <q, p>. Collecting the factors of q, v and e gives the lines below.
   void backward_tile(const Tile& tile, const TileGradients& grads) override {
     const Block& block = tile.block;
+    if (tile.state.data) q_dots_ = tile.state, this->dot_with_directions(tile);
     const Matrix totals = totals_.zeros(2, block.padded());
     const Matrix v_grads = v_grad_buffer_.reserve(tile.count, block.padded() + kLanes);
     T *e_on_e = totals[0], *of_amounts = totals[1];
@@ -256,7 +259,7 @@ class ProjectedEuclidean final : public Projected<kDynamic, L2> {
       add_scaled(grads.queries[i] + k_, lane_sum(v_on_v), v, k_);
     }
     dot_tile_backward(tile, grads, 0, shared_, q_dots_);
-    dot_tile_backward(tile, grads, k_, shared_, v_grads);
+    direction_backward(tile, grads, v_grads);
     for (int64_t c = 0; grads.want_candidates && c < block.count; ++c) {
       add_scaled(grads.candidates[c], splat(e_on_e[c]), block.rows[c], shared_);
       if constexpr (kDynamic) {
@@ -267,6 +270,20 @@ class ProjectedEuclidean final : public Projected<kDynamic, L2> {
   }
 
  private:
+  // Neighbours that share a direction also share its product for the candidates' gradients.
+  void direction_backward(const Tile& tile, TileGradients grads, Matrix g) {
+    const bool want_candidates = std::exchange(grads.want_candidates, false);
+    dot_tile_backward(tile, grads, k_, shared_, g);
+    const Matrix directions = direction_buffer_.reserve(this->distinct_.size(), shared_);
+    for (int64_t i = 0, last = -1; i < tile.count; last = this->places_[i++]) {
+      const int64_t place = this->places_[i];
+      (place == last ? add_row : copy_row)(g[place], g[i], tile.block.count);
+      if (place != last) copy_row(directions[place], tile.queries[i] + k_, shared_);
+    }
+    grads.want_queries = false, grads.want_candidates = want_candidates, grads.next = {};
+    dot_tile_backward({directions, std::ssize(this->distinct_), tile.block, {}}, grads, 0, shared_, g);
+  }
+
   // One candidate's projection, rounded as the fold's steps round it, so that a distance of zero is exact.
   struct Image {
     const T *v, *e;
@@ -321,7 +338,7 @@ class ProjectedEuclidean final : public Projected<kDynamic, L2> {
   }
 
   RoughSums<Line> rough_{shared_};
-  Buffer square_buffer_, q_buffer_, v_grad_buffer_, totals_;
+  Buffer square_buffer_, q_buffer_, v_grad_buffer_, direction_buffer_, totals_;
   const T* squares_ = nullptr;
   Matrix q_dots_;
 };

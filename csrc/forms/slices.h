@@ -43,7 +43,7 @@ class Slices final : public Form {
   void score_tile(const Tile& tile) override {
     const Block& block = tile.block;
     // Row i k + s holds slice s of query i. The product's rows are whichever there are more of.
-    dots_ = buffer_.reserve(tile.count * k_, block.padded() + kLanes);
+    dots_ = tile.state.data ? tile.state : buffer_.reserve(tile.count * k_, block.padded() + kLanes);
     if (!block.panels) {
       // Or the rest of the last panel would hold whatever was there.
       std::fill_n(dots_.data, tile.count * k_ * dots_.stride, T{0});
@@ -56,7 +56,13 @@ class Slices final : public Form {
       for (int64_t s = 0; s < k_; ++s)
         dot_tile(tile.queries.from_column(s * d_), tile.count, d_, block, slice(s));
     }
-    for (int64_t c = 0; c < block.count; c += kPanel) sum_slices(tile, c, dots_.from_column(c), act_);
+    for (int64_t c = 0; c < block.count; c += kPanel) {
+      sum_slices(tile, c, dots_.from_column(c), [&](Vec x, T* kept) KGE_LAMBDA {
+        const Vec y = act_(x);
+        store(kept, kKeepsValues ? y : x);
+        return y;
+      });
+    }
   }
 
   Estimated estimated() const override {
@@ -79,23 +85,27 @@ class Slices final : public Form {
     const Matrix dots = buffer_.reserve(tile.count * k_, kPanel);
     for (int64_t c = 0; c < tile.block.count; c += kPanel) {
       rough_.panel(tile.block, c, dots);
-      sum_slices(tile, c, dots, [](Vec x) KGE_LAMBDA { return rough_tanh(x); });
+      sum_slices(tile, c, dots, [](Vec x, T*) KGE_LAMBDA { return rough_tanh(x); });
     }
   }
 
   bool needs_rows() const override { return false; }
   bool takes_rows_alone() const override { return true; }
   bool needs_own_scoring() const override { return true; }
+  int64_t state_rows() const override { return k_; }
+  bool prepare_backward(const Block&) override { return true; }
 
   void backward_tile(const Tile& tile, const TileGradients& grads) override {
+    if (tile.state.data) dots_ = tile.state;
     for (int64_t i = 0; i < tile.count; ++i) {
       const T* g = grads.scores[i];
       for (int64_t s = 0; s < k_; ++s) {
-        const T b = tile.queries[i][b_ + s], u = tile.queries[i][u_ + s];
+        const T u = tile.queries[i][u_ + s];
         T* dots = dots_[i * k_ + s];
         Vec db{}, du{};
         for (int64_t c = 0; c < tile.block.count; c += kLanes) {
-          const Vec x = load(dots + c) + b, y = act_(x), dx = load(g + c) * u * act_.slope(x, y);
+          const Vec x = load(dots + c), y = kKeepsValues ? x : act_(x),
+                    dx = load(g + c) * u * act_.slope(x, y);
           du = fma(load(g + c), y, du);
           db += dx;
           store(dots + c, dx);
@@ -104,29 +114,36 @@ class Slices final : public Form {
         grads.queries[i][u_ + s] += lane_sum(du)[0];
       }
     }
-    if (tile.count < k_) {
-      for (int64_t i = 0; i < tile.count; ++i) {
-        TileGradients own = grads;
-        own.queries = {grads.queries[i], d_};
-        dot_tile_backward({{tile.queries[i], d_}, k_, tile.block, {}}, own, 0, d_, dots_.from_row(i * k_));
-      }
-    } else {
-      for (int64_t s = 0; s < k_; ++s) dot_tile_backward(tile, grads, s * d_, d_, slice(s));
-    }
+    // With all slices as evenly spaced rows, the two products pass over the candidates once.
+    const int64_t rows = tile.count * k_;
+    TileGradients own = grads;
+    Matrix slices{tile.queries[0], d_};
+    own.queries = {grads.queries[0], d_};
+    if (tile.count > 1) slices = slices_.reserve(rows, d_), own.queries = slice_grads_.zeros(rows, d_);
+    for (int64_t n = 0; tile.count > 1 && n < rows; ++n)
+      copy_row(slices[n], tile.queries[n / k_] + n % k_ * d_, d_);
+    own.next = {};
+    dot_tile_backward({slices, rows, tile.block, {}}, own, 0, d_, dots_);
+    for (int64_t n = 0; tile.count > 1 && n < rows; ++n)
+      add_row(grads.queries[n / k_] + n % k_ * d_, own.queries[n], d_);
   }
 
  private:
+  // score_tile leaves the activations in place of the dots where they tell the slope, and else their inputs.
+  static constexpr bool kKeepsValues =
+      std::is_same_v<Activation, Tanh> || std::is_same_v<Activation, Sigmoid>;
+
   // The scores of the panel of candidates from c on, whose dots these are.
   template <class F>
   KGE_INLINE void sum_slices(const Tile& tile, int64_t c, Matrix dots, const F& act) const {
     const int64_t k = k_;
-    const T* row = dots.data;
+    T* row = dots.data;
     for (int64_t i = 0; i < tile.count; ++i) {
       const T *b = tile.queries[i] + b_, *u = b + k;
       Vec sums[kTileVectors] = {};
       for (int64_t s = 0; s < k; ++s, row += dots.stride) {
         unroll<kTileVectors>([&](auto n) KGE_LAMBDA {
-          sums[n] = fma(splat(u[s]), act(load(row + n * kLanes) + b[s]), sums[n]);
+          sums[n] = fma(splat(u[s]), act(load(row + n * kLanes) + b[s], row + n * kLanes), sums[n]);
         });
       }
       T* scores = tile.scores[i] + c;
@@ -163,7 +180,7 @@ class Slices final : public Form {
   const Activation act_;
   const int64_t k_, d_, b_, u_;
   RoughSums<Line> rough_;
-  Buffer buffer_;
+  Buffer buffer_, slices_, slice_grads_;
   Matrix dots_;
 };
 

@@ -182,6 +182,6 @@ def sweep_loss_backward(
 
 
 def sweep_loss_gradients(grads: list[Tensor], slots: list[int], losses: Tensor, *arguments: Any) -> None:
-    normalizers = losses.new_empty(losses.shape[0], 2)
+    grad, normalizers = losses.clone(), losses.new_empty(losses.shape[0], 2)
     sweep_loss(losses, normalizers, *arguments)
-    sweep_loss_backward(grads, slots, torch.ones_like(losses), normalizers, *arguments)
+    sweep_loss_backward(grads, slots, grad, normalizers, *arguments)

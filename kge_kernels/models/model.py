@@ -7,12 +7,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ..nn import Interaction, Query, Rows
+from ..nn import Fused, Interaction, Query, Rows
 from ..nn.broadcast import Batch
 from ..ops.checks import COMPUTE_DTYPES
 from .config import plain_config, snapshot
 from .ids import assert_range, check_candidates, check_range, columns
 from .modes import evaluating
+from .swept import gather_beside
 from .tables import check_sizes
 
 
@@ -109,6 +110,18 @@ class Model(nn.Module, ABC):
         as_heads = self.folds_heads(heads)
         return self.interaction.shared_candidates(as_heads, self.role(entities, as_heads))
 
+    def query_and_tables(
+        self, heads: bool, known: Tensor, relations: Tensor, candidates: Tensor | None
+    ) -> tuple[Query, Sequence[Tensor]]:
+        """Both, from ids."""
+        entities, rows = self.entity_rows(known, candidates)
+        tables = self.shared_candidates(heads, rows)
+        if not torch.is_grad_enabled():
+            return self.query(heads, entities, relations), tables
+        entities, swept = gather_beside(entities, tables)
+        query = self.query(heads, entities, relations)
+        return query, swept if isinstance(query, Fused) else tables
+
     def forward(self, hrt: Tensor) -> Tensor:
         return self.score_hrt(hrt)
 
@@ -175,11 +188,11 @@ class Model(nn.Module, ABC):
     def _score_entities(self, heads: bool, known: Tensor, r: Tensor, name: str, ids: Tensor | None) -> Tensor:
         if ids is not None:
             check_candidates(name, ids, known.shape[0])
-        entities, candidates = self.entity_rows(known, ids)
-        query = self.query(heads, entities, r)
         if ids is None or ids.ndim == 1:
-            return query.sweep(self.shared_candidates(heads, candidates))
-        as_heads = self.folds_heads(heads)
+            query, tables = self.query_and_tables(heads, known, r, ids)
+            return query.sweep(tables)
+        entities, candidates = self.entity_rows(known, ids)
+        query, as_heads = self.query(heads, entities, r), self.folds_heads(heads)
         scores = query.paired(self.interaction.own_candidates(as_heads, self.role(candidates, as_heads)))
         return scores if ids.shape[0] else scores.view(ids.shape)
 

@@ -72,16 +72,26 @@ differentiable(sweep_loss_backward, 5, no_second_derivative)
 
 
 def _allocate_sum(*args: Any) -> list[Tensor]:
-    _, dtype = _check(*args[:-1])
-    grads = allocate_gradients([args[0], *args[1], *optional(args[2])], args[-1], dtype)
+    *arguments, slots, divisor = args
+    _, dtype = _check(*arguments)
+    if divisor < 1:
+        raise ValueError(f"divisor must be positive, got {divisor}")
+    grads = allocate_gradients([args[0], *args[1], *optional(args[2])], slots, dtype)
     return [args[0].new_empty((), dtype=dtype), *grads]
 
 
 def _launch_sum(results: list[Tensor], *args: Any) -> None:
-    total, *grads = results
-    losses = total.new_empty(args[0].shape[0])
-    backend(total).sweep_loss_gradients(grads, args[-1], losses, *kernel_arguments(*args[:-1]))
-    total.copy_(losses.sum())
+    (total, *grads), (*arguments, slots, divisor) = results, args
+    # The kernel takes the losses' gradients, and leaves the losses in their place.
+    losses = total.new_full((args[0].shape[0],), 1 / divisor)
+    backend(total).sweep_loss_gradients(grads, slots, losses, *kernel_arguments(*arguments))
+    torch.div(losses.sum(), divisor, out=total)
+
+
+def _is_one(x: Tensor) -> bool:
+    """False where it cannot be read at once: on a GPU, traced or batched."""
+    plain = type(x) is Tensor and torch._C._has_storage(x) and not torch._C._len_torch_dispatch_stack()
+    return plain and x.is_cpu and x.item() == 1
 
 
 def _scale_gradients(
@@ -89,22 +99,27 @@ def _scale_gradients(
 ) -> list[Tensor]:
     if torch.is_grad_enabled():
         no_second_derivative()
-    if slots != args[-1]:
-        raise ValueError(f"slots must be {slots} for the tables that require gradients, got {args[-1]}")
+    if slots != args[-2]:
+        raise ValueError(f"slots must be {slots} for the tables that require gradients, got {args[-2]}")
+    # After a plain backward(), autograd takes the saved gradients over, and no table is copied.
+    if _is_one(grads[0]) and not torch._C._autograd._get_current_graph_task_keep_graph():
+        return list(ready)
     return [grads[0] * grad for grad in ready]
 
 
-#: Returns the sum of the losses, and then its gradient for each slot (see ``differentiable``). Made together
-#: they share their scores, and backward only scales them.
+#: Returns the sum of the losses over ``divisor``, and then its gradient for each slot (see
+#: ``differentiable``). Made together they share their scores, and backward only scales them.
 sweep_loss_gradients = define(
-    f"sweep_loss_gradients({_ARGUMENTS}, int[] slots) -> Tensor[]", _allocate_sum, _launch_sum
+    f"sweep_loss_gradients({_ARGUMENTS}, int[] slots, SymInt divisor) -> Tensor[]", _allocate_sum, _launch_sum
 )
 differentiable(sweep_loss_gradients, 3, _scale_gradients, statistics=True)
 
 
-def sweep_loss_sum(queries: Tensor, candidates: list[Tensor], weights: Tensor | None, *rest: Any) -> Tensor:
-    """``sweep_loss(...)[0].sum()``. Where gradients are on, it expects that backward will follow."""
+def sweep_loss_sum(
+    queries: Tensor, candidates: list[Tensor], weights: Tensor | None, *rest: Any, divisor: int = 1
+) -> Tensor:
+    """``sweep_loss(...)[0].sum() / divisor``. With gradients on, it expects that backward will follow."""
     distinct, slots = gradient_slots((queries, candidates, weights))
     if not distinct or not torch.is_grad_enabled():
-        return sweep_loss(queries, candidates, weights, *rest)[0].sum()
-    return sweep_loss_gradients(queries, candidates, weights, *rest, slots)[0]
+        return sweep_loss(queries, candidates, weights, *rest)[0].sum() / divisor
+    return sweep_loss_gradients(queries, candidates, weights, *rest, slots, divisor)[0]

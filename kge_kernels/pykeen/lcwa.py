@@ -139,8 +139,9 @@ def _loss(scorer: Scorer, column: int, pairs: Tensor, labels: Any, link: str, sm
     ]
     positives = Sets(torch.stack([ends[:-1], ends[1:]], dim=1), members)
     if link == "sigmoid":
-        total = query_losses(query, tables, positives, link, 1 - smoothing, smoothing / (count - 1), "sum")
-        return total / (size * count) if loss.reduction == "mean" else total
+        on, off = 1 - smoothing, smoothing / (count - 1)
+        divisor = size * count if loss.reduction == "mean" else 1
+        return query_losses(query, tables, positives, link, on, off, "sum", divisor)
     answers = ends.diff()
     owners = torch.repeat_interleave(answers, output_size=len(members))
     if link == "margin":

@@ -178,7 +178,7 @@ class ProjectedPairs {
       const Matrix rows = Projection::spread_rows(w.rows, w.batch.count, w.candidates.width);
       for (int64_t n = 0; n < w.batch.count; ++n) w.candidates.read(rows[n], ids_[w.batch.pairs[n]]);
       w.projection.select(w.batch.row);
-      const auto fetch = [&](int64_t n) {
+      const auto fetch = [&](int64_t n) KGE_LAMBDA {
         if (n < w.next.count) prefetch(args_.candidates[0].table, ids_[w.next.pairs[n]]);
       };
       f(w.batch.row, w.batch.count, w.projection.project_rows(rows, w.batch.count, fetch));

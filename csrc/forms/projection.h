@@ -86,7 +86,7 @@ class Projection {
       }
       if (spec_.multiplies) {
         const Range part = share(next.end - next.begin, i, panels);
-        gemm(e_, kPanel, d_, from_right() ? transposed(stored()) : Left{in_place()}, {from, kPanel},
+        gemm(e_, kPanel, d_, from_right() ? transposed(in_place()) : Left{in_place()}, {from, kPanel},
              {to, kPanel}, Write::kAssign, {next.begin + part.begin, next.begin + part.end});
       }
       if (spec_.clamps) with_norm(form_.parameter, false, [&](auto norm) { clamp_panel(norm, to); });

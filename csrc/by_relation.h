@@ -9,11 +9,11 @@
 
 namespace kge::KGE_TARGET {
 
-class SortedSweep {
+class RelationSweep {
  public:
   static bool suits(const SweepArgs& args) { return projection_of(args).has_value(); }
 
-  explicit SortedSweep(const SweepArgs& given)
+  explicit RelationSweep(const SweepArgs& given)
       : args(given),
         given_(given),
         relations_(given.queries.table, given.form.weights),
@@ -132,14 +132,14 @@ class SortedSweep {
 };
 
 inline void sweep_by_relation(const SweepArgs& args, const Table& out) {
-  if (!SortedSweep::suits(args)) return sweep(args, out);
-  const SortedSweep sorted(args);
+  if (!RelationSweep::suits(args)) return sweep(args, out);
+  const RelationSweep sorted(args);
   store_scores(sorted.args, {matrix(out).data, out.stride, sorted.order()});
 }
 
 inline void sweep_backward_by_relation(const SweepArgs& args, const Table& grad) {
-  if (!SortedSweep::suits(args)) return sweep_backward(args, grad);
-  SortedSweep sorted(args);
+  if (!RelationSweep::suits(args)) return sweep_backward(args, grad);
+  RelationSweep sorted(args);
   sorted.in_pieces([&](const SweepArgs& piece, int64_t first) {
     add_score_gradients(piece, {matrix(grad).data, grad.stride, {sorted.order().data + first}});
   });
@@ -147,8 +147,8 @@ inline void sweep_backward_by_relation(const SweepArgs& args, const Table& grad)
 
 inline bool sweep_rank_by_relation(const SweepArgs& args, Ids targets, Sets excluded, int64_t competitors,
                                    int64_t* counts) {
-  if (!SortedSweep::suits(args)) return sweep_rank(args, targets, excluded, competitors, counts);
-  SortedSweep sorted(args);
+  if (!RelationSweep::suits(args)) return sweep_rank(args, targets, excluded, competitors, counts);
+  RelationSweep sorted(args);
   const bool any_nan = sweep_rank(sorted.args, {sorted.sorted(targets.data).data()}, sorted.sets(excluded),
                                   competitors, counts);
   sorted.restore(counts, 2);
@@ -157,8 +157,8 @@ inline bool sweep_rank_by_relation(const SweepArgs& args, Ids targets, Sets excl
 
 inline bool sweep_topk_by_relation(const SweepArgs& args, Sets excluded, const void* floor,
                                    const Table& values, int64_t* ids) {
-  if (!SortedSweep::suits(args)) return sweep_topk(args, excluded, floor, values, ids);
-  SortedSweep sorted(args);
+  if (!RelationSweep::suits(args)) return sweep_topk(args, excluded, floor, values, ids);
+  RelationSweep sorted(args);
   const bool any_nan = sweep_topk(sorted.args, sorted.sets(excluded), floor, values, ids);
   sorted.restore(matrix(values).data, values.width);
   sorted.restore(ids, values.width);
@@ -167,8 +167,8 @@ inline bool sweep_topk_by_relation(const SweepArgs& args, Sets excluded, const v
 
 inline void sweep_loss_by_relation(const SweepArgs& args, const LossSpec& loss, void* losses,
                                    void* normalizers) {
-  if (!SortedSweep::suits(args)) return sweep_loss(args, loss, losses, normalizers);
-  SortedSweep sorted(args);
+  if (!RelationSweep::suits(args)) return sweep_loss(args, loss, losses, normalizers);
+  RelationSweep sorted(args);
   sweep_loss(sorted.args, sorted.loss(loss), losses, normalizers);
   sorted.restore(static_cast<T*>(losses));
   sorted.restore(static_cast<T*>(normalizers), 2);
@@ -176,8 +176,8 @@ inline void sweep_loss_by_relation(const SweepArgs& args, const LossSpec& loss, 
 
 inline void sweep_loss_backward_by_relation(const SweepArgs& args, const LossSpec& loss, const void* grad,
                                             const void* normalizers) {
-  if (!SortedSweep::suits(args)) return sweep_loss_backward(args, loss, grad, normalizers);
-  SortedSweep sorted(args);
+  if (!RelationSweep::suits(args)) return sweep_loss_backward(args, loss, grad, normalizers);
+  RelationSweep sorted(args);
   const std::vector<T> own_grad = sorted.sorted(static_cast<const T*>(grad)),
                        own_normalizers = sorted.sorted(static_cast<const T*>(normalizers), 2);
   sorted.in_pieces([&](const SweepArgs& piece, int64_t first) {
@@ -187,8 +187,10 @@ inline void sweep_loss_backward_by_relation(const SweepArgs& args, const LossSpe
 }
 
 inline void sweep_loss_gradients_by_relation(const SweepArgs& args, const LossSpec& loss, void* losses) {
-  if (!SortedSweep::suits(args)) return sweep_loss_gradients(args, loss, losses);
-  SortedSweep sorted(args);
+  if (!RelationSweep::suits(args)) return sweep_loss_gradients(args, loss, losses);
+  RelationSweep sorted(args);
+  // On entry these are the losses' gradients.
+  std::ranges::copy(sorted.sorted(static_cast<T*>(losses)), static_cast<T*>(losses));
   sorted.in_pieces([&](const SweepArgs& piece, int64_t first) {
     sweep_loss_gradients(piece, sorted.loss(loss, first), static_cast<T*>(losses) + first);
   });

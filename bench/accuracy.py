@@ -12,7 +12,14 @@ TOLERANCE = {"float64": 1e-6, "float32": 2e-3, "bfloat16": 0.3, "float16": 0.1}
 
 def outcome(job: Job, side: Side, triples: Tensor) -> list[Tensor]:
     """The job's result and, after training, the size of each entity's gradient, whatever the layout."""
-    results = [torch.as_tensor(bind(job, side, triples)(), dtype=torch.float64).detach().cpu()]
+    result = bind(job, side, triples)()
+    if isinstance(result, list):
+        # A module's gradients have one layout on all sides.
+        return [
+            (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).detach().double().cpu()
+            for x in result
+        ]
+    results = [torch.as_tensor(result, dtype=torch.float64).detach().cpu()]
     if job.trains:
         gradients = [
             p.grad

@@ -79,10 +79,6 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
-def _results_path(name: str) -> Path:
-    return Path(name) if name.endswith(".json") else results.FOLDER / f"{name}.json"
-
-
 def pytest_configure(config: pytest.Config) -> None:
     options = config.option
     given = {field.name: getattr(options, field.name, None) for field in dataclasses.fields(Settings)}
@@ -101,7 +97,7 @@ def pytest_configure(config: pytest.Config) -> None:
         setup = results.setup(session.settings, session.graph)
     except (AssertionError, OSError, RuntimeError, ValueError) as error:
         raise pytest.UsageError(f"--device {options.device}, --data {options.data}: {error}") from error
-    path = _results_path(options.save) if options.save else None
+    path = results.path_of(options.save) if options.save else None
     if path and path.exists() and (old := results.load(path)["setup"]) != setup:
         raise pytest.UsageError(
             f"{path} was measured on {old}, not {setup}: delete it or choose another name"
@@ -140,4 +136,4 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: p
     }
     terminalreporter.write_line(f"\n{tables.markdown(measured)}\n")
     if config.option.save:
-        results.save(_results_path(config.option.save), measured)
+        results.save(results.path_of(config.option.save), measured)

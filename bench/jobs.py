@@ -1,7 +1,7 @@
 """The table of jobs: what each runs, on how much, and its targets."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -46,30 +46,62 @@ def _score_h(side: Side, triples: Tensor) -> Run:
     return lambda: side.score_h(rt)
 
 
+def _gathered(side: Side, h: Tensor | None, r: Tensor, t: Tensor | None) -> tuple[list[Any], list[Tensor]]:
+    """What a module gets for these ids (None: all entities), and the same as one list of leaves."""
+    source, leaves = side.source, []
+    entities = source.entity_representations
+    if entities[0].is_complex and side.parameters[0].itemsize < 4:
+        raise Unsupported("a module takes complex tensors, which have no 16-bit form")
+
+    def gather(tables: Any, ids: Tensor | None) -> Any:
+        with torch.no_grad():
+            rows = [table(None)[None] if ids is None else table(ids) for table in tables]
+        tensors = tuple(x.detach().requires_grad_() for x in rows)
+        leaves.extend(tensors)
+        return tensors[0] if len(tensors) == 1 else tensors
+
+    return [
+        gather([entities[i] for i in source.interaction.head_indices], h),
+        gather(source.relation_representations, r),
+        gather([entities[i] for i in source.interaction.tail_indices], t),
+    ], leaves
+
+
 def _module(target: str) -> Callable[[Side, Tensor], Run]:
     def prepare(side: Side, triples: Tensor) -> Run:
-        source, (h, r, t) = side.source, triples.T[..., None]
-        entities = source.entity_representations
-        if entities[0].is_complex and side.parameters[0].itemsize < 4:
-            raise Unsupported("a module takes complex tensors, which have no 16-bit form")
-
-        def gather(tables: Any, ids: Tensor | None) -> Any:
-            tensors = tuple(table(None)[None] if ids is None else table(ids) for table in tables)
-            return tensors[0] if len(tensors) == 1 else tensors
-
-        with torch.no_grad():
-            operands = (
-                gather(
-                    [entities[i] for i in source.interaction.head_indices], None if target == "head" else h
-                ),
-                gather(source.relation_representations, r),
-                gather(
-                    [entities[i] for i in source.interaction.tail_indices], None if target == "tail" else t
-                ),
-            )
+        h, r, t = triples.T[..., None]
+        operands, _ = _gathered(side, None if target == "head" else h, r, None if target == "tail" else t)
         return lambda: side.interaction(*operands, target=target)
 
     return prepare
+
+
+def _with_gradients(call: Run, leaves: list[Tensor]) -> Run:
+    """The result, and the gradients of the gathered heads and tails."""
+
+    def run() -> list[Any]:
+        for leaf in leaves:
+            leaf.grad = None
+        return [call(), leaves[0].grad, leaves[-1].grad]
+
+    return run
+
+
+def _module_pairs(sampled: bool) -> Callable[[Side, Tensor], Run]:
+    def prepare(side: Side, triples: Tensor) -> Run:
+        h, r, t = triples.T[..., None]
+        t = _sampled_tails(side, triples) if sampled else t
+        operands, leaves = _gathered(side, h, r, t)
+        run = _with_backward(lambda: side.interaction(*operands, target=None), triples, t.shape[1])
+        return _with_gradients(run, leaves)
+
+    return prepare
+
+
+def _module_loss(side: Side, triples: Tensor) -> Run:
+    h, r, t = triples.T[..., None]
+    (heads, relations, tails), leaves = _gathered(side, h, r, None)
+    return _with_gradients(lambda: side.interaction_cross_entropy(heads, relations, tails, t[:, 0]), leaves)
 
 
 def _with_backward(score: Callable[[], Tensor], triples: Tensor, width: int) -> Run:
@@ -88,10 +120,14 @@ def _triples(side: Side, triples: Tensor) -> Run:
     return _with_backward(lambda: side.score_hrt(triples), triples, 1)
 
 
-def _candidates(side: Side, triples: Tensor) -> Run:
+def _sampled_tails(side: Side, triples: Tensor) -> Tensor:
     generator = torch.Generator().manual_seed(0)
     tails = torch.randint(side.source.num_entities, (len(triples), CANDIDATES), generator=generator)
-    hr, tails = triples[:, :2].contiguous(), tails.to(triples.device)
+    return tails.to(triples.device)
+
+
+def _candidates(side: Side, triples: Tensor) -> Run:
+    hr, tails = triples[:, :2].contiguous(), _sampled_tails(side, triples)
     return _with_backward(lambda: side.score_t(hr, tails), triples, CANDIDATES)
 
 
@@ -161,6 +197,15 @@ JOBS = {
             small_graph=True,
         ),
     ]
+}
+
+#: The same jobs on tensors that the caller has gathered.
+MODULE_JOBS = {
+    "score_t": JOBS["module_t"],
+    "score_h": JOBS["module_h"],
+    "triples": replace(JOBS["triples"], name="module_triples", prepare=_module_pairs(False)),
+    "candidates": replace(JOBS["candidates"], name="module_candidates", prepare=_module_pairs(True)),
+    "loss": replace(JOBS["loss"], name="module_loss", prepare=_module_loss),
 }
 
 

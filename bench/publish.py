@@ -55,7 +55,7 @@ def plot(results: Results, jobs: list[str], path: Path) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.publish", description=__doc__)
-    parser.add_argument("results", type=Path, help="a file from `python -m bench --save NAME`")
+    parser.add_argument("results", type=Path, help="a file that `bench` or `bench.sample` saved")
     parser.add_argument("--page", type=Path, default=Path("docs/performance.md"))
     parser.add_argument("--plot", default="rank,triples,candidates,loss", help="the jobs to plot")
     options = parser.parse_args(arguments)
@@ -65,7 +65,8 @@ def main(arguments: list[str] | None = None) -> None:
     commands = "\n".join(results["commands"])
     parts = [f"```sh\n{commands}\n```", tables.markdown(results)]
     options.page.parent.mkdir(parents=True, exist_ok=True)
-    if jobs := [job for job in options.plot.split(",") if tables.rows(results, job)]:
+    plotted = [] if tables.is_sample(results) else options.plot.split(",")
+    if jobs := [job for job in plotted if tables.rows(results, job)]:
         image = options.page.with_name(f"{options.page.stem}-{name}.png")
         plot(results, jobs, image)
         parts.insert(0, f"![Speed-up and peak memory per model]({image.name})")

@@ -19,16 +19,23 @@ Results = dict[str, Any]
 FOLDER = Path(__file__).parent / "results"
 
 
+def path_of(name: str) -> Path:
+    return Path(name) if name.endswith(".json") else FOLDER / f"{name}.json"
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
+    return names[0] if names else platform.machine()
+
+
 def _hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     from kge_kernels.ops import cpu
 
-    info = Path("/proc/cpuinfo")
-    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
-    name = names[0] if names else platform.machine()
     threads = torch.get_num_threads()
-    return f"{name}, {threads} thread{'s' * (threads > 1)}, {cpu.instruction_set()}"
+    return f"{processor()}, {threads} thread{'s' * (threads > 1)}, {cpu.instruction_set()}"
 
 
 def setup(settings: Settings, graph: Graph) -> dict[str, Any]:
@@ -65,10 +72,18 @@ def save(path: Path, results: Results) -> None:
         cells = {(cell["model"], cell["job"], cell["side"]): cell for cell in old["cells"] + results["cells"]}
         commands = list(dict.fromkeys(old["commands"] + results["commands"]))
         results = {**results, "commands": commands, "cells": list(cells.values())}
+    write(path, results)
 
+
+def _rounded(x: Any) -> Any:
+    if isinstance(x, dict):
+        return {key: _rounded(value) for key, value in x.items()}
+    return float(f"{x:.4g}") if isinstance(x, float) else x
+
+
+def write(path: Path, results: Results) -> None:
     def line(cell: Cell) -> str:
-        rounded = {key: float(f"{x:.4g}") if isinstance(x, float) else x for key, x in cell.items()}
-        return json.dumps(rounded, separators=(",", ":"))
+        return json.dumps(_rounded(cell), separators=(",", ":"))
 
     header = [
         f"{json.dumps(key)}: {json.dumps(value)},\n" for key, value in results.items() if key != "cells"

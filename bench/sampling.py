@@ -10,7 +10,7 @@ from torch import Tensor
 from bench.jobs import Job, bind
 from bench.measure import PeakMemory, graphs_compiled, seconds
 from bench.settings import Settings
-from bench.sides import Expert, Faiss, PyKEEN, Side
+from bench.sides import Expert, Faiss, PyKEEN, Side, Unsupported
 
 # A side runs the whole job unless that would take this many budgets.
 OUR_PATIENCE = 80
@@ -105,6 +105,8 @@ def _plan_expert(job: Job, side: Expert, triples: Tensor, allowed: tuple[str, ..
 def _batches(job: Job, side: Side, triples: Tensor, budget: float) -> Iterator[Plan]:
     """Growing batches, until the next would take too much time or memory, or larger ones get slower."""
     size, best = len(triples) if job.small_graph else 1 if job.sweeps else -(-len(triples) // 64), np.inf
+    # Dense gradients are as large for any batch, and take as long.
+    gradients = 3 * job.trains * sum(parameter.nbytes for parameter in side.parameters)
     while True:
         run = bind(job, side, triples[:size])
         with PeakMemory(triples.device) as memory:
@@ -114,8 +116,10 @@ def _batches(job: Job, side: Side, triples: Tensor, budget: float) -> Iterator[P
         yield Plan(triples[:size], taken)
         # While a fixed cost is still being spread, stopping early would flatter us.
         allowed = max(budget, PYKEEN_SEARCH_SECONDS) if taken / size < best / 1.3 else budget / 2
+        if not job.sweeps and taken / size < best / 2:
+            allowed = np.inf
         best = min(best, taken / size)
-        too_large = 4 * (memory.bytes or 0) > PYKEEN_MEMORY.get(triples.device.type, 2**31)
+        too_large = 4 * ((memory.bytes or 0) - gradients) > PYKEEN_MEMORY.get(triples.device.type, 2**31)
         if size == len(triples) or too_large or taken > allowed or taken / size > 1.5 * best:
             return
         size = min(len(triples), 4 * size)
@@ -128,8 +132,15 @@ def _plan_pykeen(job: Job, side: PyKEEN, triples: Tensor, budget: float) -> Plan
         side.slice_size = slice_size
         return min(_batches(job, side, triples, budget), key=lambda plan: plan.seconds / len(plan.triples))
 
-    plan = fastest(None)
-    if job.sweeps and plan.seconds / len(plan.triples) > 0.1:
+    try:
+        plan = fastest(None)
+    except RuntimeError as reason:
+        if side.parameters[0].itemsize > 2:
+            raise
+        raise Unsupported(f"PyKEEN fails in {side.parameters[0].dtype}: {reason}") from reason
+    # Over a huge table, the slices' fixed costs would outweigh all else.
+    few_slices = side.source.num_entities <= 1024 * PYKEEN_SLICE
+    if job.sweeps and few_slices and plan.seconds / len(plan.triples) > 0.1:
         sliced = fastest(PYKEEN_SLICE)
         if sliced.seconds / len(sliced.triples) < plan.seconds / len(plan.triples):
             sliced.variant = f"slices of {PYKEEN_SLICE}"

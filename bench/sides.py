@@ -46,8 +46,14 @@ class Side:
     def score_hrt(self, hrt: Tensor) -> Tensor:
         return self.model.score_hrt(hrt)
 
-    def interaction(self, h: Any, r: Any, t: Any, *, target: str) -> Tensor:
+    def interaction(self, h: Any, r: Any, t: Any, *, target: str | None) -> Tensor:
+        """``target`` is the side that holds all entities, if one does."""
         return self.model.interaction(h, r, t)
+
+    def interaction_cross_entropy(self, h: Any, r: Any, t: Any, true: Tensor) -> Tensor:
+        loss = functional.cross_entropy(self.interaction(h, r, t, target="tail"), true)
+        loss.backward()
+        return loss
 
     def loss(self, triples: Tensor) -> Tensor:
         return functional.cross_entropy(self.score_t(triples[:, :2]), triples[:, 2])
@@ -76,7 +82,7 @@ class PyKEEN(Side):
     def score_h(self, rt: Tensor) -> Tensor:
         return self.model.score_h(rt, slice_size=self.slice_size)
 
-    def interaction(self, h: Any, r: Any, t: Any, *, target: str) -> Tensor:
+    def interaction(self, h: Any, r: Any, t: Any, *, target: str | None) -> Tensor:
         return self.model.interaction.score(h, r, t, slice_size=self.slice_size, slice_dim=1)
 
     def rank(self, triples: Tensor) -> tuple[float, float]:
@@ -139,6 +145,33 @@ class Compiled(_Traced):
             setattr(self, name, torch.compile(getattr(self, name), fullgraph=True))
 
 
+class Op(_Traced):
+    """The interaction's named op, on our model's tables."""
+
+    def __init__(self, source: Any, known: Tensor) -> None:
+        from kge_kernels.nn.score_ops import op_weights
+
+        super().__init__(source, known)
+        model, interaction = self.model, self.model.interaction
+        self.op = getattr(torch.ops.kge_kernels, type(source).__name__.lower())
+        (entities,) = model.entity_rows(None)
+        rows = [*model.role(entities, True), *model.relation_rows(known[:1, 1]), *model.role(entities, False)]
+        names = [argument.name for argument in self.op.default._schema.arguments]
+        self.tables = [x.table for x in rows] + [op_weights(interaction)] * ("weights" in names)
+        self.scalars = {name: getattr(interaction, name) for name in ("p", "power_norm") if name in names}
+
+    def score_t(self, hr: Tensor, tails: Tensor | None = None) -> Tensor:
+        return self.op(*self.tables, hr[:, :1], hr[:, 1:], tails, **self.scalars)
+
+    def score_h(self, rt: Tensor) -> Tensor:
+        return self.op(*self.tables, None, rt[:, :1], rt[:, 1:], **self.scalars)
+
+    def score_hrt(self, hrt: Tensor) -> Tensor:
+        return self.op(*self.tables, *hrt.unbind(1), **self.scalars).unsqueeze(1)
+
+    loss = Side.loss
+
+
 class Graphed(_Traced):
     """Ours, replayed from a CUDA graph."""
 
@@ -181,8 +214,13 @@ class Expert(Side):
     def context(self) -> contextlib.AbstractContextManager[None]:
         return tricks.using(self.tricks)
 
-    def interaction(self, h: Any, r: Any, t: Any, *, target: str) -> Tensor:
-        return self.model.interaction(h, r, t, target=target)
+    def interaction(self, h: Any, r: Any, t: Any, *, target: str | None) -> Tensor:
+        if target is None:
+            return self.model.gathered_pairs(h, r, t)
+        return expert_jobs.scores(self.model.gathered_sweep(h, r, t, target))
+
+    def interaction_cross_entropy(self, h: Any, r: Any, t: Any, true: Tensor) -> Tensor:
+        return expert_jobs.cross_entropy(self.model.gathered_sweep(h, r, t, "tail"), true)
 
     @cached_property
     def answers(self) -> tuple[expert_jobs.Answers, expert_jobs.Answers]:
@@ -240,6 +278,7 @@ SIDES: dict[str, Callable[[Any, Tensor], Side]] = {
     "expert": Expert,
     "pykeen": PyKEEN,
     "faiss": Faiss,
+    "op": Op,
     "accelerated": Accelerated,
     "compiled": Compiled,
     "graphed": Graphed,

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterator
 
 from bench.cases import CASES
+from bench.covering import Point
 from bench.jobs import JOBS, Job
 from bench.results import Cell, Results
 from bench.sides import SIDES
@@ -14,6 +15,7 @@ Row = dict[str, Cell]
 
 NAMES = {"pykeen": "PyKEEN", "faiss": "FAISS"}
 PEERS = ("expert", "pykeen", "faiss")
+SAMPLE_SIDES = ("ours", "expert", "pykeen")
 NEAR_LIMIT = 0.8
 NEAR_BANDWIDTH = 0.6
 MEAN_TARGETS = {
@@ -90,7 +92,7 @@ def _measurement(cell: Cell | None) -> str:
         (u, s) for u, s in (("s", 1), ("ms", 1e-3), ("us", 1e-6)) if cell["seconds"] >= s or u == "us"
     )
     time = f"{_figure(cell['seconds'] / size)} {unit}{'*' * (cell['sample'] < cell['size'])}"
-    memory = "" if cell["bytes"] is None else f" {cell['bytes'] / 1e6:,.0f} MB,"
+    memory = "" if cell.get("bytes") is None else f" {cell['bytes'] / 1e6:,.0f} MB,"
     return f"{time},{memory} {cell['error']:.0e}".replace("e-0", "e-").replace("0e+00", "0")
 
 
@@ -147,6 +149,10 @@ def measured_jobs(results: Results) -> list[Job]:
     return [job for job in JOBS.values() if rows(results, job.name)]
 
 
+def _versions(results: Results) -> str:
+    return f"Versions: {', '.join(f'{name} {version}' for name, version in results['versions'].items())}."
+
+
 def _sections(results: Results) -> Iterator[str]:
     setup, limits = results["setup"], results["limits"]
     yield (
@@ -155,7 +161,7 @@ def _sections(results: Results) -> Iterator[str]:
         f"{setup['entities']:,} entities, {setup['relations']:,} relations; {setup['dtype']}"
         + (f"; dimension {setup['dim']}" if setup["dim"] else "")
         + f". The expert may use: {', '.join(setup['expert']) or 'eager code only'}. "
-        f"Versions: {', '.join(f'{name} {version}' for name, version in results['versions'].items())}."
+        f"{_versions(results)}"
     )
     yield LEGEND if setup["device"] == "cpu" else f"{LEGEND} {GPU_LEGEND}"
     for job in measured_jobs(results):
@@ -164,5 +170,35 @@ def _sections(results: Results) -> Iterator[str]:
         yield job_table(results, job)
 
 
+def sample_line(cell: Cell) -> list[str]:
+    return [
+        cell["model"],
+        *(f"{cell[name]:,}" if isinstance(cell[name], int) else cell[name] for name in Point._fields),
+        *(_measurement(cell.get(side)) for side in SAMPLE_SIDES),
+        *(_ratio(speedup(cell, peer)) for peer in SAMPLE_SIDES[1:]),
+    ]
+
+
+def _sample_sections(results: Results) -> Iterator[str]:
+    cells = sorted(results["cells"], key=lambda cell: speedup(cell, "expert") or 0)
+    yield f"{results['processor']}, on synthetic graphs with skewed ids. {_versions(results)}"
+    yield "Each pair of the factors' values comes up, but for these:"
+    yield "\n".join(f"- {reason}." for reason in results["left_out"])
+    yield (
+        "Each side shows time and relative error against float64, the lowest ratio over the expert first. "
+        "`*` marks a time scaled up from a sample. PyKEEN is blank where it fails in bfloat16."
+    )
+    header = ["model", *Point._fields, "ours", "expert", "PyKEEN", "vs expert", "vs PyKEEN"]
+    ratios = [list(filter(None, (speedup(cell, peer) for cell in cells))) for peer in SAMPLE_SIDES[1:]]
+    means = [_ratio(statistics.geometric_mean(some)) if some else "" for some in ratios]
+    last = ["geometric mean", *[""] * (len(header) - 3), *means]
+    yield _pipe_table([header, *map(sample_line, cells), last])
+
+
+def is_sample(results: Results) -> bool:
+    """Whether ``bench.sample`` made them: its cells have no setup in common."""
+    return "setup" not in results
+
+
 def markdown(results: Results) -> str:
-    return "\n\n".join(_sections(results))
+    return "\n\n".join((_sample_sections if is_sample(results) else _sections)(results))

@@ -20,10 +20,6 @@ def test_speed(benchmark: BenchmarkFixture, run: Session, model: str, job_name: 
         plan = sampling.choose(job, side, triples, settings)
     except Unsupported as reason:
         pytest.skip(str(reason))
-    except RuntimeError as reason:
-        if side_name == "pykeen" and settings.dtype.endswith("16"):
-            pytest.skip(f"PyKEEN fails in {settings.dtype}: {reason}")
-        raise
 
     error = workload.error(job, side, at_most=len(plan.triples))
     assert error <= TOLERANCE[settings.dtype], f"{side_name} disagrees with float64"

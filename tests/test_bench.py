@@ -1,5 +1,6 @@
 """The benchmark's expert agrees with PyKEEN, and its commands run."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -10,10 +11,10 @@ import torch
 
 pytest.importorskip("pykeen")
 
-from bench import accuracy, graphs, publish, sampling
+from bench import accuracy, covering, graphs, publish, results, sample, sampling
 from bench.cases import CASES
 from bench.expert import products
-from bench.jobs import JOBS, bind
+from bench.jobs import JOBS, MODULE_JOBS, bind
 from bench.settings import Settings
 from bench.sides import Expert
 from bench.workload import Workload
@@ -49,6 +50,41 @@ def test_expert_agrees_with_itself_across_blocks_and_onednn(model):
     for job in (JOBS["rank"], JOBS["topk"], JOBS["loss"], JOBS["candidates"]):
         outcomes = [accuracy.outcome(job, side, graph.test) for side in (expert, workload.reference)]
         assert accuracy.relative_error(*outcomes) < accuracy.TOLERANCE["float32"], job.name
+
+
+@pytest.mark.parametrize("model", [model for model in CASES if model != "PairRE"])
+def test_the_op_side_agrees_with_the_expert(model):
+    workload = Workload(CASES[model], GRAPH, Settings(dtype="float64", dim=20, batch=11))
+    for name in ("score_h", "triples", "candidates", "loss"):
+        assert workload.error(JOBS[name], workload.side("op"), 11) < accuracy.TOLERANCE["float64"], name
+
+
+@pytest.mark.parametrize("model", ["DistMult", "ComplEx", "TransE", "UM", "RotatE"])
+def test_all_sides_agree_on_gathered_tensors(model):
+    workload = Workload(CASES[model], GRAPH, Settings(dtype="float64", dim=20, batch=11))
+    for job, side in itertools.product(MODULE_JOBS.values(), ("ours", "pykeen")):
+        assert workload.error(job, workload.side(side), 11) < accuracy.TOLERANCE["float64"], (job.name, side)
+
+
+def test_the_sample_covers_every_model_and_all_pairs_but_those_it_names():
+    models, points = zip(*covering.cells(), strict=True)
+    values = [[(name, value) for value in values] for name, values in covering.FACTORS.items()]
+    wanted = {pair for two in itertools.combinations(values, 2) for pair in itertools.product(*two)}
+    covered = {pair for point in points for pair in covering.pairs(point)}
+    assert wanted - covered == set(itertools.chain(*covering.LEFT_OUT.values()))
+    assert set(models) == set(CASES)
+
+
+def test_a_sample_is_published_worst_first(tmp_path):
+    point = covering.Point("triples", "module", 5, 14, 7, 11, 1, "best", "float32")
+    cell = sample.measure("DistMult", point, budget=0.001, tricks=())
+    assert all(cell[side]["error"] < 1e-5 for side in ("ours", "expert", "pykeen"))
+    slower = {**cell, "model": "TransE", "ours": {**cell["ours"], "seconds": 2 * cell["ours"]["seconds"]}}
+    header = {"processor": "A CPU", "versions": {}, "commands": [], "left_out": ["A reason"]}
+    results.write(tmp_path / "sample.json", {**header, "cells": [cell, slower]})
+    publish.main([str(tmp_path / "sample.json"), "--page", str(tmp_path / "page.md")])
+    text = (tmp_path / "page.md").read_text()
+    assert text.index("A reason") < text.index("TransE") < text.index("DistMult")
 
 
 def test_the_gpu_form_of_the_grouped_product():

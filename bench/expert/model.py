@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from bench.expert import bilinear, distances, jobs, neural
-from bench.expert.base import Expert, Tables
+from bench.expert.base import Expert, Folded, Tables, dot_formula
 from bench.expert.products import Relations
-from bench.expert.sweeps import Sweep
+from bench.expert.sweeps import Sweep, l1_formula, l2_formula
+from bench.expert.tricks import fused
 
 
 class ExpertModel:
@@ -42,14 +43,25 @@ class ExpertModel:
         r, t = rt.T.contiguous()
         return jobs.scores(self.heads(t, r))
 
-    def interaction(self, h: Any, r: Any, t: Any, *, target: str) -> Tensor:
-        """Scores of tensors that the caller has gathered, shaped as PyKEEN passes them."""
+    def gathered_sweep(self, h: Any, r: Any, t: Any, target: str) -> Sweep:
+        """For tensors that the caller has gathered, shaped as PyKEEN passes them."""
         relations = Relations(_real(r, 1), None)
         if target == "tail":
-            return jobs.scores(self.formulas.tails(_real(h, 1), relations, _real(t, 0)))
-        return jobs.scores(self.formulas.heads(relations, _real(t, 1), _real(h, 0)))
+            return self.formulas.tails(_real(h, 1), relations, _real(t, 0))
+        return self.formulas.heads(relations, _real(t, 1), _real(h, 0))
+
+    def gathered_pairs(self, h: Any, r: Any, t: Any) -> Tensor:
+        """The same for each query's own tails, of a model whose fold is elementwise."""
+        assert isinstance(self.formulas, Folded)
+        return _pair_scores(self.formulas, _real(h, 1), _real(r, 1), *_real(t, ()))
 
 
-def _real(tensors: Any, unit_dim: int) -> Tables:
+@fused
+def _pair_scores(formulas: Folded, h: Tables, r: Tables, t: Tensor) -> Tensor:
+    formula = {"dot": dot_formula, "l1": l1_formula, "l2": l2_formula}[formulas.metric]
+    return formula(formulas.tail_query(h, Relations(r, None))[:, None], t)
+
+
+def _real(tensors: Any, unit_dim: int | tuple[()]) -> Tables:
     tensors = [tensors] if isinstance(tensors, Tensor) else tensors
     return [(torch.view_as_real(x).flatten(-2) if x.is_complex() else x).squeeze(unit_dim) for x in tensors]

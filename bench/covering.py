@@ -51,7 +51,7 @@ LEFT_OUT: dict[str, list[Pair]] = {
     ],
 }
 
-# A cell's largest array and its multiply-adds. These keep a run within 6 GB and a few minutes.
+# A cell's largest array and its multiply-adds. These keep a run within 7 GB and a few minutes.
 MOST_ELEMENTS = 1.3e8
 MOST_WORK = 5e10
 

@@ -28,44 +28,47 @@ class Fold {
     }
     int64_t size = 0;
     for (const Node& node : nodes_) size += 2 * round_up(node.rows.width, kLanes);
-    T* free = buffer_.reserve(size);
+    few = std::clamp<int64_t>(kCachedBytes / (size * sizeof(T)) / 4 * 4, 4, kMaxFew);
+    T* free = buffer_.reserve(few * size);
     for (Node& node : nodes_) {
-      node.scratch = free;
-      node.grad_scratch = free + round_up(node.rows.width, kLanes);
-      free += 2 * round_up(node.rows.width, kLanes);
+      const int64_t stride = round_up(node.rows.width, kLanes);
+      for (int n = 0; n < few; ++n, free += 2 * stride) node.scratch[n] = free, node.grads[n] = free + stride;
     }
   }
 
-  // Query b: in `out`, or in its table if the program only gathers.
-  const T* forward(int64_t b, T* out) {
+  // The queries: in the rows of `out`, or in their table if the program only gathers.
+  const T* const* forward(const Few& queries, Matrix out) {
+    const int count = count_ = queries.count;
+    for (int n = 0; n < count; ++n) results_[n] = out[n];
     for (Node& node : nodes_) {
-      T* to = node.column < 0 ? node.scratch : out + node.column;
+      for (int n = 0; node.column >= 0 && n < count; ++n) node.scratch[n] = results_[n] + node.column;
+      for (int n = 0; n < count; ++n) node.values[n] = node.scratch[n];
       if (node.step) {
-        for (int i = 0; i < node.step->arity; ++i) node.rows.in[i] = nodes_[node.arguments[i]].value;
-        node.step->forward(node.rows, to);
-        node.value = to;
-      } else if (const Operand& x = operands_[node.operand]; node.column < 0 || nodes_.size() == 1) {
-        node.value = view_row(x.table, x.ids[b], to);
+        node.step->forward(arguments(node), node.scratch);
+      } else if (const Operand& x = operands_[node.operand];
+                 is_native(x.table) && (node.column < 0 || nodes_.size() == 1)) {
+        for (int n = 0; n < count; ++n) node.values[n] = matrix(x.table)[x.ids[queries.numbers[n]]];
       } else {
-        read_row(to, x.table, x.ids[b]);
+        for (int n = 0; n < count; ++n) read_row(node.scratch[n], x.table, x.ids[queries.numbers[n]]);
       }
     }
-    return nodes_.size() == 1 ? nodes_[0].value : out;
+    return nodes_.size() == 1 ? nodes_[0].values : results_;
   }
 
-  // After forward: writes each operand's gradient to to[operand], unless that is null.
-  void backward(const T* grad, T* const* to) {
-    const auto destination = [&](const Node& node) {
-      return !node.step && to[node.operand] ? to[node.operand] : node.grad_scratch;
-    };
+  // Writes the gradient of query n's operand i to to[i][n]. Steps need `forward` to have run.
+  void backward(int count, Matrix grad, const OperandGradients::Rows* to) {
+    count_ = count;
     for (auto node = nodes_.rbegin(); node != nodes_.rend(); ++node) {
-      const T* own = node->column < 0 ? node->grad_scratch : grad + node->column;
+      for (int n = 0; node->column >= 0 && n < count; ++n) node->grads[n] = grad[n] + node->column;
       if (node->step) {
-        T* arguments[3];
-        for (int i = 0; i < node->step->arity; ++i) arguments[i] = destination(nodes_[node->arguments[i]]);
-        node->step->backward(node->rows, own, arguments);
-      } else if (node->column >= 0 && to[node->operand]) {
-        copy_row(to[node->operand], own, node->rows.width);
+        T* const* rows[3];
+        for (int i = 0; i < node->step->arity; ++i) {
+          const Node& argument = nodes_[node->arguments[i]];
+          rows[i] = argument.step ? argument.grads : to[argument.operand].data();
+        }
+        node->step->backward(arguments(*node), node->grads, rows);
+      } else if (node->column >= 0 && operands_[node->operand].grad.data) {
+        for (int n = 0; n < count; ++n) copy_row(to[node->operand][n], node->grads[n], node->rows.width);
       }
     }
   }
@@ -80,17 +83,27 @@ class Fold {
   }
 
   int64_t width = 0;
+  // How many queries to take at once.
+  int few;
 
  private:
+  static constexpr int64_t kCachedBytes = 24 << 10;
+
   struct Node {
     const Step* step = nullptr;
     int operand = -1, arguments[3] = {};
     StepRows rows = {};
     // Where it stands in the query, or -1 for a step's argument.
     int64_t column = -1;
-    const T* value = nullptr;
-    T *scratch = nullptr, *grad_scratch = nullptr;
+    const T* values[kMaxFew];
+    T *scratch[kMaxFew], *grads[kMaxFew];
   };
+
+  FewRows arguments(const Node& node) const {
+    FewRows rows{node.rows, {}, count_};
+    for (int i = 0; i < node.step->arity; ++i) rows.in[i] = nodes_[node.arguments[i]].values;
+    return rows;
+  }
 
   Node row_node(int operand) const {
     Node node;
@@ -120,18 +133,35 @@ class Fold {
   const std::vector<Operand>& operands_;
   std::vector<Node> nodes_;
   Buffer buffer_;
+  T* results_[kMaxFew];
+  int count_ = 0;
 };
+
+// Calls visit(selection) for these rows, a few at a time, and before that expect(row) for the next few.
+template <class Expect, class Visit>
+KGE_INLINE void few_at_a_time(Range rows, int few, const Expect& expect, const Visit& visit) {
+  for (int64_t b = rows.begin; b < rows.end;) {
+    Few some;
+    for (; some.count < few && b < rows.end; ++b) {
+      if (b + few < rows.end) expect(b + few);
+      some.numbers[some.count++] = b;
+    }
+    visit(some);
+  }
+}
 
 inline void fold(const FoldArgs& args, const Table& out) {
   const int workers = workers_for(out.rows, kTrafficCost * out.rows * out.width);
   in_parallel(workers, [&](int worker) {
     Fold program(args);
-    const Range rows = share(out.rows, worker, workers);
-    for (int64_t b = rows.begin; b < rows.end; ++b) {
-      if (b + kLookAhead < rows.end) program.prefetch(b + kLookAhead);
-      T* to = matrix(out)[b];
-      if (const T* query = program.forward(b, to); query != to) copy_row(to, query, out.width);
-    }
+    const auto expect = [&](int64_t b) KGE_LAMBDA { program.prefetch(b); };
+    few_at_a_time(share(out.rows, worker, workers), program.few, expect, [&](const Few& some) {
+      const Matrix to = matrix(out).from_row(some.numbers[0]);
+      const T* const* queries = program.forward(some, to);
+      for (int n = 0; n < some.count; ++n) {
+        if (queries[n] != to[n]) copy_row(to[n], queries[n], out.width);
+      }
+    });
   });
 }
 
@@ -144,14 +174,17 @@ inline void add_fold_gradients(const FoldArgs& args, const Table& grad, const st
   grads.in_chunks([&](int worker, Range chunk) {
     Fold& program = programs.get(worker, args);
     const Range rows = share(chunk.size(), worker, workers);
-    for (int64_t b = chunk.begin + rows.begin; b < chunk.begin + rows.end; ++b) {
-      if (b + kLookAhead < grad.rows) grads.prefetch(worker, b + kLookAhead);
-      if (program.has_steps()) {
-        if (b + kLookAhead < grad.rows) program.prefetch(b + kLookAhead);
-        program.forward(b, queries[worker].reserve(grad.width));
-      }
-      grads.add(worker, b, [&](T* const* to) { program.backward(matrix(grad)[b], to); });
-    }
+    const auto expect = [&](int64_t b) KGE_LAMBDA {
+      grads.prefetch(worker, b);
+      if (program.has_steps()) program.prefetch(b);
+    };
+    const Range own{chunk.begin + rows.begin, chunk.begin + rows.end};
+    few_at_a_time(own, program.few, expect, [&](const Few& some) {
+      if (program.has_steps()) program.forward(some, queries[worker].reserve(program.few, grad.width));
+      grads.add(worker, some, [&](const OperandGradients::Rows* to) {
+        program.backward(some.count, matrix(grad).from_row(some.numbers[0]), to);
+      });
+    });
   });
 }
 

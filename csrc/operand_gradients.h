@@ -1,6 +1,8 @@
 // The gradients of gathered rows, added to their tables without atomics and in a fixed order.
 #pragma once
 
+#include <array>
+
 #include "workers.h"
 
 namespace kge::KGE_TARGET {
@@ -50,28 +52,14 @@ class OperandGradients {
     for (const SharedGradient& copies : copies_) copies.add_up();
   }
 
-  // write(to) writes the gradient of query b's operand i to to[i], unless that is null.
+  using Rows = std::array<T*, kMaxFew>;
+
+  // write(to) writes the gradient of query n's operand i to to[i][n].
   template <class F>
-  KGE_INLINE void add(int worker, int64_t b, const F& write) {
-    State& state = states_[worker];
-    for (size_t i = 0; i < operands_.size(); ++i) {
-      Stage& stage = state.stages[i];
-      state.to[i] =
-          routes_[i] == Route::kWritten ? matrix(operands_[i].grad)[b] : stage.rows[stage.ids.size()];
-    }
-    write(state.to.data());
-    for (size_t i = 0; i < operands_.size(); ++i) {
-      const Operand& x = operands_[i];
-      const int64_t row = x.ids[b];
-      if (routes_[i] == Route::kCopied) {
-        add_row(copies_[i].copy(worker)[row], state.to[i], x.grad.width);
-      } else if (routes_[i] == Route::kAdded ||
-                 (routes_[i] == Route::kOwned && owner(row, workers_) == worker)) {
-        add_row(matrix(x.grad)[row], state.to[i], x.grad.width);
-      } else if (routes_[i] == Route::kOwned) {
-        state.stages[i].ids.push_back(row);
-      }
-    }
+  KGE_INLINE void add(int worker, const Few& queries, const F& write) {
+    choose_rows(worker, queries);
+    write(states_[worker].to.data());
+    add_chosen(states_[worker]);
   }
 
   KGE_INLINE void prefetch(int worker, int64_t b) const {
@@ -97,13 +85,17 @@ class OperandGradients {
 
   struct alignas(kCacheLine) Stage {
     Buffer buffer;
+    // Scratch rows, and then those that wait for their owners.
     Matrix rows;
     std::vector<int64_t> ids;
+    // Where the scratch rows in use are added.
+    Rows totals;
+    int used;
   };
 
   struct alignas(kCacheLine) State {
     std::vector<Stage> stages;
-    std::vector<T*> to;
+    std::vector<Rows> to;
   };
 
   void start_chunk(State& state) const {
@@ -111,9 +103,43 @@ class OperandGradients {
     state.to.resize(operands_.size());
     for (size_t i = 0; i < operands_.size(); ++i) {
       Stage& stage = state.stages[i];
-      const int64_t rows = routes_[i] == Route::kOwned && workers_ > 1 ? chunk_ : 1;
-      stage.rows = stage.buffer.reserve(rows, operands_[i].grad.width);
+      const int64_t staged = routes_[i] == Route::kOwned && workers_ > 1 ? chunk_ : 0;
+      stage.rows = stage.buffer.reserve(kMaxFew + staged, operands_[i].table.width);
       stage.ids.clear();
+    }
+  }
+
+  void choose_rows(int worker, const Few& queries) {
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      const Operand& x = operands_[i];
+      const Route route = routes_[i];
+      Stage& stage = states_[worker].stages[i];
+      Rows& to = states_[worker].to[i];
+      const Matrix total = route == Route::kCopied ? copies_[i].copy(worker) : matrix(x.grad);
+      int used = 0;
+      for (int n = 0; n < queries.count; ++n) {
+        const int64_t row = x.ids[queries.numbers[n]];
+        if (route == Route::kNone) {
+          to[n] = stage.rows[0];
+        } else if (route == Route::kWritten) {
+          to[n] = total[row];
+        } else if (route == Route::kOwned && owner(row, workers_) != worker) {
+          to[n] = stage.rows[kMaxFew + stage.ids.size()];
+          stage.ids.push_back(row);
+        } else {
+          to[n] = stage.rows[used];
+          stage.totals[used++] = total[row];
+        }
+      }
+      stage.used = used;
+    }
+  }
+
+  void add_chosen(const State& state) const {
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      const Stage& stage = state.stages[i];
+      const int64_t width = operands_[i].table.width;
+      for (int n = 0; n < stage.used; ++n) add_row(stage.totals[n], stage.rows[n], width);
     }
   }
 
@@ -127,7 +153,7 @@ class OperandGradients {
           const int64_t count = select_owned(own, {stage.ids.data()}, 0, stage.ids.size(), worker, workers_);
           for (int64_t n = 0; n < count; ++n) {
             if (n + kLookAhead < count) KGE_TARGET::prefetch(grad, stage.ids[own[n + kLookAhead]]);
-            add_row(matrix(grad)[stage.ids[own[n]]], stage.rows[own[n]], grad.width);
+            add_row(matrix(grad)[stage.ids[own[n]]], stage.rows[kMaxFew + own[n]], grad.width);
           }
         }
       }

@@ -12,24 +12,36 @@ struct PairWalker {
         scorer(args, fold.width),
         ids(args.candidates[0].ids),
         per_query(per_query),
-        rows(buffer.zeros(2, fold.width)) {}
+        rows(buffer.zeros(2 * fold.few, fold.width)) {}
 
-  // Calls visit(query row, pair) for the pairs first + positions[i], which ascend, and done(b, a later query)
-  // after each query's last.
-  template <class Visit, class Done>
-  KGE_INLINE void walk(int64_t first, Ids positions, int64_t count, const Visit& visit, const Done& done) {
+  // Takes the pairs first + positions[i], which ascend, a few queries at a time. Calls expect(query) well
+  // ahead, visit(query's place among the few, its row, pair), and done(the few) after their last pair.
+  template <class Expect, class Visit, class Done>
+  KGE_INLINE void walk(int64_t first, Ids positions, int64_t count, const Expect& expect, const Visit& visit,
+                       const Done& done) {
     const auto pair = [&](int64_t n) { return first + positions[std::min(n, count - 1)]; };
     const auto query_of = [&](int64_t n) { return per_query == 1 ? pair(n) : pair(n) / per_query; };
+    const int64_t ahead = fold.few + kLookAhead / 2;
     for (int64_t n = 0; n < count;) {
-      const int64_t b = query_of(n), later = query_of(n + kLookAhead);
-      fold.prefetch(later);
-      const T* query = fold.forward(b, rows[0]);
-      for (; n < count && pair(n) < (b + 1) * per_query; ++n) {
-        prefetch_list(ids.data, pair(n));
-        scorer.prefetch(ids[pair(n + kLookAhead)]);
-        visit(query, pair(n));
+      Few queries;
+      int64_t ends[kMaxFew];
+      for (int64_t end = n; end < count && queries.count < fold.few; ends[queries.count++] = end) {
+        const int64_t b = queries.numbers[queries.count] = query_of(end);
+        if (!positions.data) end = std::min(count, (b + 1) * per_query - first);
+        while (end < count && pair(end) < (b + 1) * per_query) ++end;
       }
-      done(b, later);
+      const T* const* folded = fold.forward(queries, rows);
+      for (int i = 0; i < queries.count; ++i) {
+        const int64_t later = query_of(n + ahead);
+        fold.prefetch(later);
+        expect(later);
+        for (; n < ends[i]; ++n) {
+          prefetch_list(ids.data, pair(n));
+          scorer.prefetch(ids[pair(n + kLookAhead)]);
+          visit(i, folded[i], pair(n));
+        }
+      }
+      done(queries);
     }
     scorer.release();
   }
@@ -39,7 +51,7 @@ struct PairWalker {
   const Ids ids;
   const int64_t per_query;
   Buffer buffer;
-  // The query and its gradient.
+  // The queries, and then their gradients.
   const Matrix rows;
   std::vector<int64_t> owned;
 };
@@ -53,9 +65,10 @@ inline void paired(const PairedArgs& args, const Table& out) {
     PairWalker w(args, out.width);
     const Range own = share(pairs, worker, workers);
     w.walk(
-        own.begin, {}, own.size(),
-        [&](const T* query, int64_t pair) KGE_LAMBDA { scores[pair] = w.scorer.score(query, w.ids[pair]); },
-        [](int64_t, int64_t) {});
+        own.begin, {}, own.size(), [](int64_t) {},
+        [&](int, const T* query, int64_t pair)
+            KGE_LAMBDA { w.scorer.score(query, w.ids[pair], scores + pair); },
+        [&](const Few&) KGE_LAMBDA { w.scorer.flush(); });
   });
 }
 
@@ -86,17 +99,17 @@ inline void paired_backward(const PairedArgs& args, const Table& grad) {
     const int64_t count = by_candidate
                               ? select_owned(w.owned, w.ids, first, chunk.size() * per_query, worker, workers)
                               : own.size() * per_query;
-    T* dq = w.rows[1];
+    const Matrix dq = w.rows.from_row(w.fold.few);
     w.walk(
         first, {by_candidate ? w.owned.data() : nullptr}, count,
-        [&](const T* query, int64_t pair) KGE_LAMBDA {
+        [&](int64_t b) KGE_LAMBDA { operand_grads.prefetch(worker, b); },
+        [&](int i, const T* query, int64_t pair) KGE_LAMBDA {
           prefetch_list(g, pair);
-          w.scorer.backward(query, w.ids[pair], g[pair], dq);
+          w.scorer.backward(query, w.ids[pair], g[pair], dq[i]);
         },
-        [&](int64_t b, int64_t later) KGE_LAMBDA {
-          operand_grads.prefetch(worker, later);
-          operand_grads.add(worker, b, [&](T* const* to) { w.fold.backward(dq, to); });
-          zero_row(dq, w.fold.width);
+        [&](const Few& queries) KGE_LAMBDA {
+          operand_grads.add(worker, queries, [&](const auto* to) { w.fold.backward(queries.count, dq, to); });
+          zero_row(dq[0], queries.count * dq.stride);
         });
   });
   weight_grad.add_up();

@@ -11,9 +11,29 @@ class PairScorer {
   PairScorer(const PairedArgs& args, int64_t query_width)
       : candidates(args.candidates),
         form(make_form(args.form, query_width, candidates.width)),
-        rows_(buffer_.zeros(2, candidates.width)) {}
+        rows_(buffer_.reserve(2 + kLanes, candidates.width)) {
+    zero_row(rows_[1], candidates.width);
+  }
 
-  KGE_INLINE T score(const T* query, int64_t id) { return form->score(query, hold(id)); }
+  // Writes the score to `out` by the time of `flush`. The query must stay until then.
+  KGE_INLINE void score(const T* query, int64_t id, T* out) {
+    const int n = waiting_.count++;
+    waiting_.q[n] = query, outs_[n] = out;
+    if (candidates.in_place) {
+      waiting_.e[n] = candidates.values()[id];
+    } else {
+      if (n == 0 || id != last_) candidates.read(converted_ = rows_[2 + n], last_ = id);
+      waiting_.e[n] = converted_;
+    }
+    if (waiting_.count == kLanes) flush();
+  }
+
+  void flush() {
+    if (!waiting_.count) return;
+    const Vec scores = form->score_pairs(waiting_);
+    for (int n = 0; n < waiting_.count; ++n) *outs_[n] = scores[n];
+    waiting_.count = 0;
+  }
 
   // Adds to dq and, by the time of `release`, to the gradient of the candidate's tables.
   KGE_INLINE void backward(const T* query, int64_t id, T g, T* dq) {
@@ -56,9 +76,12 @@ class PairScorer {
     return rows_[0];
   }
 
-  int64_t held_ = -1;
+  int64_t held_ = -1, last_ = -1;
   Buffer buffer_;
+  // The held candidate, its gradient, and the converted candidates of the waiting pairs.
   const Matrix rows_;
+  FewPairs waiting_;
+  T *outs_[kLanes], *converted_ = nullptr;
 };
 
 }  // namespace kge::KGE_TARGET

@@ -72,7 +72,7 @@ class Sampled {
   }
 
  private:
-  static constexpr int64_t kCachedBytes = 850 << 10, kWideRow = 128;
+  static constexpr int64_t kCachedBytes = 850 << 10, kWideRow = 128, kLongRun = 16, kFewPairs = 1 << 14;
 
   // A chunk's pairs are counted in 32 bits.
   static constexpr int64_t kChunkPairs = 1 << 24;
@@ -86,8 +86,10 @@ class Sampled {
   // `own`, sorted by id. A Pair is {id, query less the first, note(query)(column)}.
   template <class Pair, class Note, class Visit>
   KGE_INLINE void in_order_of_ids(Range queries, Range own, const Note& note, const Visit& visit) const {
+    // Longer runs gain little, and their pairs would leave the cache while they are sorted.
+    const int64_t enough = std::clamp(kLongRun * args_.candidates[0].table.rows, kFewPairs, kChunkPairs);
     const int64_t fitting =
-        std::clamp<int64_t>(kCachedBytes / (queries_.stride * sizeof(T)), 1, kChunkPairs / count_);
+        std::clamp<int64_t>(kCachedBytes / (queries_.stride * sizeof(T)), 1, ceil_div(enough, count_));
     const int chunks = static_cast<int>(ceil_div(queries.size(), fitting));
     const int64_t most = std::min(fitting, queries.size()), columns = count_;
     const uint32_t lowest = own.begin, ids_owned = own.size();
@@ -137,9 +139,10 @@ class Sampled {
             const Pair pair = pairs[n];
             if (n && pair.candidate != pairs[n - 1].candidate)
               scorer.prefetch(std::min(pair.candidate + kLookAhead, rows - 1));
-            scores[pair.query][pair.column] = scorer.score(queries[pair.query], pair.candidate);
+            scorer.score(queries[pair.query], pair.candidate, scores[pair.query] + pair.column);
           }
         });
+    scorer.flush();
   }
 
   // A range of ids that holds about this worker's share of the pairs, judging by a sample.

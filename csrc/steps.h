@@ -3,6 +3,7 @@
 
 #include "activations.h"
 #include "norms.h"
+#include "tables.h"
 
 namespace kge::KGE_TARGET {
 
@@ -13,12 +14,19 @@ struct StepRows {
   double scalars[2];
 };
 
+// The same for a few rows: argument i of row n is in[i][n].
+struct FewRows {
+  StepRows shape;
+  const T* const* in[3];
+  int count;
+};
+
 struct Step {
   const char* name;
   int arity;
-  void (*forward)(const StepRows&, T* out);
-  // Writes, not adds, the arguments' gradients.
-  void (*backward)(const StepRows&, const T* grad, T* const* to);
+  void (*forward)(const FewRows&, T* const* out);
+  // Writes, not adds, the gradient of argument i to to[i][n].
+  void (*backward)(const FewRows&, const T* const* grad, T* const* const* to);
 };
 
 // A step that treats each element on its own. Op::backward returns the arguments' gradients.
@@ -210,26 +218,46 @@ struct Dynamic {
   }
 };
 
-template <class S>
-constexpr Step step(const char* name, int arity) {
-  return {name, arity, S::forward, S::backward};
+template <class S, int kArity>
+struct RowByRow {
+  static __attribute__((flatten)) void forward(const FewRows& few, T* const* out) {
+    StepRows rows = few.shape;
+    for (int n = 0, count = few.count; n < count; ++n) {
+      unroll<kArity>([&](auto i) KGE_LAMBDA { rows.in[i] = few.in[i][n]; });
+      S::forward(rows, out[n]);
+    }
+  }
+  static __attribute__((flatten)) void backward(const FewRows& few, const T* const* grad,
+                                                T* const* const* to) {
+    StepRows rows = few.shape;
+    for (int n = 0, count = few.count; n < count; ++n) {
+      T* own[kArity];
+      unroll<kArity>([&](auto i) KGE_LAMBDA { rows.in[i] = few.in[i][n], own[i] = to[i][n]; });
+      S::backward(rows, grad[n], own);
+    }
+  }
+};
+
+template <class S, int kArity>
+constexpr Step step(const char* name) {
+  return {name, kArity, RowByRow<S, kArity>::forward, RowByRow<S, kArity>::backward};
 }
 
 constexpr Step kSteps[] = {
-    step<Binary<Vec, Add>>("add", 2),
-    step<Binary<Vec, Subtract>>("subtract", 2),
-    step<Binary<Vec, Multiply<Vec>>>("multiply", 2),
-    step<Binary<Complex, Multiply<Complex>>>("complex_multiply", 2),
-    step<Binary<Complex, QuaternionMultiply>>("quaternion_multiply", 2),
-    step<Unary<Complex, Conjugate>>("conjugate", 1),
-    step<Unary<Complex, Unit>>("unit", 1),
-    step<Unary<Vec, Precision>>("precision", 1),
-    step<Unary<Vec, Activate<Tanh>>>("tanh", 1),
-    step<Unary<Vec, Activate<Relu>>>("relu", 1),
-    step<Rescale<false>>("normalize", 1),
-    step<Rescale<true>>("clamp_norm", 1),
-    step<Hyperplane>("hyperplane", 2),
-    step<Dynamic>("dynamic", 3),
+    step<Binary<Vec, Add>, 2>("add"),
+    step<Binary<Vec, Subtract>, 2>("subtract"),
+    step<Binary<Vec, Multiply<Vec>>, 2>("multiply"),
+    step<Binary<Complex, Multiply<Complex>>, 2>("complex_multiply"),
+    step<Binary<Complex, QuaternionMultiply>, 2>("quaternion_multiply"),
+    step<Unary<Complex, Conjugate>, 1>("conjugate"),
+    step<Unary<Complex, Unit>, 1>("unit"),
+    step<Unary<Vec, Precision>, 1>("precision"),
+    step<Unary<Vec, Activate<Tanh>>, 1>("tanh"),
+    step<Unary<Vec, Activate<Relu>>, 1>("relu"),
+    step<Rescale<false>, 1>("normalize"),
+    step<Rescale<true>, 1>("clamp_norm"),
+    step<Hyperplane, 2>("hyperplane"),
+    step<Dynamic, 3>("dynamic"),
 };
 
 }  // namespace kge::KGE_TARGET

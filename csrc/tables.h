@@ -64,13 +64,22 @@ inline const char* address(const Table& table, int64_t row) {
   return static_cast<const char*>(table.data) + row * table.stride * (is_native(table) ? sizeof(T) : 2);
 }
 
+// Gathered rows go through each stage of a kernel a few at a time. That spreads the cost of finding out what
+// to do, and lets the processor wait for several rows at once.
+constexpr int kMaxFew = 16;
+
+struct Few {
+  int64_t numbers[kMaxFew];
+  int count = 0;
+};
+
 // How many gathered rows ahead to ask for.
 constexpr int64_t kLookAhead = 6;
 
 // Asks for the start of a row that is needed soon; the hardware follows on from there. The last, masked
 // vector of a row waits for all the lines that it spans.
 KGE_INLINE void prefetch(const Table& table, int64_t row) {
-  constexpr int64_t kStaysCached = 1 << 16;
+  constexpr int64_t kStaysCached = 3 << 16;
   if (table.rows * table.width <= kStaysCached) return;
   const int64_t bytes =
       std::min<int64_t>(round_up(table.width, kLanes) * (is_native(table) ? sizeof(T) : 2), 2048);
@@ -114,11 +123,18 @@ KGE_INLINE Vec widen(Halves halves) {
 
 template <Dtype kDtype>
 void widen_row(T* to, const char* from, int64_t n) {
-  along(n, [&](auto at) KGE_LAMBDA {
-    Halves halves{};
-    std::memcpy(&halves, from + 2 * at.at, 2 * at.count);
-    at.store(to, widen<kDtype>(halves));
-  });
+  Halves halves{};
+  if (n < kLanes) {
+    for (int i = 0; i < n; ++i) halves[i] = reinterpret_cast<const uint16_t*>(from)[i];
+    return store(to, widen<kDtype>(halves), n);
+  }
+  const auto vector = [&](int64_t at) KGE_LAMBDA {
+    std::memcpy(&halves, from + 2 * at, sizeof(halves));
+    store(to + at, widen<kDtype>(halves));
+  };
+  for (int64_t at = 0; at < n - kLanes; at += kLanes) vector(at);
+  // It may overlap the one before.
+  vector(n - kLanes);
 }
 #endif
 

@@ -80,6 +80,12 @@ struct TileGradients {
   Ahead next = {};
 };
 
+// Up to a vector's worth of pairs.
+struct FewPairs {
+  const T *q[kLanes], *e[kLanes];
+  int count = 0;
+};
+
 // Up to kMaxRun pairs of one candidate, each with the gradient of its score.
 constexpr int kMaxRun = 32;
 struct Run {
@@ -107,6 +113,12 @@ class Form {
   virtual ~Form() = default;
 
   virtual T score(const T* q, const T* e) = 0;
+  // Pair n's score in lane n.
+  virtual Vec score_pairs(const FewPairs& pairs) {
+    T scores[kLanes] = {};
+    for (int n = 0; n < pairs.count; ++n) scores[n] = score(pairs.q[n], pairs.e[n]);
+    return load(scores);
+  }
   // Adds g times the score's gradients to dq and de.
   virtual void backward(const T* q, const T* e, T g, T* dq, T* de) = 0;
   virtual void backward_run(const Run& run) {

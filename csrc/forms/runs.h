@@ -17,7 +17,8 @@ KGE_INLINE void spread_run(Run run, int64_t reals, const F& spreader) {
   constexpr int kStrip = std::max(1, kRegisters / 8 / kReals<X> / kCandidateParts);
   const auto strip = [&](auto N, auto first) KGE_LAMBDA {
     const auto lanes = [&](int n, int part) KGE_LAMBDA {
-      return decltype(first){first.at + n * kStep + part * reals, first.count};
+      const int count = N == 1 ? first.count : std::clamp(first.count - n * kStep, 0, kStep);
+      return decltype(first){first.at + n * kStep + part * reals, count};
     };
     std::array<X, kCandidateParts> e[N], de[N] = {};
     unroll<N * kCandidateParts>([&](auto k)
@@ -40,6 +41,9 @@ KGE_INLINE void spread_run(Run run, int64_t reals, const F& spreader) {
   int64_t at = 0;
   for (; kStrip > 1 && at + kStrip * kStep <= reals; at += kStrip * kStep)
     strip(std::integral_constant<int, kStrip>(), Lanes<X, false>{at, kStep});
+  // Where masks are free, the rest is one strip too.
+  if (kVectorBytes == 64 && kStrip > 2 && reals - at > kStep)
+    return strip(std::integral_constant<int, kStrip>(), Lanes<X, true>{at, static_cast<int>(reals - at)});
   along<X>(reals - at, [&](auto rest) KGE_LAMBDA {
     rest.at += at;
     strip(std::integral_constant<int, 1>(), rest);

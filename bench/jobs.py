@@ -48,7 +48,7 @@ def _score_h(side: Side, triples: Tensor) -> Run:
 
 def _gathered(side: Side, h: Tensor | None, r: Tensor, t: Tensor | None) -> tuple[list[Any], list[Tensor]]:
     """What a module gets for these ids (None: all entities), and the same as one list of leaves."""
-    source, leaves = side.source, []
+    source, leaves = side.source, list[Tensor]()
     entities = source.entity_representations
     if entities[0].is_complex and side.parameters[0].itemsize < 4:
         raise Unsupported("a module takes complex tensors, which have no 16-bit form")

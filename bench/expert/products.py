@@ -1,5 +1,6 @@
 """Matrix products: plain, grouped by relation, and against sampled rows."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +12,22 @@ from bench.expert import tricks
 from bench.expert.tricks import fused, varying
 
 
+@functools.cache
+def _has_bfloat16() -> bool:
+    """Without AVX-512, torch multiplies bfloat16 matrices in a slow loop."""
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """``a @ b.T + bias``."""
+    if (
+        a.dtype == torch.bfloat16
+        and a.is_cpu
+        and len(a) * b.numel() > 2**18
+        and len(a) > 1
+        and not _has_bfloat16()
+    ):
+        return product(a.float(), b.float(), None if bias is None else bias.float()).bfloat16()
     worthwhile = len(a) * b.numel() > 2**20 and a.is_cpu and a.dtype == torch.float32
     if not (worthwhile and "onednn" in tricks.enabled and torch.backends.mkldnn.is_available()):
         return functional.linear(a, b, bias)

@@ -83,10 +83,10 @@ class ProjectedPairs {
                     for (int64_t n = 0; de.data && n < count; ++n) {
                       if (n + kLookAhead < count)
                         candidate_grads.prefetch(worker, w.batch.pairs[n + kLookAhead]);
-                      candidate_grads.add(worker, w.batch.pairs[n], [&](T* const* to) {
+                      candidate_grads.add(worker, {{w.batch.pairs[n]}, 1}, [&](const auto* to) {
                         const T* from = de[n];
                         for (const Operand& part : args_.candidates) {
-                          if (part.grad.data) copy_row(*to, from, part.table.width);
+                          if (part.grad.data) copy_row((*to)[0], from, part.table.width);
                           ++to, from += part.table.width;
                         }
                       });

@@ -18,6 +18,13 @@ struct Groups {
 
   Range of(int64_t relation) const { return {starts[relation], starts[relation + 1]}; }
 
+  // The memory of some sorted rows, if they are neighbours in their table.
+  Ahead adjacent_rows(Range rows, const Table& table, Ids ids) const {
+    if (ids.data || rows.size() <= 0 || table.stride != table.width) return {};
+    const int64_t first = order[rows.begin], last = order[rows.end - 1];
+    return last - first < rows.size() ? Ahead{address(table, first), address(table, last + 1)} : Ahead{};
+  }
+
   std::vector<int64_t> starts, order;
 };
 
@@ -101,8 +108,9 @@ class GroupProducts {
     const Matrix results{matrix(out_).data, out_.stride, {positions}};
     if (transpose_ && matrices_.width > kLargeMatrix) return in_blocks(task, rows.rows, results);
     const bool shared = groups_.of(task.relation).size() > kGroupChunk;
-    const Ahead next_rows =
-        next && shared && matrices_.width <= kLargeMatrix ? adjacent_rows(*next) : Ahead{};
+    const Ahead next_rows = next && shared && matrices_.width <= kLargeMatrix
+                                ? groups_.adjacent_rows(next->rows, x_.table, x_.ids)
+                                : Ahead{};
     fetched_ = next_rows.begin;
     for (int64_t strip = task.strips.begin; strip < task.strips.end; ++strip) {
       // A matrix that is used once comes from memory: fetch the next strip during this one's product.
@@ -161,13 +169,6 @@ class GroupProducts {
   Ahead strip_memory(int64_t relation, int64_t strip) const {
     const Range rows = transpose_ ? columns_of(strip) : Range{strip * d_, (strip + 1) * d_};
     return {address(stacked(relation), rows.begin), address(stacked(relation), rows.end)};
-  }
-
-  // A task's rows of x, if they are neighbours.
-  Ahead adjacent_rows(const ProductTask& task) const {
-    const int64_t first = groups_.order[task.rows.begin], last = groups_.order[task.rows.end - 1];
-    if (x_.ids.data || last - first >= task.rows.size() || x_.table.stride != x_.table.width) return {};
-    return {address(x_.table, first), address(x_.table, last + 1)};
   }
 
   // A transposed strip. Those of a matrix that tasks share stay.
@@ -259,41 +260,78 @@ inline std::vector<OuterTask> outer_tasks(const Groups& groups, int64_t relation
   return tasks;
 }
 
+class GroupOuterProducts {
+ public:
+  GroupOuterProducts(const Operand& x, const Operand& y, int64_t slices, const Groups& groups)
+      : x_(x), y_(y), groups_(groups), d_(x.table.width), e_(y.table.width / slices) {}
+
+  // Writes the task's part of `matrices`, from some of its relation's rows.
+  void operator()(const OuterTask& task, Range rows, T* matrices) {
+    const auto result = [&](int64_t s) {
+      return Matrix{matrices + (s * d_ + task.part.begin) * e_ + task.columns.begin, e_};
+    };
+    // Of a slice's blocks, the first zeroes it all.
+    for (int64_t s = task.slices.begin; s < task.slices.end && !rows.size() && !task.columns.begin; ++s)
+      zero_row(result(s).data, task.part.size() * e_);
+    const Table left = some_columns(x_.table, task.part);
+    const Table right = some_columns(y_.table, {task.slices.begin * e_ + task.columns.begin,
+                                                (task.slices.end - 1) * e_ + task.columns.end});
+    for (int64_t first = rows.begin; first < rows.end; first += kGroupChunk) {
+      const int64_t count = std::min(kGroupChunk, rows.end - first), *order = groups_.order.data() + first;
+      const Matrix xs = x_buffer_.reserve(count, spread(left.width)),
+                   ys = y_buffer_.reserve(count, spread(right.width));
+      for (int64_t i = 0; i < count; ++i) {
+        if (first + i + kLookAhead < rows.end) {
+          prefetch(left, x_.ids[order[i + kLookAhead]]);
+          prefetch(right, y_.ids[order[i + kLookAhead]]);
+        }
+        read_row(xs[i], left, x_.ids[order[i]]);
+        read_row(ys[i], right, y_.ids[order[i]]);
+      }
+      // The first and second half of the product fetch the next rows of x and y.
+      const Range next{first + count, std::min(rows.end, first + 2 * count)};
+      const int halves = next.size() > 0 ? 2 : 1;
+      for (int64_t s = task.slices.begin; s < task.slices.end; ++s) {
+        for (int half = 0; half < halves; ++half) {
+          const Range part = share(task.part.size(), half, halves, kTileRows);
+          const Ahead ahead = s > task.slices.begin ? Ahead{}
+                              : half                ? groups_.adjacent_rows(next, right, y_.ids)
+                                                    : groups_.adjacent_rows(next, left, x_.ids);
+          gemm(part.size(), task.columns.size(), count, transposed(xs.from_column(part.begin)),
+               ys.from_column((s - task.slices.begin) * e_), result(s).from_row(part.begin),
+               first == rows.begin ? Write::kAssign : Write::kAdd, ahead);
+        }
+      }
+    }
+  }
+
+ private:
+  const Operand &x_, &y_;
+  const Groups& groups_;
+  const int64_t d_, e_;
+  Buffer x_buffer_, y_buffer_;
+};
+
 inline void relation_outer(const Operand& x, const Operand& y, Ids relation_ids, int64_t rows, int64_t slices,
                            const Table& out) {
   const int64_t d = x.table.width, e = y.table.width / slices;
   const Groups groups(relation_ids, rows, out.rows);
-  run_tasks(outer_tasks(groups, out.rows, slices, d, e), (rows + kTrafficCost * out.rows) * out.width, [&] {
-    return [&, x_buffer = Buffer(), y_buffer = Buffer()](const OuterTask& task, const OuterTask*) mutable {
-      const Range group = groups.of(task.relation);
-      const auto result = [&](int64_t s) {
-        return Matrix{matrix(out)[task.relation] + (s * d + task.part.begin) * e + task.columns.begin, e};
-      };
-      for (int64_t s = task.slices.begin; s < task.slices.end && group.size() == 0; ++s) {
-        // Of a slice's blocks, the first zeroes it all.
-        if (task.columns.begin == 0) zero_row(result(s).data, task.part.size() * e);
-      }
-      const Table left = some_columns(x.table, task.part);
-      const Table right = some_columns(y.table, {task.slices.begin * e + task.columns.begin,
-                                                 (task.slices.end - 1) * e + task.columns.end});
-      for (int64_t first = group.begin; first < group.end; first += kGroupChunk) {
-        const int64_t count = std::min(kGroupChunk, group.end - first);
-        const Matrix xs = x_buffer.reserve(count, spread(left.width)),
-                     ys = y_buffer.reserve(count, spread(right.width));
-        for (int64_t i = 0; i < count; ++i) {
-          if (first + i + kLookAhead < group.end) {
-            prefetch(left, x.ids[groups.order[first + i + kLookAhead]]);
-            prefetch(right, y.ids[groups.order[first + i + kLookAhead]]);
-          }
-          read_row(xs[i], left, x.ids[groups.order[first + i]]);
-          read_row(ys[i], right, y.ids[groups.order[first + i]]);
-        }
-        for (int64_t s = task.slices.begin; s < task.slices.end; ++s) {
-          gemm(task.part.size(), task.columns.size(), count, transposed(xs),
-               ys.from_column((s - task.slices.begin) * e), result(s),
-               first == group.begin ? Write::kAssign : Write::kAdd);
-        }
-      }
+  const double multiply_adds = (rows + kTrafficCost * out.rows) * out.width;
+  // For a layer with many rows, each worker sums those that its cache is likely to hold.
+  const int workers = workers_for(rows / kGroupChunk, multiply_adds);
+  if (out.rows == 1 && out.width <= kLargeMatrix && workers == thread_count()) {
+    SharedGradient sums({out, {}, out}, workers);
+    in_parallel(workers, [&](int worker) {
+      T* const own = worker ? sums.copy(worker).data : matrix(out).data;
+      GroupOuterProducts(x, y, slices, groups)({0, {0, d}, {0, slices}, {0, e}}, share(rows, worker, workers),
+                                               own);
+    });
+    return sums.add_up();
+  }
+  run_tasks(outer_tasks(groups, out.rows, slices, d, e), multiply_adds, [&] {
+    return [&, multiply = GroupOuterProducts(x, y, slices, groups)](const OuterTask& task,
+                                                                    const OuterTask*) mutable {
+      multiply(task, groups.of(task.relation), matrix(out)[task.relation]);
     };
   });
 }

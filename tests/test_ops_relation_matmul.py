@@ -60,9 +60,9 @@ def test_skewed_relations_on_two_threads(device, two_threads, dtype, transpose, 
     ("dtype", "transpose", "shape", "batch", "count"),
     cover(DTYPES, [False, True], [(70, 3801, 1), (67, 5, 790), (500, 270, 2)], [1, 101, 800], [1, 3]),
 )
-def test_matrices_beyond_the_cache(cpp_device, two_threads, dtype, transpose, shape, batch, count):
-    args = matmul_arguments(cpp_device, dtype, shape[:2], shape[2], transpose, batch, count=count)
-    # With two or three, one relation is left without rows.
+def test_matrices_beyond_the_cache(two_threads, dtype, transpose, shape, batch, count):
+    args = matmul_arguments("cpu", dtype, shape[:2], shape[2], transpose, batch, count=count)
+    # Of three relations, one is left without rows.
     args[3] = args[3] // 2 * 2
 
     def oracle(x, matrices, x_ids, relation_ids, *scalars):
@@ -70,6 +70,13 @@ def test_matrices_beyond_the_cache(cpp_device, two_threads, dtype, transpose, sh
         return torch.stack(by_relation)[relation_ids, x_ids]
 
     check_against(oracle, "relation_matmul", args)
+
+
+@pytest.mark.parametrize(("dtype", "transpose", "rows"), cover(DTYPES, [False, True], SELECTIONS[:2]))
+def test_one_matrix_for_many_rows(cpp_device, two_threads, dtype, transpose, rows):
+    check(
+        "relation_matmul", matmul_arguments(cpp_device, dtype, (37, 21), 2, transpose, 701, rows, "one_row")
+    )
 
 
 def test_unused_relations_have_no_gradient(device):

@@ -68,8 +68,8 @@ class ERMLPEInteraction(NetworkInteraction):
             return self.network_rows(h, r)
         first, (weight, bias), (used, ids) = self._layer(0), self._layer(1), distinct(h)
         heads = Rows(linear(used, first[0].chunk(2, 1)[0]).table, ids)
-        return Rows(
-            ermlpe_output([heads], self._relation_share(r, *first), [weight], "").table.add_(bias).relu_()
+        return (ermlpe_output([heads], self._relation_share(r, *first), [weight], "") + vector(bias)).then(
+            "relu"
         )
 
     def fixed_head_query(self, r: Rows, t: Sequence[Rows]) -> Query:

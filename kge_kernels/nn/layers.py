@@ -14,6 +14,7 @@ from ..ops.library import BACKENDS
 from .rows import Rows, linear, no_autocast, widen
 
 Module = TypeVar("Module", bound=nn.Module)
+_DROPOUTS = (nn.Dropout, nn.Dropout2d)
 
 
 def check_sizes(**sizes: int | None) -> None:
@@ -92,7 +93,7 @@ def run_layers(layers: Iterable[nn.Module | None], x: Tensor, dtype: torch.dtype
             x = x if layer.bias is None else x.add_(layer.bias)
         elif type(layer) is nn.Conv2d and x.is_cuda:
             x = convolve(x, layer.weight, layer.bias)
-        elif layer is not None:
+        elif layer is not None and (layer.training or type(layer) not in _DROPOUTS):
             x = call_widened(layer, x) if dtype.itemsize < 4 else layer(x)
     return x
 
@@ -104,7 +105,7 @@ def scale_and_shift(norm: nn.Module | None, like: Tensor, channels: int) -> tupl
         return ones, torch.zeros_like(ones)
     assert norm.running_mean is not None and norm.running_var is not None
     scale = norm.weight * (widen(norm.running_var) + norm.eps).rsqrt()
-    return scale, norm.bias - norm.running_mean * scale
+    return scale, torch.addcmul(norm.bias, norm.running_mean, scale, value=-1)
 
 
 def fold_norm(weight: Tensor, bias: Tensor, norm: nn.Module | None) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "activations.h"
+#include "circular.h"
 #include "norms.h"
 #include "tables.h"
 
@@ -218,6 +219,18 @@ struct Dynamic {
   }
 };
 
+template <bool kConvolve>
+struct Circular {
+  static void forward(const StepRows& rows, T* out) {
+    circular(rows.in[0], rows.in[1], rows.width, kConvolve, out);
+  }
+  static void backward(const StepRows& rows, const T* grad, T* const* to) {
+    const T *a = rows.in[0], *b = rows.in[1];
+    circular(kConvolve ? b : grad, kConvolve ? grad : b, rows.width, false, to[0]);
+    circular(a, grad, rows.width, !kConvolve, to[1]);
+  }
+};
+
 template <class S, int kArity>
 struct RowByRow {
   static __attribute__((flatten)) void forward(const FewRows& few, T* const* out) {
@@ -258,6 +271,8 @@ constexpr Step kSteps[] = {
     step<Rescale<true>, 1>("clamp_norm"),
     step<Hyperplane, 2>("hyperplane"),
     step<Dynamic, 3>("dynamic"),
+    step<Circular<true>, 2>("convolve"),
+    step<Circular<false>, 2>("correlate"),
 };
 
 }  // namespace kge::KGE_TARGET

@@ -35,6 +35,7 @@ PROGRAMS = {
     "row row normalize hyperplane row add row normalize": "eeee",
     "row row row row multiply subtract multiply": "eeee",
 }
+CPU_PROGRAMS = ["row row convolve", "row row correlate"]
 WIDTHS = [(38, 19), (6, 11), (70, 67)]
 
 
@@ -56,7 +57,7 @@ def paired_arguments(tables, ids, program, count, form=DOT):
 
 
 def test_the_programs_use_every_step():
-    used = {token.split(":")[0] for program in PROGRAMS for token in program.split()}
+    used = {token.split(":")[0] for program in [*PROGRAMS, *CPU_PROGRAMS] for token in program.split()}
     assert used == {"row", *folds._STEPS} == {"row", *forms.STEPS}
 
 
@@ -71,6 +72,13 @@ def test_fold(device, program, dtype, widths):
 )
 def test_fold_inside_paired(device, program, dtype, widths, count, form):
     check("paired", paired_arguments(*operands(program, widths, device, dtype), program, count, form))
+
+
+@pytest.mark.parametrize(("program", "dtype", "width"), cover(CPU_PROGRAMS, DTYPES, [1, 2, 19, 112, 129]))
+def test_circular_steps(cpp_device, program, dtype, width):
+    tables, ids = operands("row row add", (2, width), cpp_device, dtype)
+    check("fold", [tables, ids, program])
+    check("paired", paired_arguments(tables, ids, program, 5))
 
 
 @pytest.mark.large

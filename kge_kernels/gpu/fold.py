@@ -58,6 +58,8 @@ class Planner:
         if expression.step in ELEMENTWISE_STEPS:
             arguments = [self.node(argument, inputs) for argument in expression.arguments]
             return Node(width, -1, 0, ELEMENTWISE_STEPS[expression.step], *arguments)
+        if expression.step not in WHOLE_ROW_STEPS:
+            raise NotImplementedError(f"the fold step {expression.step} runs only on the CPU")
         formula, scalars = WHOLE_ROW_STEPS[expression.step]
         own: list[int] = []
         arguments = [self.node(argument, own) for argument in expression.arguments]

@@ -5,10 +5,13 @@ from torch import Tensor
 
 from .distinct import distinct
 from .interaction import Interaction
-from .layers import check_widths
+from .layers import check_widths, runs_in_cpp
 from .query import Dot
 from .rows import Expression, Rows, stack, unstack, widen
 from .score_ops import define_score_op
+
+#: Up to this width, the CPU sums all d^2 terms within the fold sooner than torch's FFTs run.
+_DIRECT_WIDTH = 512
 
 
 class HolEInteraction(Interaction):
@@ -16,10 +19,14 @@ class HolEInteraction(Interaction):
 
     def tail_query(self, h: Rows, r: Rows) -> Dot:
         check_widths(h.width, r)
+        if _is_direct(h):
+            return Dot(h.then("convolve", r))
         return Dot(_signal(_spectrum(h).complex_multiply(_spectrum(r)), h.width))
 
     def head_query(self, r: Rows, t: Rows) -> Dot:
         check_widths(t.width, r)
+        if _is_direct(t):
+            return Dot(r.then("correlate", t))
         return Dot(_signal(_spectrum(t).complex_multiply(_spectrum(r).conjugate()), t.width))
 
     def triple_scores(self, h: Sequence[Rows], r: Sequence[Rows], t: Sequence[Rows]) -> Tensor:
@@ -37,6 +44,10 @@ class HolEInteraction(Interaction):
         frequencies = torch.arange(relations.shape[1], device=relations.device) // 2
         copies = 2 - (2 * frequencies % used.width == 0).to(relations.dtype)
         return Dot(heads.complex_multiply(Rows(relations * (copies / used.width), ids))).paired([tails])
+
+
+def _is_direct(rows: Rows) -> bool:
+    return runs_in_cpp(rows.table) and rows.width <= _DIRECT_WIDTH
 
 
 def _spectrum(rows: Rows) -> Rows:

@@ -35,6 +35,8 @@ _STEPS = {
     "relu": _Signature(1, lambda a: True),
     "hyperplane": _Signature(2, lambda x, w: x == w),
     "dynamic": _Signature(3, lambda e, e_p, r_p: e == e_p),
+    "convolve": _Signature(2, lambda a, b: a == b),
+    "correlate": _Signature(2, lambda a, b: a == b),
 }
 
 

@@ -51,6 +51,12 @@ def dynamic(e: Tensor, e_p: Tensor, r_p: Tensor) -> Tensor:
     return resized + (e * e_p).sum(-1, keepdim=True) * r_p
 
 
+def circular(a: Tensor, b: Tensor, sign: int) -> Tensor:
+    """``sum_j a_j b_(k + sign j)`` for each k, with indices modulo the width."""
+    k = torch.arange(b.shape[-1], device=b.device)
+    return (a.unsqueeze(-2) * b[..., (k.unsqueeze(1) + sign * k) % len(k)]).sum(-1)
+
+
 def hamilton(x: Tensor, y: Tensor) -> Tensor:
     """The product of quaternions, which are a last dimension of the parts 1, i, j and k."""
     (a, b, c, d), (e, f, g, h) = x.unbind(-1), y.unbind(-1)
@@ -87,6 +93,8 @@ STEPS: dict[str, Callable[..., Tensor]] = {
     "relu": torch.relu,
     "hyperplane": hyperplane,
     "dynamic": dynamic,
+    "convolve": lambda a, b: circular(a, b, -1),
+    "correlate": lambda a, b: circular(a, b, 1),
 }
 
 

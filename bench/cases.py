@@ -87,8 +87,13 @@ def _tucker(dim: int) -> Layers:
     return Layers(core=dim**3, query=dim**2)
 
 
-def _two_layers(name: str, layers: Callable[[int], Layers]) -> Case:
-    return Case(name, "hidden", projection=lambda dim: layers(dim).query, projects_tails=False, layers=layers)
+def _ermlpe_heads(dim: int) -> float:
+    return _ermlpe(dim).query
+
+
+def _conve_heads(dim: int) -> float:
+    """For one relation, ``relu(x) = x + relu(-x)`` halves the active features again."""
+    return _conve(dim).query / 2
 
 
 CASES = {
@@ -111,9 +116,9 @@ CASES = {
         Case("KG2E", "gaussian", std=0.07, width=2),
         Case("ProjE", "hidden"),
         Case("ERMLP", "hidden", layers=_ermlp),
-        _two_layers("ERMLPE", _ermlpe),
+        Case("ERMLPE", "hidden", projection=_ermlpe_heads, projects_tails=False, layers=_ermlpe),
         Case("ConvKB", "filters", arguments={"num_filters": 64}),
-        _two_layers("ConvE", _conve),
+        Case("ConvE", "hidden", projection=_conve_heads, projects_tails=False, layers=_conve),
         Case("TuckER", "dot", layers=_tucker),
     ]
 }

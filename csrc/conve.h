@@ -13,8 +13,8 @@ namespace kge::KGE_TARGET::conve {
 // How many vectors of an item's sums are in registers at once.
 constexpr int kSumVectors = 13;
 constexpr int64_t kLongestRun = 48;
-// How many items share one reading of the weights. Their images and sums fill half a second-level cache.
-constexpr int64_t kItemsAtOnce = 384;
+// How many items share one reading of the weights. Their sums stay in the second-level cache.
+constexpr int64_t kItemsAtOnce = 768;
 
 // sums += the rows of `weights` whose bits are set, each times its feature.
 template <int N>
@@ -28,6 +28,51 @@ KGE_INLINE void add_active(uint64_t bits, const T* features, Matrix weights, T* 
   }
   unroll<N>([&](auto n) KGE_LAMBDA { store(sums + n * kLanes, load(sums + n * kLanes) + parts[n]); });
 }
+
+// Where all items have the same relation, its own share of a feature mostly decides the sign. Since
+// relu(x) = x + relu(-x), features that tend to be active are negated, which leaves about a quarter active.
+// The sum of their x is linear in the head's pixels, and takes one small product.
+class LinearPart {
+ public:
+  void start(const Band& band, const T* images, int64_t stride) {
+    blank_ = blank_buffer_.reserve(band.pixels * kLanes);
+    copy_row(blank_, images, band.pixels * kLanes);
+    for (const Range part : band.head_pixels) zero_row(blank_ + part.begin * kLanes, part.size() * kLanes);
+    weights_ = weight_buffer_.zeros(band.pixels + 1, stride);
+  }
+
+  // Takes on those of a run's features that are active without a head, and returns their bits.
+  uint64_t take(const Band& band, const Run& run, Matrix weights, T* features) {
+    band.convolve(run, blank_, kLanes, {features, kLanes});
+    uint64_t bits = 0;
+    for (int64_t j = 0; j < run.count; ++j) bits |= uint64_t{features[j * kLanes] > 0} << j;
+    for (uint64_t left = bits; left; left &= left - 1) {
+      const int64_t j = std::countr_zero(left);
+      add_scaled(weights_[band.pixels], load(features + j * kLanes), weights[j], weights.stride);
+      for (size_t tap = 0; tap < band.taps.size(); ++tap) {
+        const int64_t pixel = (band.corners[run.position + j] + band.taps[tap]) / kLanes;
+        if (!band.is_head(pixel)) continue;
+        add_scaled(weights_[pixel], splat(band.filter(run)[tap]), weights[j], weights.stride);
+      }
+    }
+    return bits;
+  }
+
+  // For up to kLanes items.
+  void add_to(Matrix sums, int64_t count, int64_t width, const Band& band, T* images) const {
+    for (int64_t i = 0; i < count; ++i) add_row(sums[i], weights_[band.pixels], width);
+    for (const Range part : band.head_pixels) {
+      gemm(count, width, part.size(), transposed({images + part.begin * kLanes, kLanes}),
+           weights_.from_row(part.begin), sums, Write::kAdd);
+    }
+  }
+
+ private:
+  Buffer blank_buffer_, weight_buffer_;
+  // The images with no head, and the weights of each pixel and then of 1.
+  T* blank_ = nullptr;
+  Matrix weights_;
+};
 
 class BandProducts {
  public:
@@ -44,12 +89,18 @@ class BandProducts {
     const Matrix weights = weights_.reserve(kLongestRun, stride_), sums = sums_.zeros(count + 1, stride_);
     T* const totals = sums[count];
     const std::vector<Run> runs = band.runs(kLongestRun);
+    if (band.has_one_relation()) linear_.start(band, images, stride_);
     for (const Run& run : runs) {
       read_columns(dense_, run, weights, totals);
+      const uint64_t negated = band.has_one_relation() ? linear_.take(band, run, weights, features_) : 0;
       ColumnsAhead ahead(dense_, &run == &runs.back() ? nullptr : &run + 1, count * strips);
       for (int64_t first = 0; first < count; first += kLanes) {
         const int64_t lanes = std::min<int64_t>(kLanes, count - first);
         band.convolve(run, images + first * band.pixels, lanes, {features_, kLanes});
+        for (uint64_t left = negated; left; left &= left - 1) {
+          T* feature = features_ + std::countr_zero(left) * kLanes;
+          store(feature, -load(feature));
+        }
         find_active(run.count);
         for (int strip = 0; strip < strips; ++strip) {
           const Range part = share(vectors, strip, strips);
@@ -63,6 +114,9 @@ class BandProducts {
         }
       }
     }
+    for (int64_t i = 0; band.has_one_relation() && i < count; i += kLanes)
+      linear_.add_to(sums.from_row(i), std::min<int64_t>(kLanes, count - i), dense_.rows, band,
+                     images + i * band.pixels);
     // A weight that is not finite spoils its output even where its feature is zero, as in a dense product.
     for (int64_t i = 0; i < count; ++i) {
       along(dense_.rows, [&](auto at) KGE_LAMBDA {
@@ -86,6 +140,7 @@ class BandProducts {
 
   const Table& dense_;
   const int64_t stride_;
+  LinearPart linear_;
   Buffer images_, weights_, sums_, scratch_;
   alignas(kCacheLine) T features_[round_up(kLongestRun, kPositions) * kLanes];
   uint64_t active_[kLanes];

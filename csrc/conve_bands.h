@@ -96,6 +96,8 @@ class Band {
         sources_.push_back(
             {top ? &args.relations : &args.heads, (channel * shape.height + part.begin - top) * shape.width,
              (channel * seen + part.begin - rows.begin) * shape.width, part.size() * shape.width});
+        if (!top)
+          head_pixels.push_back({sources_.back().pixel, sources_.back().pixel + sources_.back().count});
       }
       for (int64_t y = 0; y < shape.kernel_height; ++y) {
         for (int64_t x = 0; x < shape.kernel_width; ++x)
@@ -112,6 +114,12 @@ class Band {
   // Each query's item.
   Ids places() const { return {places_.data()}; }
 
+  bool has_one_relation() const { return is_seam && args_.relations.table.rows == 1; }
+  bool is_head(int64_t pixel) const {
+    return std::ranges::any_of(head_pixels,
+                               [&](Range part) { return part.begin <= pixel && pixel < part.end; });
+  }
+  const T* filter(const Run& run) const { return matrix(args_.filters.table)[run.filter]; }
   int64_t features() const { return positions * args_.filters.table.rows; }
 
   // All features, in runs of nearly equal length. Those that read the same pixels follow one another.
@@ -147,7 +155,7 @@ class Band {
 
   // A run's features before the ReLU, to the start of each row of `out`. Lanes past `count` are inactive.
   void convolve(const Run& run, const T* images, int64_t count, Matrix out) const {
-    const T* filter = matrix(args_.filters.table)[run.filter];
+    const T* filter = this->filter(run);
     const Vec bias = select(first_lanes(count), splat(filter[taps.size()]), splat(-kInfinity));
     for (int64_t first = 0; first < run.count; first += kPositions) {
       const T* from[kPositions];
@@ -169,6 +177,7 @@ class Band {
   int64_t items, pixels, positions;
   // Within the images: where each position's window starts, and from there each of a filter's weights.
   std::vector<int64_t> corners, taps;
+  std::vector<Range> head_pixels;
 
  private:
   // Pixels that are neighbours in an operand's row.

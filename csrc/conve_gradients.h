@@ -56,9 +56,8 @@ struct Chunk {
 
 class BandGradients {
  public:
-  explicit BandGradients(const ConvEArgs& args)
-      : dense_(args.dense), filters_(args.filters.table), stride_(spread(dense_.table.rows)) {
-    filter_grads = filter_grads_.zeros(filters_.rows, filters_.width * kLanes);
+  explicit BandGradients(const ConvEArgs& args) : dense_(args.dense), stride_(spread(dense_.table.rows)) {
+    filter_grads = filter_grads_.zeros(args.filters.table.rows, args.filters.table.width * kLanes);
     const int64_t vectors = ceil_div(dense_.table.rows, kLanes), count = ceil_div(vectors, kWeightVectors);
     for (int strip = 0; strip < count; ++strip) {
       const Range part = share(vectors, strip, count);
@@ -141,7 +140,7 @@ class BandGradients {
       store(total, load(total) + ((sums[0] + sums[1]) + (sums[2] + sums[3])));
     };
     for (int64_t tap = 0; tap < taps; ++tap) {
-      const Vec weight = splat(matrix(filters_)[run.filter][tap]);
+      const Vec weight = splat(band.filter(run)[tap]);
       const T* from = images + band.taps[tap];
       T* to = image_grads + band.taps[tap];
       add_up(tap, [=](Vec sum, Vec grad, int64_t at) KGE_LAMBDA {
@@ -158,7 +157,6 @@ class BandGradients {
   };
 
   const Operand& dense_;
-  const Table& filters_;
   const int64_t stride_;
   std::vector<Strip> strips_;
   Buffer weights_, weight_grads_, image_grads_, filter_grads_;

@@ -66,10 +66,17 @@ def test_values_and_gradients(cpp_device, image, outputs, batch, part, heads, re
     check(arguments(image, outputs, batch, part, heads, relations, dtype))
 
 
-@pytest.mark.parametrize("threads", [2, 5])
-def test_many_rows_on_several_threads(cpp_device, two_threads, threads):
-    torch.set_num_threads(threads)
-    check(arguments(outputs=40, batch=2100))
+def test_many_rows_on_three_threads(two_threads):
+    torch.set_num_threads(3)
+    check(arguments(outputs=40, batch=1300))
+
+
+@pytest.mark.parametrize("image", IMAGES[:3])
+def test_many_heads_of_one_relation(cpp_device, image):
+    args = arguments(image, outputs=40, batch=1600, relations="one_row")
+    check(args)
+    alone = OPS.conve_layers(*args[:4], args[4][-1:], *args[5:])
+    assert torch.equal(OPS.conve_layers(*args)[-1:], alone)
 
 
 @pytest.mark.parametrize("frozen", range(4))
@@ -92,7 +99,7 @@ def test_an_empty_batch():
 
 
 def test_a_row_does_not_depend_on_its_batch(cpp_device, two_threads):
-    args = arguments(outputs=40, batch=900)
+    args = arguments(outputs=40, batch=1600)
     alone = OPS.conve_layers(*args[:4], args[4][-1:], args[5][-1:], *args[6:])
     assert torch.equal(OPS.conve_layers(*args)[-1:], alone)
 

@@ -84,7 +84,8 @@ class ConvEInteraction(NetworkInteraction):
         return run_layers(self.hr1d, features.flatten(1), dense.weight.dtype)
 
     def fixed_network(self, h: Rows, r: Rows) -> Expression:
-        if runs_in_cpp(h.table):
+        # A single row would not repay the packing of the weights.
+        if runs_in_cpp(h.table) and h.size != 1:
             return _Fused(self).network(h, r)
         if not has_values(h.table) or h.size < _ROWS_TO_FOLD:
             return self.network_rows(h, r)

@@ -4,7 +4,7 @@ A row of ``heads`` or of ``relations`` is an image, and a query stacks its head 
 ``filters`` is a flat ``(channels, kernel_height, kernel_width)`` kernel and then its bias. ``dense`` takes
 the flat ``(filters, rows, columns)`` output of the convolution, and has no bias. Only the rows from
 ``first_row`` up to ``end_row`` of that output count. Those that see only one of the two images are computed
-once for each distinct id.
+once for each distinct id. A query's result does not depend on its batch.
 """
 
 from typing import Any, NamedTuple

@@ -23,7 +23,8 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, of_rows: Tensor, of_table: Tensor) -> tuple[Tensor, None]:
-        return of_table.index_add_(0, *ctx.saved_tensors, of_rows), None
+        (ids,) = ctx.saved_tensors
+        return of_table.index_add_(0, ids, of_rows), None
 
 
 def gather_beside(entities: Sequence[Rows], tables: Sequence[Tensor]) -> tuple[list[Rows], list[Tensor]]:

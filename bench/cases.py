@@ -58,6 +58,11 @@ def _square(dim: int) -> float:
     return dim * dim
 
 
+def _rank_one(dim: int) -> float:
+    """Such a projection changes a distance through one dot of the relation's vector with the candidate."""
+    return dim
+
+
 # A layer after a ReLU can skip its zero inputs, which are about half.
 ACTIVE = 0.5
 
@@ -107,8 +112,8 @@ CASES = {
         Case("RESCAL", "dot", 128, has_matrices=True),
         Case("SE", "distance", 128, std=0.09, projection=_square, has_matrices=True),
         Case("TransR", "distance", 128, std=0.09, projection=_square, has_matrices=True),
-        Case("TransH", "distance", std=0.07),
-        Case("TransD", "distance", std=0.07),
+        Case("TransH", "distance", std=0.07, projection=_rank_one),
+        Case("TransD", "distance", std=0.07, projection=_rank_one),
         Case("UM", "distance", std=0.07),
         Case("PairRE", "distance"),
         Case("HolE", "dot"),

@@ -52,9 +52,7 @@ def multiply_adds(case: Case, job: Job, dim: int, num_entities: int, triples: Te
         work += len(triples) * pair * dim
     for target in job.sweeps:
         queries, relations = len(triples), len(triples[:, 1].unique())
-        if job.name.startswith("module"):
-            relations = queries
-        elif sharing and job.name.endswith("rank"):
+        if sharing and job.name.endswith("rank"):
             queries = len((triples[:, :2] if target == "tail" else triples[:, 1:]).unique(dim=0))
         work += num_entities * (
             queries * pair + relations * projection * (target == "head" or case.projects_tails)

@@ -84,8 +84,7 @@ class SweepLoss {
       SetCursors cursors = positives(queries, range);
       Sweeper sweeper(args);
       if (kept) sweeper.block_size = kept->block_size;
-      // Tall tiles share more among their queries.
-      const int64_t height = sweeper.form->shared_column() < 0 ? kTileRows : 8 * kTileRows;
+      const int64_t height = sweeper.tile_height();
       T scratch[kMaxBlock];
       sweeper.for_tiles(
           range, [&] { return height; },
@@ -184,13 +183,14 @@ inline void sweep_loss_backward(const SweepArgs& args, const LossSpec& spec, con
 // Both at once, for a few tiles of queries at a time. Their scores wait in the last-level cache, where they
 // fit, which saves one product of four.
 inline void sweep_loss_gradients(const SweepArgs& args, const LossSpec& spec, void* losses) {
-  constexpr int64_t kKeptBytes = 16 << 20, kMostKept = 1024, kFewestKept = 6 * kTileRows;
+  constexpr int64_t kKeptBytes = 16 << 20, kMostKept = 1024, kFewestKept = 64;
   const Sweeper sweeper(args);
   const int64_t queries = args.queries.table.rows, state_rows = sweeper.form->state_rows();
   const int64_t bytes_each = (1 + state_rows) * (round_up(args.count, kPanel) + kLanes) * sizeof(T),
                 fitting = std::min(kMostKept, kKeptBytes / bytes_each);
-  const bool keeps = queries > 0 && fitting >= std::min(queries, kFewestKept) &&
-                     (state_rows || !sweeper.form->needs_own_scoring());
+  // Each chunk passes over the table again, which takes as long as the product of kFewestKept rows.
+  const bool pays = fitting >= queries || fitting * std::max<int64_t>(1, state_rows) >= kFewestKept;
+  const bool keeps = queries > 0 && pays && (state_rows || !sweeper.form->needs_own_scoring());
   const SweepLoss loss(args, spec);
   const int chunks = keeps ? static_cast<int>(ceil_div(queries, fitting)) : 1;
   const auto kept =

@@ -84,6 +84,9 @@ class Sweeper {
   // Of these rows of the queries' table.
   Tile tile(Ids rows, int64_t count) { return tile(Matrix{queries_.data, queries_.stride, rows}, count); }
 
+  // Tall tiles share more among their queries.
+  int64_t tile_height() const { return form->shared_column() < 0 ? kTileRows : 8 * kTileRows; }
+
   // Calls f(its first query, tile) for all queries, height() at a time, and a range of the candidates.
   template <class Height, class F>
   void for_tiles(Range range, const Height& height, const F& f) {
@@ -152,7 +155,7 @@ inline void store_scores(const SweepArgs& args, Matrix results) {
   in_parallel(workers, [&](int worker) {
     Sweeper sweeper(args);
     sweeper.for_tiles(
-        share(args.count, worker, workers, kPanel), [] { return kTileRows; },
+        share(args.count, worker, workers, kPanel), [height = sweeper.tile_height()] { return height; },
         [&](int64_t b, Tile tile) {
           const Matrix to = results.from_row(b).from_column(tile.block.first);
           // Stores that miss the cache then drain while the next panel is computed.

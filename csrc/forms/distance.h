@@ -19,11 +19,13 @@ struct DistanceTerm : Norm {
   using Candidate = std::array<X, 1>;
 
   static KGE_INLINE X difference(const Query& q, const Candidate& e) {
-    if constexpr (kScaled) return fma(-q[1], e[0], q[0]);
+    if constexpr (kScaled) return fma(q[1], -e[0], q[0]);
     return q[0] - e[0];
   }
 
   KGE_INLINE Vec add(Vec sum, const Query& q, const Candidate& e) const {
+    // This difference is a multiply-add, which leaves the adders free for the sum.
+    if constexpr (kScaled && kReals<X> == 1 && std::is_same_v<Norm, L1>) return sum + abs(difference(q, e));
     return Norm::add(sum, difference(q, e));
   }
   KGE_INLINE Vec total(Vec sum) const { return sum; }

@@ -4,6 +4,7 @@
 //   kQueryParts, kCandidateParts    how many vectors of d elements a row holds, one after another
 //   kRows, kVectors                 a tile that fits in registers
 //   Sum, add(sum, q, e)             takes in one position's parts; a Sum{} is empty
+//   add_otherwise(sum, q, e)        optional: the same bits from other units, for half of a tile
 //   kTidyEvery                      optional: after this many positions, a tile calls sum.tidied()
 //   total(sum), finish(total)       the score
 //   weight(g, score)                what backward needs of a pair
@@ -53,7 +54,14 @@ __attribute__((noinline)) void score_registers(Term term, int64_t reals, const T
     unroll<M>([&](auto m) KGE_LAMBDA {
       const auto q =
           position<X, Term::kQueryParts>(j, reals, [&](int64_t k) KGE_LAMBDA { return splat(rows[m][k]); });
-      unroll<N>([&](auto n) KGE_LAMBDA { sums[m * N + n] = term.add(sums[m * N + n], q, e[n]); });
+      unroll<N>([&](auto n) KGE_LAMBDA {
+        auto& sum = sums[m * N + n];
+        if constexpr (n % 2 && requires { &Term::add_otherwise; }) {
+          sum = term.add_otherwise(sum, q, e[n]);
+        } else {
+          sum = term.add(sum, q, e[n]);
+        }
+      });
     });
   };
   if constexpr (requires { Term::kTidyEvery; }) {

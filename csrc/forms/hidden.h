@@ -22,6 +22,10 @@ struct HiddenTerm {
   KGE_INLINE Vec add(Vec sum, const Query& q, const Candidate& e) const {
     return fma(q[1], act(q[0] + e[0]), sum);
   }
+  // Some processors take ReLU's maximum on their adders too.
+  KGE_INLINE Vec add_otherwise(Vec sum, const Query& q, const Candidate& e) const {
+    return fma(q[1], act(fma(q[0], splat(1), e[0])), sum);
+  }
   static KGE_INLINE Vec merge(Vec a, Vec b) { return a + b; }
   KGE_INLINE Vec total(Vec sum) const { return sum; }
   KGE_INLINE Vec finish(Vec sum) const { return sum; }

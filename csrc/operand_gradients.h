@@ -103,7 +103,7 @@ class OperandGradients {
     state.to.resize(operands_.size());
     for (size_t i = 0; i < operands_.size(); ++i) {
       Stage& stage = state.stages[i];
-      const int64_t staged = routes_[i] == Route::kOwned && workers_ > 1 ? chunk_ : 0;
+      const int64_t staged = routes_[i] == Route::kOwned && workers_ > 1 ? chunk_ + kLookAhead : 0;
       stage.rows = stage.buffer.reserve(kMaxFew + staged, operands_[i].table.width);
       stage.ids.clear();
     }
@@ -126,6 +126,7 @@ class OperandGradients {
         } else if (route == Route::kOwned && owner(row, workers_) != worker) {
           to[n] = stage.rows[kMaxFew + stage.ids.size()];
           stage.ids.push_back(row);
+          claim_row(to[n] + kLookAhead * stage.rows.stride, x.table.width);
         } else {
           to[n] = stage.rows[used];
           stage.totals[used++] = total[row];
@@ -153,6 +154,8 @@ class OperandGradients {
           const int64_t count = select_owned(own, {stage.ids.data()}, 0, stage.ids.size(), worker, workers_);
           for (int64_t n = 0; n < count; ++n) {
             if (n + kLookAhead < count) KGE_TARGET::prefetch(grad, stage.ids[own[n + kLookAhead]]);
+            if (n + 2 * kLookAhead < count)
+              prefetch_row(stage.rows[kMaxFew + own[n + 2 * kLookAhead]], grad.width);
             add_row(matrix(grad)[stage.ids[own[n]]], stage.rows[kMaxFew + own[n]], grad.width);
           }
         }

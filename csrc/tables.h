@@ -99,6 +99,17 @@ KGE_INLINE void prefetch_row(const T* row, int64_t width) {
   __builtin_prefetch(row + width);
 }
 
+// For a row that is about to be overwritten, and that another core may hold in its cache.
+KGE_INLINE void claim_row(const T* row, int64_t width) {
+  for (int64_t at = 0; at < width; at += kCacheLine / sizeof(T)) {
+#if defined(__AVX2__)
+    asm volatile("prefetchw %0" : : "m"(row[at]));
+#else
+    __builtin_prefetch(row + at, 1);
+#endif
+  }
+}
+
 #if !KGE_DOUBLE
 typedef uint16_t Halves __attribute__((vector_size(kVectorBytes / 2)));
 

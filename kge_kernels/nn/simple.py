@@ -1,3 +1,7 @@
+from collections.abc import Sequence
+
+from torch import Tensor
+
 from .distmult import DistMultInteraction
 from .interaction import Interaction
 from .query import Dot
@@ -23,6 +27,12 @@ class SimplEInteraction(Interaction):
     def tail_query(self, h: Pair, r: Pair) -> Dot:
         half = constant(0.5, h[0].width, h[0])
         return Dot(concat(*[self.base.tail_query(h[i], r[i]).rows * half for i in range(2)]))
+
+    def triple_scores(self, h: Sequence[Rows], r: Sequence[Rows], t: Sequence[Rows]) -> Tensor:
+        if not t[0].table.is_cpu:
+            return super().triple_scores(h, r, t)
+        # Halving the score spares two steps on whole rows.
+        return Dot(concat(h[0] * r[0], h[1] * r[1])).paired(t) / 2
 
     def head_query(self, r: Pair, t: Pair) -> Dot:
         return self.tail_query(t, r)

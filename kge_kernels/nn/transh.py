@@ -1,3 +1,7 @@
+from collections.abc import Sequence
+
+from torch import Tensor
+
 from .interaction import NormBasedInteraction
 from .query import Query
 from .rows import Rows
@@ -19,6 +23,12 @@ class TransHInteraction(NormBasedInteraction):
     def head_query(self, r: tuple[Rows, Rows], t: Rows) -> Query:
         w, d = r
         return self.distance(t.then("hyperplane", w) - d, w, form="hyperplane_distance")
+
+    def triple_scores(self, h: Sequence[Rows], r: Sequence[Rows], t: Sequence[Rows]) -> Tensor:
+        if not t[0].table.is_cpu:
+            return super().triple_scores(h, r, t)
+        # One projection serves both entities.
+        return self.negative_norm((h[0] - t[0]).then("hyperplane", r[0]) + r[1], r[1])
 
 
 define_score_op("transh", TransHInteraction, r="w d", scalars="float p=2, bool power_norm=False")

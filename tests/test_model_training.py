@@ -247,6 +247,26 @@ def test_sparse_steps_equal_dense_steps(name, sparse_optimizer, dense_optimizer)
     assert_close(sparse.state_dict(), dense.state_dict())
 
 
+@pytest.mark.parametrize("name", ["DistMult", "NTN", "ConvE", "PairRE", "TransD"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_huge_table_gets_the_same_gradient_through_its_few_rows(name, dtype, monkeypatch):
+    small, hrt = make(name), triples()
+    model = type(small)(**small.config | {"num_entities": 5000}).to(dtype).eval()
+
+    def outcome():
+        loss = sampled_loss(model, hrt % 3, hrt)
+        return [loss.detach(), *gradients([loss], model.parameters())]
+
+    expected = outcome()
+    monkeypatch.setattr(kk.models.tables, "HUGE_TABLE", 0)
+    assert len(model.entity_rows(hrt[:, 0] % 3)[0][0].table) <= 3
+    for actual, wanted in zip(outcome(), expected, strict=True):
+        # Autograd adds the calls' gradients in the table's dtype, and now in another order.
+        assert (actual - wanted).norm() <= 4 * torch.finfo(wanted.dtype).eps * wanted.norm()
+    with pytest.raises(IndexError, match="hrt holds the entity id 5000"):
+        model(torch.tensor([[5000, 0, 1]]))
+
+
 def test_sparse_constraints_reach_the_rows_that_the_step_may_have_moved():
     model, hrt = make("TransE", sparse=True), torch.tensor([[1, 0, 4], [4, 0, 9]])
     weight = model.entity_embeddings.weight

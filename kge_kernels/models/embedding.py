@@ -14,7 +14,7 @@ from .constraints import constrain_all, constrain_updated
 from .ids import assert_range, columns
 from .model import Model
 from .regularizers import Regularizer, regularizer_resolver
-from .tables import Table, check_sizes, compact
+from .tables import Table, check_sizes, compact, dwarfs
 
 RegularizerHint = str | type[Regularizer] | Regularizer | None
 #: Tables by attribute name, in the order of the interaction's tuple. One table, or its size, needs no name.
@@ -152,9 +152,10 @@ class EntityEmbeddingModel(Model):
         tables = [getattr(self, name).weight for name in names]
         if self.sparse:
             _refuse_compilation()
-            given = [some for some in ids if some is not None]
-            if torch.is_grad_enabled() and len(given) == len(ids):
-                tables, ids = compact(tables, given)
+        given = [some for some in ids if some is not None]
+        only_some = torch.is_grad_enabled() and len(given) == len(ids)
+        if only_some and (self.sparse or (names == self.entity_table_names and dwarfs(tables[0], given))):
+            tables, ids = compact(tables, given, self.sparse)
         return [[Rows(table, some) for table in tables] for some in ids]
 
     def dropped(self, names: Sequence[str], parts: Sequence[Rows], rate: float) -> Sequence[Rows]:

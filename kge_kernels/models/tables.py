@@ -1,4 +1,4 @@
-"""What a model says about each of its tables, and the lookup that gives them sparse gradients."""
+"""What a model says about each of its tables, and the lookup of just the rows that a batch uses."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,8 +9,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..init import embedding_xavier_uniform_
-from ..nn import layers
+from ..nn import Rows, layers
+from ..nn.tracing import has_values
 from .constraints import Constraint
+
+HUGE_TABLE = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -40,11 +43,30 @@ def check_sizes(**sizes: int) -> None:
     layers.check_sizes(**sizes)
 
 
-def compact(tables: Sequence[Tensor], ids: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    """Tables of just the distinct rows that ``ids`` name, with sparse gradients, and ids into those."""
+def dwarfs(table: Tensor, ids: Sequence[Tensor]) -> bool:
+    """Whether the table's gradient would take longer than the work on its rows.
+
+    Each op that reads the table makes one of its own, and a 16-bit table's is made in float32 first.
+    """
+    if not (has_values(table) and table.is_cpu and table.requires_grad and table.numel() >= HUGE_TABLE):
+        return False
+    return all([x.is_cpu and has_values(x) for x in ids]) and 32 * sum([x.numel() for x in ids]) <= len(table)
+
+
+def compact(
+    tables: Sequence[Tensor], ids: Sequence[Tensor], sparse: bool
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Tables of just the distinct rows that ``ids`` name, and ids into those."""
     distinct, inverse = torch.unique(torch.cat([some.flatten() for some in ids]), return_inverse=True)
     parts = inverse.split([some.numel() for some in ids])
+
+    def gather(table: Tensor) -> Tensor:
+        # Our kernel fills a dense gradient faster, but only in 32 bits or more.
+        if sparse or table.itemsize < 4:
+            return functional.embedding(distinct, table, sparse=sparse)
+        return Rows(table, distinct).gather()
+
     return (
-        [functional.embedding(distinct, table, sparse=True) for table in tables],
+        list(map(gather, tables)),
         [part.view(some.shape) for part, some in zip(parts, ids, strict=True)],
     )

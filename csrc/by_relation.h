@@ -53,8 +53,9 @@ class RelationSweep {
     return given;
   }
 
-  // Calls backward(arguments, first query) for a few relations at a time, and adds up the gradients that it
-  // writes. Each worker has a copy of the weights' gradient, which so stays small.
+  // Calls backward(arguments, first query, whether an earlier call has started the candidates' gradient) for
+  // a few relations at a time, and adds up the gradients that it writes. Each worker has a copy of the
+  // weights' gradient, which so stays small.
   template <class F>
   void in_pieces(const F& backward) {
     const Operand &queries = given_.queries, &weights = given_.form.weights;
@@ -62,7 +63,7 @@ class RelationSweep {
     const int64_t fitting = std::max<int64_t>(1, kPieceElements / weights.table.width);
     const int pieces = static_cast<int>(std::max<int64_t>(1, ceil_div(relations, fitting)));
     zero_gradients({}, {queries, weights});
-    std::vector<Buffer> buffers(2 + args.candidates.size());
+    Buffer buffers[2];
     for (int i = 0; i < pieces; ++i) {
       const Range own = share(relations, i, pieces);
       const int64_t first = relations_.starts[own.begin];
@@ -72,13 +73,9 @@ class RelationSweep {
       renumber(own, piece.form.weights);
       divert(piece.queries, buffers[0]);
       divert(piece.form.weights, buffers[1]);
-      for (size_t part = 0; i && part < args.candidates.size(); ++part)
-        divert(piece.candidates[part], buffers[2 + part]);
-      backward(piece, first);
+      backward(piece, first, i > 0);
       add(piece.queries.grad, queries.grad, {order().data + first});
       add(piece.form.weights.grad, weights.grad, {rows_.data()}, shared_);
-      for (size_t part = 0; i && part < args.candidates.size(); ++part)
-        add(piece.candidates[part].grad, args.candidates[part].grad, {});
     }
   }
 
@@ -140,8 +137,8 @@ inline void sweep_by_relation(const SweepArgs& args, const Table& out) {
 inline void sweep_backward_by_relation(const SweepArgs& args, const Table& grad) {
   if (!RelationSweep::suits(args)) return sweep_backward(args, grad);
   RelationSweep sorted(args);
-  sorted.in_pieces([&](const SweepArgs& piece, int64_t first) {
-    add_score_gradients(piece, {matrix(grad).data, grad.stride, {sorted.order().data + first}});
+  sorted.in_pieces([&](const SweepArgs& piece, int64_t first, bool started) {
+    add_score_gradients(piece, {matrix(grad).data, grad.stride, {sorted.order().data + first}}, started);
   });
 }
 
@@ -180,9 +177,9 @@ inline void sweep_loss_backward_by_relation(const SweepArgs& args, const LossSpe
   RelationSweep sorted(args);
   const std::vector<T> own_grad = sorted.sorted(static_cast<const T*>(grad)),
                        own_normalizers = sorted.sorted(static_cast<const T*>(normalizers), 2);
-  sorted.in_pieces([&](const SweepArgs& piece, int64_t first) {
+  sorted.in_pieces([&](const SweepArgs& piece, int64_t first, bool started) {
     sweep_loss_backward(piece, sorted.loss(loss, first), own_grad.data() + first,
-                        own_normalizers.data() + 2 * first);
+                        own_normalizers.data() + 2 * first, started);
   });
 }
 
@@ -191,8 +188,8 @@ inline void sweep_loss_gradients_by_relation(const SweepArgs& args, const LossSp
   RelationSweep sorted(args);
   // On entry these are the losses' gradients.
   std::ranges::copy(sorted.sorted(static_cast<T*>(losses)), static_cast<T*>(losses));
-  sorted.in_pieces([&](const SweepArgs& piece, int64_t first) {
-    sweep_loss_gradients(piece, sorted.loss(loss, first), static_cast<T*>(losses) + first);
+  sorted.in_pieces([&](const SweepArgs& piece, int64_t first, bool started) {
+    sweep_loss_gradients(piece, sorted.loss(loss, first), static_cast<T*>(losses) + first, started);
   });
   sorted.restore(static_cast<T*>(losses));
 }

@@ -172,9 +172,9 @@ inline void sweep_loss(const SweepArgs& args, const LossSpec& spec, void* losses
 }
 
 inline void sweep_loss_backward(const SweepArgs& args, const LossSpec& spec, const void* grad,
-                                const void* normalizers) {
+                                const void* normalizers, bool started = false) {
   const SweepLoss loss(args, spec);
-  SweepGradients grads(loss.sweep);
+  SweepGradients grads(loss.sweep, started);
   loss.add_gradients(grads, {0, args.queries.table.rows}, nullptr, static_cast<const T*>(grad),
                      static_cast<const T*>(normalizers));
   grads.finish();
@@ -182,7 +182,8 @@ inline void sweep_loss_backward(const SweepArgs& args, const LossSpec& spec, con
 
 // Both at once, for a few tiles of queries at a time. Their scores wait in the last-level cache, where they
 // fit, which saves one product of four.
-inline void sweep_loss_gradients(const SweepArgs& args, const LossSpec& spec, void* losses) {
+inline void sweep_loss_gradients(const SweepArgs& args, const LossSpec& spec, void* losses,
+                                 bool started = false) {
   constexpr int64_t kKeptBytes = 16 << 20, kMostKept = 1024, kFewestKept = 64;
   const Sweeper sweeper(args);
   const int64_t queries = args.queries.table.rows, state_rows = sweeper.form->state_rows();
@@ -197,7 +198,7 @@ inline void sweep_loss_gradients(const SweepArgs& args, const LossSpec& spec, vo
       keeps ? std::make_unique<KeptTiles>(args, ceil_div(queries, chunks), loss.workers) : nullptr;
   T* results = static_cast<T*>(losses);
   std::vector<T> grad(results, results + queries), normalizers(2 * queries);
-  SweepGradients grads(loss.sweep);
+  SweepGradients grads(loss.sweep, started);
   for (int chunk = 0; chunk < chunks; ++chunk) {
     const Range own = share(queries, chunk, chunks);
     loss.score(own, kept.get(), results, normalizers.data());

@@ -26,9 +26,9 @@ class ProjectedPairs {
 
   void forward() const {
     in_parallel(workers_, [&](int worker) {
-      Worker w(*this);
-      for_batches(w, share(pairs_, worker, workers_), [&](int64_t, int64_t count, Matrix image) {
-        for (int64_t n = 0; n < count; ++n) {
+      Worker w(*this, worker);
+      for_batches(w, w.stretch, [&](Matrix image) {
+        for (int64_t n = 0; n < w.batch.count; ++n) {
           scores_[w.batch.pairs[n]] = w.form->score(matrix(queries_)[w.batch.queries[n]], image[n]);
         }
       });
@@ -38,98 +38,74 @@ class ProjectedPairs {
   void backward() const {
     const Operand& weights = args_.form.weights;
     std::vector<Table> started = zero_gradients({}, {weights});
-    OperandGradients candidate_grads(args_.candidates, started, pairs_, true, workers_);
     Buffer buffer;
-    const Table query_grads = like_queries(buffer.zeros(queries_.rows, queries_.width));
-    // What a worker may share with the one before: its first query, and its first relation.
-    std::vector<Buffer> buffers(2 * workers_);
-    std::vector<T*> first_queries(workers_), first_relations(workers_);
-    SharedGradient shared_rows({{nullptr, spec_.shared_rows(), weights.table.width}, {}, weights.grad},
-                               workers_);
+    Gradients grads{{args_.candidates, started, pairs_, true, workers_},
+                    {{{nullptr, spec_.shared_rows(), weights.table.width}, {}, weights.grad}, workers_},
+                    like_rows(buffer.zeros(queries_.rows, queries_.width), queries_.rows, queries_.width)};
     PerWorker<Worker> states(workers_);
-    const auto first_query = [&](int worker) { return share(pairs_, worker, workers_).begin / each_; };
-
-    candidate_grads.in_chunks([&](int worker, Range chunk) {
-      Worker& w = states.get(worker, *this);
-      const Range own = share(pairs_, worker, workers_);
-      const int64_t query = relations_.order[first_query(worker)], row = row_at(first_query(worker));
-      if (chunk.begin == 0) {
-        first_queries[worker] = buffers[2 * worker].zeros(1, queries_.width).data;
-        if (weights.grad.data)
-          first_relations[worker] = buffers[2 * worker + 1].zeros(1, weights.grad.width).data;
-      }
+    grads.candidates.in_chunks([&](int worker, Range chunk) {
+      Worker& w = states.get(worker, *this, worker);
       // A worker's part of a chunk continues its own stretch.
       const auto progress = [&](int64_t pair) {
-        return own.begin + static_cast<int64_t>(static_cast<__int128>(own.size()) * pair / pairs_);
+        return w.stretch.begin +
+               static_cast<int64_t>(static_cast<__int128>(w.stretch.size()) * pair / pairs_);
       };
       for_batches(w, {progress(chunk.begin), progress(chunk.end)},
-                  [&](int64_t relation, int64_t count, Matrix image) {
-                    const Matrix g = Projection::spread_rows(w.image_grads, count, spec_.width);
-                    for (int64_t n = 0; n < count; ++n) {
-                      const int64_t b = w.batch.queries[n];
-                      zero_row(g[n], spec_.width);
-                      w.form->backward(matrix(queries_)[b], image[n], scores_[w.batch.pairs[n]],
-                                       b == query ? first_queries[worker] : matrix(query_grads)[b], g[n]);
-                    }
-                    const Matrix de = w.candidates.want_grad
-                                          ? w.candidate_grads.zeros(count, w.candidates.width)
-                                          : Matrix{};
-                    T* of_relation = !weights.grad.data ? nullptr
-                                     : relation == row  ? first_relations[worker]
-                                                        : matrix(weights.grad)[relation];
-                    w.projection.backward(g, {de, of_relation, shared_rows.copy(worker)}, [&](int64_t n) {
-                      candidate_grads.prefetch(worker, w.batch.pairs[n]);
-                    });
-                    for (int64_t n = 0; de.data && n < count; ++n) {
-                      if (n + kLookAhead < count)
-                        candidate_grads.prefetch(worker, w.batch.pairs[n + kLookAhead]);
-                      candidate_grads.add(worker, {{w.batch.pairs[n]}, 1}, [&](const auto* to) {
-                        const T* from = de[n];
-                        for (const Operand& part : args_.candidates) {
-                          if (part.grad.data) copy_row((*to)[0], from, part.table.width);
-                          ++to, from += part.table.width;
-                        }
-                      });
-                    }
-                  });
+                  [&](Matrix image) { add_batch(w, image, grads); });
     });
-
-    shared_rows.add_up();
+    grads.shared_rows.add_up();
     for (int worker = 0; pairs_ && worker < workers_; ++worker) {
-      add_row(matrix(query_grads)[relations_.order[first_query(worker)]], first_queries[worker],
-              queries_.width);
-      if (weights.grad.data)
-        add_row(matrix(weights.grad)[row_at(first_query(worker))], first_relations[worker],
-                weights.grad.width);
+      const Worker& w = states.get(worker, *this, worker);
+      add_row(matrix(grads.queries)[w.first_query], w.first_query_grad, queries_.width);
+      if (weights.grad.data) add_row(matrix(weights.grad)[w.first_row], w.first_row_grad, weights.grad.width);
     }
     for (const Operand& part : args_.candidates) started.push_back(part.grad);
-    add_fold_gradients(args_.fold, query_grads, started);
+    add_fold_gradients(args_.fold, grads.queries, started);
   }
 
  private:
   static constexpr int64_t kBatch = 16 * kTileRows;
 
+  struct Gradients {
+    OperandGradients candidates;
+    SharedGradient shared_rows;
+    Table queries;
+  };
+
+  // Pairs of one relation, which is a row of the weights.
   struct Batch {
-    int64_t count = 0, row = 0, pairs[kBatch], queries[kBatch];
+    int64_t count = 0, row = 0, pairs[kBatch] = {}, queries[kBatch] = {};
   };
 
   struct Worker {
-    explicit Worker(const ProjectedPairs& all)
-        : candidates(all.args_.candidates),
+    Worker(const ProjectedPairs& all, int number)
+        : number(number),
+          stretch(share(all.pairs_, number, all.workers_)),
+          candidates(all.args_.candidates),
           form(make_form(all.spec_.inner_form(all.args_.form), all.queries_.width - 1, all.spec_.width)),
-          projection(all.args_.form, all.spec_, candidates.width) {}
+          projection(all.args_.form, all.spec_, candidates.width),
+          first_query_grad(query_buffer.zeros(1, all.queries_.width).data),
+          first_row_grad(row_buffer.zeros(1, all.args_.form.weights.grad.width).data) {
+      all.start(stretch, batch);
+      first_query = batch.queries[0];
+      first_row = batch.row;
+    }
 
+    const int number;
+    const Range stretch;
     const Candidates candidates;
     const std::unique_ptr<Form> form;
     Projection projection;
     Batch batch, next;
-    Buffer rows, image_grads, candidate_grads;
+    Buffer rows, image_grads, candidate_grads, query_buffer, row_buffer;
+    // The worker before may have the same, so their gradients wait until all are done.
+    int64_t first_query, first_row;
+    T *const first_query_grad, *const first_row_grad;
   };
 
   static Table like_rows(Matrix m, int64_t rows, int64_t width) {
     return {m.data, rows, width, m.stride, KGE_DOUBLE ? Dtype::kFloat64 : Dtype::kFloat32};
   }
-  Table like_queries(Matrix m) const { return like_rows(m, queries_.rows, queries_.width); }
 
   static Table folded(const FoldArgs& args, int64_t rows, Buffer& buffer) {
     const int64_t width = Fold(args).width;
@@ -146,18 +122,13 @@ class ProjectedPairs {
     return workers_for(pairs_, (pairs_ + kTrafficCost * relations_.rows.size()) * pair);
   }
 
-  // The relation of the sorted query at this position, and its row of the weights.
-  int64_t relation_at(int64_t position) const {
-    return std::ranges::upper_bound(relations_.starts, position) - relations_.starts.begin() - 1;
-  }
-  int64_t row_at(int64_t position) const { return relations_.rows[relation_at(position)]; }
-
   // The first pairs of a range of the sorted ones.
   void start(Range range, Batch& batch) const {
     batch.count = 0;
     if (range.size() == 0) return;
     int64_t position = range.begin / each_, column = range.begin % each_;
-    const int64_t relation = relation_at(position);
+    const int64_t relation =
+        std::ranges::upper_bound(relations_.starts, position) - relations_.starts.begin() - 1;
     const int64_t left = std::min(range.end, relations_.starts[relation + 1] * each_) - range.begin;
     batch.row = relations_.rows[relation];
     batch.count = std::min(left, round_up(ceil_div(left, ceil_div(left, kBatch)), kTileRows));
@@ -168,7 +139,7 @@ class ProjectedPairs {
     }
   }
 
-  // Calls f(row of the weights, count, projected candidates) for each batch.
+  // Calls f(projected candidates) for each batch.
   template <class F>
   KGE_INLINE void for_batches(Worker& w, Range range, const F& f) const {
     for (start(range, w.next); w.next.count;) {
@@ -181,7 +152,35 @@ class ProjectedPairs {
       const auto fetch = [&](int64_t n) KGE_LAMBDA {
         if (n < w.next.count) prefetch(args_.candidates[0].table, ids_[w.next.pairs[n]]);
       };
-      f(w.batch.row, w.batch.count, w.projection.project_rows(rows, w.batch.count, fetch));
+      f(w.projection.project_rows(rows, w.batch.count, fetch));
+    }
+  }
+
+  void add_batch(Worker& w, Matrix image, Gradients& grads) const {
+    const Batch& batch = w.batch;
+    const Matrix g = Projection::spread_rows(w.image_grads, batch.count, spec_.width);
+    zero_row(g.data, batch.count * g.stride);
+    for (int64_t n = 0; n < batch.count; ++n) {
+      const int64_t b = batch.queries[n];
+      T* dq = b == w.first_query ? w.first_query_grad : matrix(grads.queries)[b];
+      w.form->backward(matrix(queries_)[b], image[n], scores_[batch.pairs[n]], dq, g[n]);
+    }
+    const Table& weight_grad = args_.form.weights.grad;
+    T* of_relation = !weight_grad.data          ? nullptr
+                     : batch.row == w.first_row ? w.first_row_grad
+                                                : matrix(weight_grad)[batch.row];
+    const Matrix de =
+        w.candidates.want_grad ? w.candidate_grads.zeros(batch.count, w.candidates.width) : Matrix{};
+    w.projection.backward(g, {de, of_relation, grads.shared_rows.copy(w.number)},
+                          [&](int64_t n) KGE_LAMBDA { grads.candidates.prefetch(w.number, batch.pairs[n]); });
+    for (int64_t n = 0; de.data && n < batch.count; ++n) {
+      grads.candidates.add(w.number, {{batch.pairs[n]}, 1}, [&](const auto* to) {
+        const T* from = de[n];
+        for (const Operand& part : args_.candidates) {
+          if (part.grad.data) copy_row((*to)[0], from, part.table.width);
+          ++to, from += part.table.width;
+        }
+      });
     }
   }
 

@@ -51,7 +51,7 @@ class Screen {
     Form& form = *sweeper_.form;
     const int64_t queries = args_.queries.table.rows;
     const int64_t fewest =
-        2 * kFewestCandidates + (kFewestCandidates + 4 * projection_cost_) * reduction_.sure_doubts();
+        2 * kFewestCandidates + (kFewestCandidates + 2 * projection_cost_) * reduction_.sure_doubts();
     // Doubts keep their numbers in 32 bits.
     const bool worthwhile = queries >= kFewestQueries && range.size() >= fewest &&
                             std::max(range.end, args_.queries.ids[queries - 1]) <= INT32_MAX;
@@ -90,7 +90,9 @@ class Screen {
 
   void start_estimates() {
     if (!projection_) sweeper_.block_size *= 2;
-    find_runs();
+    // Estimates are prepared anew for each projection.
+    for (const Range run : runs_of_one_projection(args_, {0, args_.queries.table.rows}))
+      run_ends_.resize(run.end, run.size() >= kFewestQueries ? run.end : 0);
     if (in_image_) {
       exact_args_.form = projection_->inner_form(args_.form);
       exact_args_.queries.table.width -= 1;
@@ -100,18 +102,6 @@ class Screen {
       doubts_.reset(new Doubt[kPanel * stride()]);
     }
     exact_.emplace(exact_args_);
-  }
-
-  // Estimates are prepared anew for each relation that projects the candidates.
-  void find_runs() {
-    const Table& table = args_.queries.table;
-    const auto relation = [&](int64_t b) {
-      return projection_ ? relation_of(matrix(table)[args_.queries.ids[b]], table.width) : 0;
-    };
-    for (int64_t first = 0, end = 0; first < table.rows; first = end) {
-      while (end < table.rows && relation(end) == relation(first)) ++end;
-      run_ends_.resize(end, end - first >= kFewestQueries ? end : 0);
-    }
   }
 
   bool sift(int64_t first, const Tile& tile, Estimated what) {
@@ -174,6 +164,8 @@ class Screen {
       for (int64_t n = 0; n < batch_.size; ++n) image.row(ids[n] -= image.first);
       exact_args_.candidates[0].table.data = image.rows.data;
       exact_args_.candidates[0].table.stride = image.rows.stride;
+    } else {
+      credit_ -= batch_.size * projection_cost_;
     }
     score_pairs(*exact_, batch_.size, {rows}, {ids},
                 [&](int64_t n, T score) { reduction_.settle(batch_.queries[n], batch_.doubts[n], score); });
@@ -188,7 +180,7 @@ class Screen {
   // A doubt that waits has its candidate projected again. That is wasted unless it may turn out moot, so
   // others are settled while the form holds the block's image, though fewer of them then share a query.
   const bool in_image_ = !Reduction::kMayBeMoot && projection_cost_ > 2 * Reduction::kDoubtCost;
-  const double doubt_cost_ = Reduction::kDoubtCost * (in_image_ ? 2.5 : 1 + projection_cost_ / 12.0);
+  const double doubt_cost_ = Reduction::kDoubtCost * (in_image_ ? 2.5 : 1);
   // What exact_ scores.
   SweepArgs exact_args_ = args_;
   // Where the queries that share each one's estimates end, or 0 if they are too few.

@@ -21,6 +21,21 @@ inline std::optional<ProjectionSpec> projection_of(const SweepArgs& args) {
   return ProjectionSpec::of(args.form, args.queries.table.width);
 }
 
+// Cuts these queries wherever the next one projects the candidates by another relation.
+inline std::vector<Range> runs_of_one_projection(const SweepArgs& args, Range queries) {
+  if (!projection_of(args)) return {queries};
+  const Table& table = args.queries.table;
+  const auto relation = [&](int64_t b) {
+    return relation_of(matrix(table)[args.queries.ids[b]], table.width);
+  };
+  std::vector<Range> runs;
+  for (int64_t b = queries.begin; b < queries.end; ++b) {
+    if (runs.empty() || relation(b) != relation(b - 1)) runs.push_back({b, b});
+    ++runs.back().end;
+  }
+  return runs;
+}
+
 // A worker's form, and the block of candidates that it holds.
 class Sweeper {
  public:

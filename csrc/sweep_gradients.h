@@ -77,12 +77,14 @@ class KeptTiles {
 
 class SweepGradients {
  public:
-  explicit SweepGradients(const SortedSweep& sweep)
+  // `started` says that the candidates' gradients are to be added to, not written.
+  SweepGradients(const SortedSweep& sweep, bool started)
       : sweep_(sweep),
         args_(sweep.args),
         workers_(sweep_workers(args_, args_.count)),
         query_grad_(args_.queries, workers_),
-        weight_grad_(args_.form.weights, workers_) {
+        weight_grad_(args_.form.weights, workers_),
+        started_(started) {
     zero_gradients({}, {args_.queries, args_.form.weights});
   }
 
@@ -91,7 +93,13 @@ class SweepGradients {
   // The scores exist only with `needs_scores`; they are recomputed unless they were `kept`.
   template <class F>
   void add(Range queries, bool needs_scores, const KeptTiles* kept, const F& make_source) {
-    const int tiles = static_cast<int>(ceil_div(queries.size(), kGradientQueries));
+    std::vector<Range> tiles;
+    for (const Range run : runs_of_one_projection(args_, queries)) {
+      for (int n = 0, parts = static_cast<int>(ceil_div(run.size(), kGradientQueries)); n < parts; ++n) {
+        const Range part = share(run.size(), n, parts, kTileRows);
+        tiles.push_back({run.begin + part.begin, run.begin + part.end});
+      }
+    }
     const int64_t width = args_.queries.table.width;
     in_parallel(workers_, [&](int worker) {
       Sweeper sweeper(args_, kGradientBlockBytes);
@@ -113,11 +121,10 @@ class SweepGradients {
           sweeper.load_rows({}, first, count, true);
         const Matrix de = candidates.grad_in_place ? candidates.grad().from_row(first)
                                                    : candidate_grads.zeros(count, candidates.width);
-        for (int n = 0; n < tiles; ++n) {
-          const Range part = share(queries.size(), n, tiles, kTileRows);
-          const int64_t b = queries.begin + part.begin;
+        for (const Range part : tiles) {
+          const int64_t b = part.begin;
           const Tile own = sweeper.tile(b, part.size()),
-                     tile = kept ? kept->hold(worker, own, part.begin) : own;
+                     tile = kept ? kept->hold(worker, own, b - queries.begin) : own;
           const Matrix g = score_grads.reserve(tile.count, own.scores.stride);
           if (rescores) form.score_tile(tile);
           for (int64_t i = 0; i < tile.count; ++i) {
@@ -154,14 +161,14 @@ class SweepGradients {
   const SweepArgs& args_;
   const int workers_;
   SharedGradient query_grad_, weight_grad_;
-  bool started_ = false;
+  bool started_;
 };
 
 // `grad` may have row numbers.
-inline void add_score_gradients(const SweepArgs& args, Matrix grad) {
+inline void add_score_gradients(const SweepArgs& args, Matrix grad, bool started = false) {
   const int64_t queries = args.queries.table.rows;
   const SortedSweep sweep(args);
-  SweepGradients grads(sweep);
+  SweepGradients grads(sweep, started);
   grads.add({0, queries}, false, nullptr, [&](Range) {
     return [&](int64_t b, const Block& block, const T*, T* g) {
       if (b + kLookAhead < queries)

@@ -23,46 +23,35 @@ class Projecting final : public Form {
   bool needs_rows() const override { return false; }
 
   void score_tile(const Tile& tile) override {
-    for_relations(tile, [&](int64_t relation, int64_t, const Tile& part) {
-      hold(tile.block, relation);
-      inner_->score_tile(part);
-      tile.block.upcoming = image_.upcoming;
-    });
+    for_relations(tile, [&](int64_t, const Tile& part) { inner_->score_tile(part); });
   }
 
   Estimated estimated() const override { return inner_->estimated(); }
 
   void estimate_tile(const Tile& tile, T* margins) override {
-    for_relations(tile, [&](int64_t relation, int64_t first, const Tile& part) {
-      hold(tile.block, relation);
+    for_relations(tile, [&](int64_t first, const Tile& part) {
       if (!std::exchange(has_estimates_, true)) inner_->prepare_estimates(image_);
       inner_->estimate_tile(part, margins + first);
-      tile.block.upcoming = image_.upcoming;
     });
   }
 
+  bool needs_scores() const override { return inner_->needs_scores(); }
+  bool needs_own_scoring() const override { return inner_->needs_own_scoring(); }
+  bool prepare_backward(const Block&) override { return true; }
+
+  // The tile's queries have one relation.
   void backward_tile(const Tile& tile, const TileGradients& grads) override {
-    const Block& block = tile.block;
+    const int64_t relation = relation_of(tile.queries[0], query_width_), count = tile.block.count;
     const bool wanted = grads.want_candidates || want_weights_;
-    held_ = -1;
-    for_relations(tile, [&](int64_t relation, int64_t first, Tile part) {
-      projection_.select(relation);
-      image_ = {block.first, block.count, width_, projection_.project_rows(block.rows, block.count)};
-      if (inner_->needs_scores()) {
-        image_.panels = panel_buffer_.reserve(block.padded() * width_);
-        pack(image_.rows, block.count, width_, image_.panels, width_);
-        inner_->prepare(image_);
-        part.scores = score_buffer_.reserve(part.count, block.padded() + kLanes);
-        inner_->score_tile(part);
-      }
-      const Matrix g = Projection::spread_rows(grad_buffer_, block.count, width_);
-      zero_row(g.data, block.count * g.stride);
-      inner_->backward_tile(
-          part, {grads.scores.from_row(first), grads.queries.from_row(first), g, grads.want_queries, wanted});
-      if (!wanted) return;
-      projection_.backward(g, {grads.want_candidates ? grads.candidates : Matrix{},
-                               want_weights_ ? weight_grad_[relation] : nullptr, weight_grad_});
-    });
+    hold(tile.block, relation);
+    if (!prepared_ && inner_->needs_scores() && !inner_->prepare_backward(image_)) prepare_inner();
+    const Matrix g = Projection::spread_rows(grad_buffer_, count, width_);
+    zero_row(g.data, count * g.stride);
+    inner_->backward_tile({tile.queries, tile.count, image_, tile.scores},
+                          {grads.scores, grads.queries, g, grads.want_queries, wanted});
+    if (!wanted) return;
+    projection_.backward(g, {grads.want_candidates ? grads.candidates : Matrix{},
+                             want_weights_ ? weight_grad_[relation] : nullptr, weight_grad_});
   }
 
   void set_weight_gradient(Matrix grad) override { weight_grad_ = grad; }
@@ -71,42 +60,53 @@ class Projecting final : public Form {
   const Block& image() const { return image_; }
 
  private:
-  // Calls f(relation, first query, tile of the image) for each run of one relation.
+  // Calls f(first query, tile of the prepared image) for each run of one relation.
   template <class F>
   KGE_INLINE void for_relations(const Tile& tile, const F& f) {
     for (int64_t first = 0, end = 0; first < tile.count; first = end) {
       const int64_t relation = relation_of(tile.queries[first], query_width_);
       while (end < tile.count && relation_of(tile.queries[end], query_width_) == relation) ++end;
-      f(relation, first,
-        Tile{tile.queries.from_row(first), end - first, image_, tile.scores.from_row(first)});
+      hold(tile.block, relation);
+      if (!prepared_) prepare_inner();
+      image_.upcoming = tile.block.upcoming;
+      f(first, Tile{tile.queries.from_row(first), end - first, image_, tile.scores.from_row(first)});
+      tile.block.upcoming = image_.upcoming;
     }
   }
 
+  // The backward pass needs the image as rows, and may not call `prepare` for a new block.
   void hold(const Block& block, int64_t relation) {
-    if (std::exchange(held_, relation) != relation) project(block, relation);
-    image_.upcoming = block.upcoming;
+    if (std::exchange(held_, relation) == relation && image_.first == block.first) return;
+    projection_.select(relation);
+    prepared_ = has_estimates_ = false;
+    image_ = {block.first, block.count, width_, {}, panel_buffer_.reserve(block.padded() * width_)};
+    if (in_backward()) {
+      image_.rows = projection_.project_rows(block.rows, block.count);
+    } else {
+      projection_.project_panels(block, image_);
+      image_.rows = row_buffer_.reserve(block.padded(), width_);
+      image_.unwritten = ~uint64_t{0};
+    }
   }
 
-  void project(const Block& block, int64_t relation) {
-    projection_.select(relation);
-    image_ = {block.first, block.count, width_, row_buffer_.reserve(block.padded(), width_),
-              panel_buffer_.reserve(block.padded() * width_)};
-    image_.unwritten = ~uint64_t{0};
-    projection_.project_panels(block, image_);
+  void prepare_inner() {
+    if (in_backward()) pack(image_.rows, image_.count, width_, image_.panels, width_);
     inner_->prepare(image_);
-    has_estimates_ = false;
+    prepared_ = true;
   }
+
+  bool in_backward() const { return weight_grad_.data != nullptr; }
 
   const std::unique_ptr<Form> inner_;
   Projection projection_;
   const int64_t query_width_, width_;
   const bool want_weights_;
-  // The relation whose view of the block is in the image's panels.
+  // The relation whose view of the block is the image.
   int64_t held_ = -1;
-  bool has_estimates_ = false;
+  bool prepared_ = false, has_estimates_ = false;
   Block image_;
   Matrix weight_grad_;
-  Buffer panel_buffer_, row_buffer_, score_buffer_, grad_buffer_;
+  Buffer panel_buffer_, row_buffer_, grad_buffer_;
 };
 
 }  // namespace kge::KGE_TARGET

@@ -62,11 +62,15 @@ class OperandGradients {
     add_chosen(states_[worker]);
   }
 
-  KGE_INLINE void prefetch(int worker, int64_t b) const {
+  KGE_INLINE void prefetch(int worker, int64_t b) {
     for (size_t i = 0; i < operands_.size(); ++i) {
       const Operand& x = operands_[i];
       if (routes_[i] == Route::kOwned && owner(x.ids[b], workers_) == worker)
         KGE_TARGET::prefetch(x.grad, x.ids[b]);
+      if (routes_[i] == Route::kCopied) {
+        const Matrix copy = copies_[i].copy(worker);
+        KGE_TARGET::prefetch({copy.data, x.grad.rows, x.grad.width, copy.stride, x.grad.dtype}, x.ids[b]);
+      }
     }
   }
 

@@ -151,6 +151,8 @@ class ProjectedPairs {
       w.projection.select(w.batch.row);
       const auto fetch = [&](int64_t n) KGE_LAMBDA {
         if (n < w.next.count) prefetch(args_.candidates[0].table, ids_[w.next.pairs[n]]);
+        // Or the compiler drops the call, as one without effect.
+        asm volatile("");
       };
       f(w.projection.project_rows(rows, w.batch.count, fetch));
     }

@@ -182,7 +182,7 @@ class Propagation {
 
  private:
   // Bundles for each worker in a chunk, and in one product.
-  static constexpr int64_t kChunk = 1024, kPiece = 32 * kTileRows;
+  static constexpr int64_t kChunk = 1024, kPiece = 16 * kTileRows;
 
   struct Worker {
     Worker(const LiveBundles& live, int64_t rows, int64_t width)
@@ -237,11 +237,8 @@ class Propagation {
       const int64_t left = std::min(own.end, live_.firsts[relation + 1]) - at;
       const Range piece{at, at + (left >= 2 * kPiece ? kPiece : left > kPiece ? left / 2 : left)};
       state.mover.collect(state.sums, tables_.from, piece, sender_);
-      if (window_.wants_values) {
-        const Matrix products = alone ? state.products : messages_.from_row(at - chunk.begin);
-        blocks_.multiply(piece.size(), state.sums, window_.value(relation), products);
-        if (alone) state.mover.deliver(products, tables_.to, piece, !sender_, 0, 1);
-      }
+      const Matrix products = alone ? state.products : messages_.from_row(at - chunk.begin);
+      if (window_.wants_values) blocks_.multiply(piece.size(), state.sums, window_.value(relation), products);
       if (window_.wants_grads) {
         const bool opens = at == live_.firsts[relation],
                    spills = !opens && at == own.begin && at > chunk.begin;
@@ -253,6 +250,7 @@ class Propagation {
         T* grad = state.spilled == relation ? state.spill.reserve(blocks_.size) : window_.grad(relation);
         blocks_.outer(piece.size(), state.sums, state.inputs, grad, opens ? Write::kAssign : Write::kAdd);
       }
+      if (window_.wants_values && alone) state.mover.deliver(products, tables_.to, piece, !sender_, 0, 1);
       at = piece.end;
     }
   }

@@ -127,13 +127,18 @@ class RelationWindow {
   template <class F>
   void slide(int direction, const F& use) {
     if (bases_.data) read_bases(direction * base_count_);
-    for (int64_t first = 0; first < args_.relations; first += capacity) {
-      relations_ = {first, std::min(args_.relations, first + capacity)};
-      const int64_t row = direction * args_.relations + first;
-      if (wants_values) base_count_ ? mix_bases(row) : read_values(row);
+    relations_ = {};
+    do {
+      const Range done = relations_;
+      relations_ = {done.end, std::min(args_.relations, done.end + capacity)};
+      const Range finished = wants_grads ? done : Range{}, next = wants_values ? relations_ : Range{};
+      if (base_count_) {
+        exchange_with_bases(direction * args_.relations, finished, next);
+      } else {
+        exchange(direction * args_.relations, finished, next);
+      }
       use(relations_);
-      if (wants_grads) base_count_ ? unmix_grads(row) : write_grads(row);
-    }
+    } while (relations_.size());
     if (base_grads_.data) write_base_grads(direction * base_count_);
   }
 
@@ -186,13 +191,13 @@ class RelationWindow {
     blocks.add_unpadded(to, grad, true);
   }
 
-  void read_values(int64_t first) const {
-    for_matrices(relations_.size(),
-                 [&](int64_t i, T*, Buffer& stored) { read(values_[i], first + i, stored); });
-  }
-
-  void write_grads(int64_t first) const {
-    for_matrices(relations_.size(), [&](int64_t i, T*, Buffer&) { write(first + i, grads_[i]); });
+  // Hands in the gradients of the `finished` relations, and gets the `next` ones' matrices. The direction's
+  // rows start at `offset`.
+  void exchange(int64_t offset, Range finished, Range next) const {
+    for_matrices(std::max(finished.size(), next.size()), [&](int64_t i, T*, Buffer& stored) {
+      if (i < finished.size()) write(offset + finished.begin + i, grads_[i]);
+      if (i < next.size()) read(values_[i], offset + next.begin + i, stored);
+    });
   }
 
   void read_bases(int64_t first) const {
@@ -210,46 +215,38 @@ class RelationWindow {
     });
   }
 
-  int mixing_workers() const {
-    return std::min(threads_, workers_for(panels_, 1.0 * relations_.size() * base_count_ * blocks.size));
-  }
-
-  template <class F>
-  void for_panels(const F& f) const {
-    const int workers = mixing_workers();
+  // Reading the bases takes longer than the arithmetic, so one pass serves both windows.
+  void exchange_with_bases(int64_t offset, Range finished, Range next) const {
+    const int64_t count = finished.size();
+    const double work = 1.0 * (count + next.size()) * base_count_ * blocks.size;
+    const int workers = std::min(threads_, workers_for(panels_, work));
+    const Table &table = args_.coefficients.table, &mix_grad = args_.coefficients.grad;
+    Buffer buffers[3];
+    const Left unmix = transposed(view_rows(table, {}, offset + finished.begin, count, buffers[0])),
+               mix{view_rows(table, {}, offset + next.begin, next.size(), buffers[1])};
+    const Matrix shares = buffers[2].zeros(workers * count, base_count_ * kLanes);
+    const bool dots = mix_grad.data && count;
     in_parallel(workers, [&](int worker) {
       const Range part = share(panels_, worker, workers);
-      for (int64_t p = part.begin; p < part.end; ++p) f(worker, p);
-    });
-  }
-
-  void mix_bases(int64_t row) {
-    const Matrix mix = view_rows(args_.coefficients.table, {}, row, relations_.size(), widened_);
-    for_panels([&](int, int64_t p) {
-      gemm(relations_.size(), kPanel, base_count_, {mix}, {bases_[p], kPanel},
-           values_.from_column(p * kPanel), Write::kAssign);
-    });
-  }
-
-  void unmix_grads(int64_t row) {
-    const int64_t count = relations_.size();
-    const Matrix mix = view_rows(args_.coefficients.table, {}, row, count, widened_);
-    const Table& mix_grad = args_.coefficients.grad;
-    Buffer buffer;
-    const Matrix shares = buffer.zeros(mixing_workers() * count, base_count_ * kLanes);
-    for_panels([&](int worker, int64_t p) {
-      const Matrix grads = grads_.from_column(p * kPanel);
-      if (base_grads_.data) {
-        gemm(base_count_, kPanel, count, transposed(mix), grads, {base_grads_[p], kPanel},
-             relations_.begin ? Write::kAdd : Write::kAssign);
+      for (int64_t p = part.begin; p < part.end; ++p) {
+        if (base_grads_.data && count) {
+          gemm(base_count_, kPanel, count, unmix, grads_.from_column(p * kPanel), {base_grads_[p], kPanel},
+               finished.begin ? Write::kAdd : Write::kAssign);
+        }
+        if (dots) {
+          add_dots(count, base_count_, grads_.from_column(p * kPanel), bases_[p],
+                   shares.from_row(worker * count),
+                   {bases_[p + 2], base_grads_.data ? base_grads_[p + 2] : bases_[p + 2]});
+        }
+        if (next.size()) {
+          gemm(next.size(), kPanel, base_count_, mix, {bases_[p], kPanel}, values_.from_column(p * kPanel),
+               Write::kAssign);
+        }
       }
-      if (mix_grad.data)
-        add_dots(count, base_count_, grads, bases_[p], shares.from_row(worker * count),
-                 {bases_[p + 2], base_grads_.data ? base_grads_[p + 2] : bases_[p + 2]});
     });
-    for (int64_t i = 0; mix_grad.data && i < mixing_workers() * count; ++i) {
+    for (int64_t i = 0; dots && i < workers * count; ++i) {
       for (int64_t j = 0; j < base_count_; ++j)
-        matrix(mix_grad)[row + i % count][j] += total(shares[i] + j * kLanes, kLanes);
+        matrix(mix_grad)[offset + finished.begin + i % count][j] += total(shares[i] + j * kLanes, kLanes);
     }
   }
 
@@ -261,7 +258,6 @@ class RelationWindow {
   const int64_t panels_;
   Range relations_{};
   std::vector<Buffer> buffers_;
-  Buffer widened_;
   Matrix values_, grads_, bases_, base_grads_;
 };
 

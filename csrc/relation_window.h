@@ -4,8 +4,6 @@
 // the results to memory. A window is large enough for a matrix product, and small enough for the cache.
 #pragma once
 
-#include <array>
-
 #include "gemm.h"
 #include "messages.h"
 #include "workers.h"
@@ -73,29 +71,34 @@ struct Blocks {
   }
 };
 
-// c (rows x columns) += a (rows x kPanel) b^T. Each element of c is a vector, whose lanes are yet to be
-// summed. Meanwhile it fetches `next`, which are of the size of b.
-inline void add_dots(int64_t rows, int64_t columns, Matrix a, const T* b, Matrix c,
-                     std::array<const T*, 2> next) {
-  constexpr int M = 4;
-  for (int64_t i = 0; i < rows; i += M) {
-    with_constant<M>(std::min<int64_t>(M, rows - i), [&](auto count) KGE_LAMBDA {
-      Vec left[count][kTileVectors];
-      T* sums[count];
-      unroll<count>([&](auto m) KGE_LAMBDA {
-        sums[m] = c[i + m];
-        unroll<kTileVectors>([&](auto n) KGE_LAMBDA { left[m][n] = load(a[i + m] + n * kLanes); });
-      });
-      for (int64_t j = 0; j < columns; ++j) {
-        Vec right[kTileVectors];
-        if (i / M < std::ssize(next)) prefetch_row(next[i / M] + j * kPanel, kPanel - 1);
-        unroll<kTileVectors>([&](auto n) KGE_LAMBDA { right[n] = load(b + j * kPanel + n * kLanes); });
-        unroll<count>([&](auto m) KGE_LAMBDA {
-          Vec sum{};
-          unroll<kTileVectors>([&](auto n) KGE_LAMBDA { sum = fma(left[m][n], right[n], sum); });
-          store(sums[m] + j * kLanes, load(sums[m] + j * kLanes) + sum);
-        });
-      }
+// The gradients of mixing, for one panel of M matrices, which stays in registers while the bases pass.
+// `dots` has a vector for each coefficient, whose lanes are yet to be summed.
+template <int M>
+void unmix_panel(int64_t count, Matrix grads, Matrix mix, const T* bases, T* base_grads, Write write,
+                 Matrix dots) {
+  constexpr int N = kTileVectors;
+  Vec own[M][N];
+  unroll<M * N>([&](auto i) KGE_LAMBDA { own[i / N][i % N] = load(grads[i / N] + i % N * kLanes); });
+  for (int64_t j = 0; j < count; ++j, bases += kPanel, base_grads += kPanel) {
+    Vec sums[N];
+    unroll<N>([&](auto n) KGE_LAMBDA {
+      __builtin_prefetch(bases + count * kPanel + n * kLanes);
+      __builtin_prefetch(base_grads + count * kPanel + n * kLanes);
+      sums[n] = write == Write::kAdd ? load(base_grads + n * kLanes) : Vec{};
+    });
+    unroll<M * N>([&](auto i) KGE_LAMBDA {
+      sums[i % N] = fma(splat(mix.data[i / N * mix.stride + j]), own[i / N][i % N], sums[i % N]);
+    });
+    Vec basis[N];
+    unroll<N>([&](auto n) KGE_LAMBDA {
+      store(base_grads + n * kLanes, sums[n]);
+      basis[n] = load(bases + n * kLanes);
+    });
+    unroll<M>([&](auto m) KGE_LAMBDA {
+      Vec dot{};
+      unroll<N>([&](auto n) KGE_LAMBDA { dot = fma(own[m][n], basis[n], dot); });
+      T* total = dots.data + m * dots.stride + j * kLanes;
+      store(total, load(total) + dot);
     });
   }
 }
@@ -116,8 +119,8 @@ class RelationWindow {
         panels_(ceil_div(blocks.size, kPanel)) {
     if (wants_values) values_ = matrices(!base_count_);
     if (wants_grads) grads_ = matrices(false);
-    if (base_count_ && (wants_values || args.coefficients.grad.data)) bases_ = panels();
-    if (base_count_ && args.matrices.grad.data) base_grads_ = panels();
+    if (base_count_) bases_ = panels();
+    if (base_count_ && wants_grads) base_grads_ = panels();
   }
 
   T* value(int64_t relation) const { return values_[relation - relations_.begin]; }
@@ -126,7 +129,7 @@ class RelationWindow {
   // Calls `use` for each window of one direction's relations. It must fill their gradients, if wanted.
   template <class F>
   void slide(int direction, const F& use) {
-    if (bases_.data) read_bases(direction * base_count_);
+    if (base_count_) read_bases(direction * base_count_);
     relations_ = {};
     do {
       const Range done = relations_;
@@ -139,7 +142,7 @@ class RelationWindow {
       }
       use(relations_);
     } while (relations_.size());
-    if (base_grads_.data) write_base_grads(direction * base_count_);
+    if (base_count_ && args_.matrices.grad.data) write_base_grads(direction * base_count_);
   }
 
   const Blocks blocks;
@@ -222,29 +225,26 @@ class RelationWindow {
     const int workers = std::min(threads_, workers_for(panels_, work));
     const Table &table = args_.coefficients.table, &mix_grad = args_.coefficients.grad;
     Buffer buffers[3];
-    const Left unmix = transposed(view_rows(table, {}, offset + finished.begin, count, buffers[0])),
-               mix{view_rows(table, {}, offset + next.begin, next.size(), buffers[1])};
+    const Matrix unmix = view_rows(table, {}, offset + finished.begin, count, buffers[0]),
+                 mix = view_rows(table, {}, offset + next.begin, next.size(), buffers[1]);
     const Matrix shares = buffers[2].zeros(workers * count, base_count_ * kLanes);
-    const bool dots = mix_grad.data && count;
     in_parallel(workers, [&](int worker) {
       const Range part = share(panels_, worker, workers);
       for (int64_t p = part.begin; p < part.end; ++p) {
-        if (base_grads_.data && count) {
-          gemm(base_count_, kPanel, count, unmix, grads_.from_column(p * kPanel), {base_grads_[p], kPanel},
-               finished.begin ? Write::kAdd : Write::kAssign);
-        }
-        if (dots) {
-          add_dots(count, base_count_, grads_.from_column(p * kPanel), bases_[p],
-                   shares.from_row(worker * count),
-                   {bases_[p + 2], base_grads_.data ? base_grads_[p + 2] : bases_[p + 2]});
+        for (int64_t i = 0; i < count; i += kTileRows) {
+          with_constant<kTileRows>(std::min<int64_t>(kTileRows, count - i), [&](auto M) KGE_LAMBDA {
+            unmix_panel<M>(base_count_, grads_.from_row(i).from_column(p * kPanel), unmix.from_row(i),
+                           bases_[p], base_grads_[p], finished.begin + i ? Write::kAdd : Write::kAssign,
+                           shares.from_row(worker * count + i));
+          });
         }
         if (next.size()) {
-          gemm(next.size(), kPanel, base_count_, mix, {bases_[p], kPanel}, values_.from_column(p * kPanel),
+          gemm(next.size(), kPanel, base_count_, {mix}, {bases_[p], kPanel}, values_.from_column(p * kPanel),
                Write::kAssign);
         }
       }
     });
-    for (int64_t i = 0; dots && i < workers * count; ++i) {
+    for (int64_t i = 0; mix_grad.data && i < workers * count; ++i) {
       for (int64_t j = 0; j < base_count_; ++j)
         matrix(mix_grad)[offset + finished.begin + i % count][j] += total(shares[i] + j * kLanes, kLanes);
     }

@@ -136,7 +136,7 @@ class SmallBlocks {
  public:
   static bool suit(const MessageArgs& args) {
     const Table& x = args.x.table;
-    return !args.coefficients.table.width && args.matrices.table.width <= kLargest * x.width &&
+    return !args.coefficients.table.width && args.matrices.table.width <= kLanes * x.width &&
            x.rows <= UINT32_MAX;
   }
 
@@ -158,7 +158,7 @@ class SmallBlocks {
       const Range own = share(d_, worker, workers, kUnit * span_);
       for (int64_t first = own.begin; first < own.end; first += 2 * kUnit * span_) {
         const Range columns{first, std::min(own.end, first + 2 * kUnit * span_)};
-        with_constant<kLargest>(k_, [&](auto K) {
+        with_constant<kLanes>(k_, [&](auto K) {
           with_constant<2>(ceil_div(columns.size(), kUnit * span_), [&](auto units) {
             constexpr int N = units * kUnit;
             args_.matrices.grad.data ? pass<K, N, true>(columns, buffer) : pass<K, N, false>(columns, buffer);
@@ -170,7 +170,6 @@ class SmallBlocks {
 
  private:
   static constexpr int64_t kRowsAhead = 64;
-  static constexpr int kLargest = std::min(kLanes, 8);
   // A strip has this many vectors, or twice as many.
   static constexpr int kUnit = kVectorBytes == kCacheLine ? 1 : 2;
 
@@ -262,7 +261,7 @@ class SmallBlocks {
       if (is_native(all)) prefetch_row(reinterpret_cast<const T*>(first) + all.stride, columns.size() * k_);
       if (const Table& grad = args_.matrices.grad; grad.data)
         prefetch_row(matrix(grad)[matrix_row(relation, side)] + columns.begin * k_, columns.size() * k_);
-      T widened[2 * kUnit * kLanes * kLargest];
+      T widened[2 * kUnit * kLanes * kLanes];
       const T* stored =
           view_row({const_cast<char*>(first), 1, columns.size() * k_, 0, all.dtype}, 0, widened);
       for (const Place& place : places) lines[place.line] = stored[place.stored];

@@ -216,7 +216,7 @@ def test_one_tensor_as_nodes_and_as_matrices(fast_device):
     compare(actual, lambda x: messages(edges, x, x, None), args[:1], torch.float32)
 
 
-@pytest.mark.parametrize("k", range(1, 10))
+@pytest.mark.parametrize("k", range(1, 18))
 def test_every_small_block_size(cpp_device, k):
     check(*arguments(cpp_device, 53, k, 0))
 

@@ -1,11 +1,13 @@
 // All kernels, for the instruction set and compute type that setup.py names in KGE_TARGET and KGE_DOUBLE.
-#include "by_relation.h"
 #include "conve.h"
 #include "conve_gradients.h"
 #include "core_gradients.h"
+#include "losses.h"
+#include "paired.h"
 #include "peak.h"
-#include "projected_pairs.h"
+#include "rank.h"
 #include "relation_matmul.h"
+#include "topk.h"
 
 namespace kge::KGE_TARGET {
 
@@ -14,17 +16,17 @@ extern const Kernels kKernels;
 constexpr Kernels kKernels = {
     fold,
     fold_backward,
-    paired_by_relation,
-    paired_backward_by_relation,
+    paired,
+    paired_backward,
     relation_matmul,
     relation_outer,
-    sweep_by_relation,
-    sweep_backward_by_relation,
-    sweep_rank_by_relation,
-    sweep_topk_by_relation,
-    sweep_loss_by_relation,
-    sweep_loss_backward_by_relation,
-    sweep_loss_gradients_by_relation,
+    sweep,
+    sweep_backward,
+    sweep_rank,
+    sweep_topk,
+    sweep_loss,
+    sweep_loss_backward,
+    sweep_loss_gradients,
     fma_peak,
     conve::layers,
     conve::layers_backward,

@@ -66,12 +66,8 @@ class SweepLoss {
       : sweep(args),
         workers(sweep_workers(args, args.count)),
         loss_(loss),
-        keeps_powers_(loss.softmax && !Sweeper(args).form->needs_scores()) {
-    for (int64_t i = 0; i < args.queries.table.rows; ++i) {
-      const int64_t* span = loss.positives.spans + 2 * sweep.number(i);
-      spans_.insert(spans_.end(), span, span + 2);
-    }
-  }
+        keeps_powers_(loss.softmax && !Sweeper(args).form->needs_scores()),
+        spans_(sweep.sorted(loss.positives.spans, 2)) {}
 
   // `kept` takes the tiles, if it is not null.
   void score(Range queries, const KeptTiles* kept, T* losses, T* normalizers) const {
@@ -163,7 +159,7 @@ class SweepLoss {
   const LossSpec& loss_;
   // Whether exponentials take the scores' place in the tiles, so that backward needs none of its own.
   const bool keeps_powers_;
-  std::vector<int64_t> spans_;
+  const std::vector<int64_t> spans_;
 };
 
 inline void sweep_loss(const SweepArgs& args, const LossSpec& spec, void* losses, void* normalizers) {
@@ -172,9 +168,9 @@ inline void sweep_loss(const SweepArgs& args, const LossSpec& spec, void* losses
 }
 
 inline void sweep_loss_backward(const SweepArgs& args, const LossSpec& spec, const void* grad,
-                                const void* normalizers, bool started = false) {
+                                const void* normalizers) {
   const SweepLoss loss(args, spec);
-  SweepGradients grads(loss.sweep, started);
+  SweepGradients grads(loss.sweep);
   loss.add_gradients(grads, {0, args.queries.table.rows}, nullptr, static_cast<const T*>(grad),
                      static_cast<const T*>(normalizers));
   grads.finish();
@@ -182,8 +178,7 @@ inline void sweep_loss_backward(const SweepArgs& args, const LossSpec& spec, con
 
 // Both at once, for a few tiles of queries at a time. Their scores wait in the last-level cache, where they
 // fit, which saves one product of four.
-inline void sweep_loss_gradients(const SweepArgs& args, const LossSpec& spec, void* losses,
-                                 bool started = false) {
+inline void sweep_loss_gradients(const SweepArgs& args, const LossSpec& spec, void* losses) {
   constexpr int64_t kKeptBytes = 16 << 20, kMostKept = 1024, kFewestKept = 64;
   const Sweeper sweeper(args);
   const int64_t queries = args.queries.table.rows, state_rows = sweeper.form->state_rows();
@@ -198,7 +193,7 @@ inline void sweep_loss_gradients(const SweepArgs& args, const LossSpec& spec, vo
       keeps ? std::make_unique<KeptTiles>(args, ceil_div(queries, chunks), loss.workers) : nullptr;
   T* results = static_cast<T*>(losses);
   std::vector<T> grad(results, results + queries), normalizers(2 * queries);
-  SweepGradients grads(loss.sweep, started);
+  SweepGradients grads(loss.sweep);
   for (int chunk = 0; chunk < chunks; ++chunk) {
     const Range own = share(queries, chunk, chunks);
     loss.score(own, kept.get(), results, normalizers.data());

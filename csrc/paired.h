@@ -2,6 +2,7 @@
 // and the form without being written anywhere, and backward recomputes them.
 #pragma once
 
+#include "projected_pairs.h"
 #include "sampled.h"
 
 namespace kge::KGE_TARGET {
@@ -57,6 +58,7 @@ struct PairWalker {
 };
 
 inline void paired(const PairedArgs& args, const Table& out) {
+  if (ProjectedPairs::suits(args)) return ProjectedPairs(args, out).forward();
   const int64_t pairs = out.rows * out.width;
   const int workers = paired_workers(args, pairs);
   if (Sampled::suits(args, out, workers, false)) return Sampled(args, out, workers).forward();
@@ -74,6 +76,7 @@ inline void paired(const PairedArgs& args, const Table& out) {
 
 // A pair belongs to the owner of its candidate, who adds straight into that table's gradient.
 inline void paired_backward(const PairedArgs& args, const Table& grad) {
+  if (ProjectedPairs::suits(args)) return ProjectedPairs(args, grad).backward();
   const int64_t per_query = grad.width;
   const int workers = paired_workers(args, grad.rows * per_query);
   if (Sampled::suits(args, grad, workers, true)) return Sampled(args, grad, workers).backward();

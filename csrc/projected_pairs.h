@@ -3,7 +3,8 @@
 // product, and scores them while they are in the cache. So a relation's gradient mostly has one worker.
 #pragma once
 
-#include "paired.h"
+#include "fold.h"
+#include "forms/make_form.h"
 #include "relation_order.h"
 
 namespace kge::KGE_TARGET {
@@ -146,7 +147,7 @@ class ProjectedPairs {
       w.batch = w.next;
       range.begin += w.batch.count;
       start(range, w.next);
-      const Matrix rows = Projection::spread_rows(w.rows, w.batch.count, w.candidates.width);
+      const Matrix rows = w.rows.reserve(w.batch.count, spread(w.candidates.width));
       for (int64_t n = 0; n < w.batch.count; ++n) w.candidates.read(rows[n], ids_[w.batch.pairs[n]]);
       w.projection.select(w.batch.row);
       const auto fetch = [&](int64_t n) KGE_LAMBDA {
@@ -160,7 +161,7 @@ class ProjectedPairs {
 
   void add_batch(Worker& w, Matrix image, Gradients& grads) const {
     const Batch& batch = w.batch;
-    const Matrix g = Projection::spread_rows(w.image_grads, batch.count, spec_.width);
+    const Matrix g = w.image_grads.reserve(batch.count, spread(spec_.width));
     zero_row(g.data, batch.count * g.stride);
     for (int64_t n = 0; n < batch.count; ++n) {
       const int64_t b = batch.queries[n];
@@ -196,13 +197,5 @@ class ProjectedPairs {
   const RelationOrder relations_;
   const int workers_;
 };
-
-inline void paired_by_relation(const PairedArgs& args, const Table& out) {
-  ProjectedPairs::suits(args) ? ProjectedPairs(args, out).forward() : paired(args, out);
-}
-
-inline void paired_backward_by_relation(const PairedArgs& args, const Table& grad) {
-  ProjectedPairs::suits(args) ? ProjectedPairs(args, grad).backward() : paired_backward(args, grad);
-}
 
 }  // namespace kge::KGE_TARGET

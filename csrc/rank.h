@@ -146,8 +146,14 @@ class Ranking {
   Vec largest_{};
 };
 
-inline bool sweep_rank(const SweepArgs& args, Ids targets, Sets excluded, int64_t competitors,
+inline bool sweep_rank(const SweepArgs& given, Ids targets, Sets excluded, int64_t competitors,
                        int64_t* counts) {
+  const SortedSweep sorted(given, projection_of(given).has_value());
+  const SweepArgs& args = sorted.args;
+  const std::vector<int64_t> sorted_targets = sorted.sorted(targets.data, 1),
+                             spans = sorted.sorted(excluded.spans, 2);
+  targets.data = sorted_targets.data();
+  if (excluded.spans) excluded.spans = spans.data();
   const int64_t queries = args.queries.table.rows;
   const std::vector<T> thresholds = target_scores(args, targets);
   const std::vector<int64_t> runs = runs_of_equal_queries(args.queries.table, excluded);
@@ -169,8 +175,8 @@ inline bool sweep_rank(const SweepArgs& args, Ids targets, Sets excluded, int64_
   std::fill_n(counts, 2 * queries, 0);
   for (const std::vector<Ranking::Tally>& part : tallies) {
     for (int64_t b = 0; b < queries; ++b) {
-      counts[2 * b] += part[b].above;
-      counts[2 * b + 1] += part[b].tied;
+      counts[2 * sorted.number(b)] += part[b].above;
+      counts[2 * sorted.number(b) + 1] += part[b].tied;
     }
   }
   return any_nan;

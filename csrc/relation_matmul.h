@@ -68,12 +68,6 @@ struct SliceBlock {
   Range columns;
 };
 
-// The distance between rows of `width` in scratch memory: whole vectors, and spread over the cache's sets.
-inline int64_t spread(int64_t width) {
-  constexpr int64_t kLine = kCacheLine / sizeof(T);
-  return (ceil_div(width, kLine) | 1) * kLine;
-}
-
 inline Table some_columns(Table table, Range columns) {
   table.data = static_cast<char*>(table.data) + columns.begin * (is_native(table) ? sizeof(T) : 2);
   table.width = columns.size();

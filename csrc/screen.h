@@ -34,7 +34,7 @@ struct Estimates {
 };
 
 // Each thread has its own. A Reduction has
-// - take(query, block, scores), for exact scores as sweep_range gives them;
+// - take(query, block, scores), for exact scores, which it may overwrite;
 // - sift(query, block, estimates, add) in its place, which adds a Doubt for each pair that it cannot decide;
 // - is_moot(query, doubt), whether that pair's score is not needed after all, and kMayBeMoot;
 // - settle(query, doubt, score) for the others, in any order;

@@ -8,7 +8,7 @@
 #include <numeric>
 
 #include "forms/make_form.h"
-#include "workers.h"
+#include "relation_order.h"
 
 namespace kge::KGE_TARGET {
 
@@ -21,17 +21,17 @@ inline std::optional<ProjectionSpec> projection_of(const SweepArgs& args) {
   return ProjectionSpec::of(args.form, args.queries.table.width);
 }
 
-// Cuts these queries wherever the next one projects the candidates by another relation.
+inline int64_t relation_at(const SweepArgs& args, int64_t b) {
+  return relation_of(matrix(args.queries.table)[args.queries.ids[b]], args.queries.table.width);
+}
+
+// Cuts these queries wherever the next one projects the candidates by another relation. There is always a
+// run.
 inline std::vector<Range> runs_of_one_projection(const SweepArgs& args, Range queries) {
-  if (!projection_of(args)) return {queries};
-  const Table& table = args.queries.table;
-  const auto relation = [&](int64_t b) {
-    return relation_of(matrix(table)[args.queries.ids[b]], table.width);
-  };
-  std::vector<Range> runs;
-  for (int64_t b = queries.begin; b < queries.end; ++b) {
-    if (runs.empty() || relation(b) != relation(b - 1)) runs.push_back({b, b});
-    ++runs.back().end;
+  std::vector<Range> runs{queries};
+  if (!projection_of(args)) return runs;
+  for (int64_t b = queries.begin + 1; b < queries.end; ++b) {
+    if (relation_at(args, b) != relation_at(args, b - 1)) runs.push_back({runs.back().end = b, queries.end});
   }
   return runs;
 }
@@ -142,30 +142,72 @@ inline int sweep_workers(const SweepArgs& args, int64_t count) {
   return workers_for(ceil_div(count, kPanel), (queries.rows + kTrafficCost) * count * pair);
 }
 
-// Calls consume(query, block, scores) for all queries and a range of the candidates. The scores may be
-// overwritten, and are padded with arbitrary values to whole vectors.
-template <class F>
-void sweep_range(const SweepArgs& args, Range range, const F& consume) {
-  Sweeper sweeper(args);
-  sweeper.for_tiles(
-      range, [] { return kTileRows; },
-      [&](int64_t first, const Tile& tile) {
-        sweeper.form->score_tile(tile);
-        for (int64_t i = 0; i < tile.count; ++i) consume(first + i, tile.block, tile.scores[i]);
-      });
-}
+// A sweep with an aligned copy of its queries, in the order that its form prefers.
+class SortedSweep {
+ public:
+  // Unless it `sorts`, it is the given one. So is a sweep of given scores, which are too large to copy.
+  explicit SortedSweep(const SweepArgs& given, bool sorts = true) : args(given) {
+    if (!sorts || given.candidates.empty()) return;
+    projection_of(given) ? sort_by_relation() : sort_by_shared_column();
+  }
 
-// The order in which the form would have the queries; empty for the given one.
-inline std::vector<int64_t> preferred_order(const SweepArgs& args) {
-  const Table& queries = args.queries.table;
-  const int64_t column = queries.rows > kTileRows ? Sweeper(args).form->shared_column() : -1;
-  std::vector<int64_t> order(column < 0 ? 0 : queries.rows);
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::sort(order, {}, [&](int64_t b) { return std::bit_cast<Int>(matrix(queries)[b][column]); });
-  return order;
-}
+  // Of the query at this position, among the given ones.
+  KGE_INLINE int64_t number(int64_t position) const { return order()[position]; }
+  Ids order() const { return {order_.empty() ? nullptr : order_.data()}; }
 
-inline void store_scores(const SweepArgs& args, Matrix results) {
+  // An array with `width` elements for each query, in this order; empty for null.
+  std::vector<int64_t> sorted(const int64_t* given, int64_t width) const {
+    std::vector<int64_t> result(given ? args.queries.table.rows * width : 0);
+    for (size_t i = 0; i * width < result.size(); ++i)
+      std::copy_n(given + number(i) * width, width, &result[i * width]);
+    return result;
+  }
+
+  SweepArgs args;
+
+ private:
+  void sort_by_shared_column() {
+    const Table& queries = args.queries.table;
+    const int64_t column = queries.rows > kTileRows ? Sweeper(args).form->shared_column() : -1;
+    order_.resize(column < 0 ? 0 : queries.rows);
+    std::iota(order_.begin(), order_.end(), 0);
+    std::ranges::sort(order_, {}, [&](int64_t b) { return std::bit_cast<Int>(matrix(queries)[b][column]); });
+    copy_queries();
+  }
+
+  // Matrices are numbered anew in the order of their use, which the weights' ids undo.
+  void sort_by_relation() {
+    const Table& queries = args.queries.table;
+    const RelationOrder relations(queries, args.form.weights);
+    const bool renumbers = !projection_of(args)->shifts;
+    order_ = relations.order;
+    rows_ = relations.rows;
+    copy_queries();
+    for (size_t i = 0; i < rows_.size(); ++i) {
+      for (int64_t b = relations.starts[i]; b < relations.starts[i + 1]; ++b)
+        matrix(queries)[b][queries.width - 1] = renumbers ? i : rows_[i];
+    }
+    if (!renumbers) return;
+    args.form.weights.table.rows = rows_.size();
+    args.form.weights.ids = {rows_.data()};
+  }
+
+  void copy_queries() {
+    Table& queries = args.queries.table;
+    const Matrix copy = buffer_.reserve(queries.rows, queries.width);
+    for (int64_t i = 0; i < queries.rows; ++i) copy_row(copy[i], matrix(queries)[number(i)], queries.width);
+    queries.data = copy.data;
+    queries.stride = copy.stride;
+  }
+
+  std::vector<int64_t> order_, rows_;
+  Buffer buffer_;
+};
+
+inline void sweep(const SweepArgs& given, const Table& out) {
+  const SortedSweep sorted(given);
+  const SweepArgs& args = sorted.args;
+  const Matrix results{matrix(out).data, out.stride, sorted.order()};
   const int workers = sweep_workers(args, args.count);
   in_parallel(workers, [&](int worker) {
     Sweeper sweeper(args);
@@ -181,13 +223,6 @@ inline void store_scores(const SweepArgs& args, Matrix results) {
             copy_row(to[i], tile.scores[i], tile.block.count);
         });
   });
-}
-
-inline void sweep(const SweepArgs& given, const Table& out) {
-  const std::vector<int64_t> order = preferred_order(given);
-  SweepArgs args = given;
-  args.queries.ids = {order.empty() ? nullptr : order.data()};
-  store_scores(args, {matrix(out).data, out.stride, args.queries.ids});
 }
 
 }  // namespace kge::KGE_TARGET

@@ -1,6 +1,8 @@
 // The sweep's backward pass. Workers split the candidates as in the forward pass, and so own their gradients.
 #pragma once
 
+#include <span>
+
 #include "sweep.h"
 
 namespace kge::KGE_TARGET {
@@ -10,29 +12,6 @@ constexpr int64_t kGradientQueries = 22 * kTileRows;
 
 // The candidates' rows and gradients need room in the cache too.
 constexpr int64_t kGradientBlockBytes = kBlockBytes * 3 / 4;
-
-// A sweep with an aligned copy of its queries, in the order that its form prefers.
-class SortedSweep {
- public:
-  explicit SortedSweep(const SweepArgs& given) : args(given), order_(preferred_order(given)) {
-    // Given scores are as large as the whole sweep.
-    if (given.candidates.empty()) return;
-    Table& queries = args.queries.table;
-    const Matrix copy = buffer_.reserve(queries.rows, queries.width);
-    for (int64_t i = 0; i < queries.rows; ++i) copy_row(copy[i], matrix(queries)[number(i)], queries.width);
-    queries.data = copy.data;
-    queries.stride = copy.stride;
-  }
-
-  // Of the query at this position, among the given ones.
-  KGE_INLINE int64_t number(int64_t position) const { return order_.empty() ? position : order_[position]; }
-
-  SweepArgs args;
-
- private:
-  const std::vector<int64_t> order_;
-  Buffer buffer_;
-};
 
 // Room for the tiles of some queries against all candidates, in the order in which each worker reads them. A
 // spare vector follows each row. It is one allocation of the calling thread, whose pages malloc then reuses.
@@ -77,14 +56,11 @@ class KeptTiles {
 
 class SweepGradients {
  public:
-  // `started` says that the candidates' gradients are to be added to, not written.
-  SweepGradients(const SortedSweep& sweep, bool started)
+  explicit SweepGradients(const SortedSweep& sweep)
       : sweep_(sweep),
         args_(sweep.args),
         workers_(sweep_workers(args_, args_.count)),
-        query_grad_(args_.queries, workers_),
-        weight_grad_(args_.form.weights, workers_),
-        started_(started) {
+        query_grad_(args_.queries, workers_) {
     zero_gradients({}, {args_.queries, args_.form.weights});
   }
 
@@ -93,13 +69,45 @@ class SweepGradients {
   // The scores exist only with `needs_scores`; they are recomputed unless they were `kept`.
   template <class F>
   void add(Range queries, bool needs_scores, const KeptTiles* kept, const F& make_source) {
+    // Each worker has a copy of the weights' gradient, so relations' matrices come a few at a time.
+    constexpr int64_t kCopiedElements = 1 << 20;
+    const std::vector<Range> runs = runs_of_one_projection(args_, queries);
+    Operand weights = args_.form.weights;
+    const Ids rows = weights.ids;
+    const size_t step = rows.data ? ceil_div(kCopiedElements, weights.table.width) : runs.size();
+    std::vector<int64_t> slots(weights.table.rows);
+    for (size_t n = 0; n < runs.size(); n += step) {
+      const auto some = std::span(runs).subspan(n, std::min(step, runs.size() - n));
+      const int64_t first = rows.data ? relation_at(args_, some[0].begin) : 0;
+      if (rows.data) weights.table.rows = some.size();
+      std::iota(slots.begin(), slots.end(), -first);
+      SharedGradient weight_grad(weights, workers_);
+      add_tiles(cut_into_tiles(some), queries.begin, needs_scores, kept, make_source, [&](int worker) {
+        return Matrix{weight_grad.copy(worker).data,
+                      weight_grad.copy(worker).stride,
+                      {rows.data ? slots.data() : nullptr}};
+      });
+      weight_grad.add_up({rows.data + first});
+    }
+  }
+
+  void finish() const { query_grad_.add_up(); }
+
+ private:
+  static std::vector<Range> cut_into_tiles(std::span<const Range> runs) {
     std::vector<Range> tiles;
-    for (const Range run : runs_of_one_projection(args_, queries)) {
+    for (const Range run : runs) {
       for (int n = 0, parts = static_cast<int>(ceil_div(run.size(), kGradientQueries)); n < parts; ++n) {
         const Range part = share(run.size(), n, parts, kTileRows);
         tiles.push_back({run.begin + part.begin, run.begin + part.end});
       }
     }
+    return tiles;
+  }
+
+  template <class F, class G>
+  void add_tiles(const std::vector<Range>& tiles, int64_t first_kept, bool needs_scores,
+                 const KeptTiles* kept, const F& make_source, const G& weight_grad_of) {
     const int64_t width = args_.queries.table.width;
     in_parallel(workers_, [&](int worker) {
       Sweeper sweeper(args_, kGradientBlockBytes);
@@ -107,7 +115,7 @@ class SweepGradients {
       const Candidates& candidates = sweeper.candidates;
       const Range range = share(args_.count, worker, workers_, kPanel);
       const bool rescores = !kept && (needs_scores || form.needs_scores());
-      form.set_weight_gradient(weight_grad_.copy(worker));
+      form.set_weight_gradient(weight_grad_of(worker));
       auto source = make_source(range);
       Buffer score_grads, query_grads, candidate_grads;
       for (int64_t first = range.begin; first < range.end; first += sweeper.block_size) {
@@ -124,7 +132,7 @@ class SweepGradients {
         for (const Range part : tiles) {
           const int64_t b = part.begin;
           const Tile own = sweeper.tile(b, part.size()),
-                     tile = kept ? kept->hold(worker, own, b - queries.begin) : own;
+                     tile = kept ? kept->hold(worker, own, b - first_kept) : own;
           const Matrix g = score_grads.reserve(tile.count, own.scores.stride);
           if (rescores) form.score_tile(tile);
           for (int64_t i = 0; i < tile.count; ++i) {
@@ -151,24 +159,18 @@ class SweepGradients {
     started_ = true;
   }
 
-  void finish() const {
-    query_grad_.add_up();
-    weight_grad_.add_up();
-  }
-
- private:
   const SortedSweep& sweep_;
   const SweepArgs& args_;
   const int workers_;
-  SharedGradient query_grad_, weight_grad_;
-  bool started_;
+  SharedGradient query_grad_;
+  bool started_ = false;
 };
 
-// `grad` may have row numbers.
-inline void add_score_gradients(const SweepArgs& args, Matrix grad, bool started = false) {
+inline void sweep_backward(const SweepArgs& args, const Table& score_grads) {
+  const Matrix grad = matrix(score_grads);
   const int64_t queries = args.queries.table.rows;
   const SortedSweep sweep(args);
-  SweepGradients grads(sweep, started);
+  SweepGradients grads(sweep);
   grads.add({0, queries}, false, nullptr, [&](Range) {
     return [&](int64_t b, const Block& block, const T*, T* g) {
       if (b + kLookAhead < queries)
@@ -177,10 +179,6 @@ inline void add_score_gradients(const SweepArgs& args, Matrix grad, bool started
     };
   });
   grads.finish();
-}
-
-inline void sweep_backward(const SweepArgs& args, const Table& grad) {
-  add_score_gradients(args, matrix(grad));
 }
 
 }  // namespace kge::KGE_TARGET

@@ -58,6 +58,12 @@ class Buffer {
   int64_t size_ = 0;
 };
 
+// The distance between rows of `width` in scratch memory: whole vectors, and spread over the cache's sets.
+inline int64_t spread(int64_t width) {
+  constexpr int64_t kLine = kCacheLine / sizeof(T);
+  return (ceil_div(width, kLine) | 1) * kLine;
+}
+
 inline bool is_native(const Table& table) { return table.dtype == Dtype::kFloat32 || KGE_DOUBLE; }
 
 inline const char* address(const Table& table, int64_t row) {

@@ -141,8 +141,12 @@ class Selection {
   std::vector<Best> surely_;
 };
 
-inline bool sweep_topk(const SweepArgs& args, Sets excluded, const void* floor, const Table& values,
+inline bool sweep_topk(const SweepArgs& given, Sets excluded, const void* floor, const Table& values,
                        int64_t* ids) {
+  const SortedSweep sorted(given, projection_of(given).has_value());
+  const SweepArgs& args = sorted.args;
+  const std::vector<int64_t> spans = sorted.sorted(excluded.spans, 2);
+  if (excluded.spans) excluded.spans = spans.data();
   const int64_t queries = values.rows, k = values.width;
   const int workers = sweep_workers(args, args.count);
   std::vector<std::unique_ptr<Selection>> parts(workers);
@@ -164,8 +168,8 @@ inline bool sweep_topk(const SweepArgs& args, Sets excluded, const void* floor, 
       std::sort(all.begin(), all.end());
       all.resize(k, {-kInfinity, -1});
       for (int64_t i = 0; i < k; ++i) {
-        matrix(values)[b][i] = all[i].score;
-        ids[b * k + i] = all[i].id;
+        matrix(values)[sorted.number(b)][i] = all[i].score;
+        ids[sorted.number(b) * k + i] = all[i].id;
       }
     }
   });

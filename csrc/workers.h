@@ -115,7 +115,8 @@ class SharedGradient {
     return copies_[worker];
   }
 
-  void add_up() const {
+  // To these distinct rows of the gradient.
+  void add_up(Ids to = {}) const {
     const auto used = [](const Matrix& copy) { return copy.data != nullptr; };
     if (!grad_.data || std::none_of(copies_.begin(), copies_.end(), used)) return;
     const int workers = workers_for(rows_, kTrafficCost * rows_ * width_ * copies_.size());
@@ -123,7 +124,7 @@ class SharedGradient {
       const Range rows = share(rows_, worker, workers);
       for (const Matrix& copy : copies_) {
         for (int64_t i = rows.begin; copy.data && i < rows.end; ++i)
-          add_row(matrix(grad_)[i], copy[i], width_);
+          add_row(matrix(grad_)[to[i]], copy[i], width_);
       }
     });
   }

@@ -1,5 +1,5 @@
 // A form around another, which scores the candidates as each query's relation projects them. It holds the
-// block as one relation sees it, so a relation's queries should be neighbours; by_relation.h sees to that.
+// block as one relation sees it, so a relation's queries should be neighbours; SortedSweep sees to that.
 #pragma once
 
 #include "projection.h"
@@ -45,7 +45,7 @@ class Projecting final : public Form {
     const bool wanted = grads.want_candidates || want_weights_;
     hold(tile.block, relation);
     if (!prepared_ && inner_->needs_scores() && !inner_->prepare_backward(image_)) prepare_inner();
-    const Matrix g = Projection::spread_rows(grad_buffer_, count, width_);
+    const Matrix g = grad_buffer_.reserve(count, spread(width_));
     zero_row(g.data, count * g.stride);
     inner_->backward_tile({tile.queries, tile.count, image_, tile.scores},
                           {grads.scores, grads.queries, g, grads.want_queries, wanted});

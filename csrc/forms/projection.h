@@ -102,7 +102,7 @@ class Projection {
     given_ = hidden_ = rows;
     if (spec_.shifts) activate_rows();
     if (!spec_.multiplies) return image_ = hidden_;
-    image_ = spread_rows(image_buffer_, count, e_);
+    image_ = image_buffer_.reserve(count, spread(e_));
     multiply(hidden_, false, image_, Write::kAssign, meanwhile);
     if (spec_.clamps) with_norm(form_.parameter, false, [&](auto norm) { clamp_rows(norm); });
     return image_;
@@ -126,17 +126,12 @@ class Projection {
     if (!spec_.shifts) {
       if (to.candidates.data) multiply(g, true, to.candidates, Write::kAdd, meanwhile);
     } else if (spec_.multiplies) {
-      const Matrix hidden_grad = spread_rows(hidden_grad_buffer_, count_, d_);
+      const Matrix hidden_grad = hidden_grad_buffer_.reserve(count_, spread(d_));
       multiply(g, true, hidden_grad, Write::kAssign, meanwhile);
       activate_backward(hidden_grad, to);
     } else {
       activate_backward(g, to);
     }
-  }
-
-  // The extra vector keeps a column out of a few of the cache's sets.
-  static Matrix spread_rows(Buffer& buffer, int64_t rows, int64_t width) {
-    return buffer.reserve(rows, round_up(width, 2 * kLanes) + kLanes);
   }
 
  private:
@@ -154,7 +149,7 @@ class Projection {
   Matrix stored() {
     if (stored_.data) return stored_;
     const Table table = matrix_table();
-    stored_ = spread_rows(stored_buffer_, table.rows, table.width);
+    stored_ = stored_buffer_.reserve(table.rows, spread(table.width));
     for (int64_t i = 0; i < table.rows; ++i) read_row(stored_[i], table, i);
     return stored_;
   }
@@ -164,7 +159,7 @@ class Projection {
   Matrix turned() {
     if (turned_.data) return turned_;
     const Table table = matrix_table();
-    turned_ = spread_rows(turned_buffer_, table.width, table.rows);
+    turned_ = turned_buffer_.reserve(table.width, spread(table.rows));
     transpose(in_place(), table.rows, table.width, turned_);
     return turned_;
   }
@@ -204,7 +199,7 @@ class Projection {
   }
 
   void activate_rows() {
-    hidden_ = spread_rows(hidden_buffer_, count_, d_);
+    hidden_ = hidden_buffer_.reserve(count_, spread(d_));
     with_activation(form_, [&, shift = shift_](auto act) {
       for (int64_t c = 0; c < count_; ++c) {
         const T* e = given_[c];

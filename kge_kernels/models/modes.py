@@ -10,8 +10,9 @@ from torch import nn
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Eval mode without gradients. A model in eval mode, which other threads may use, is not written to."""
-    training = [module for module in model.modules() if module.training]
-    resting = [module for module in model.modules() if not module.training]
+    modules = list(model.modules())
+    training = [module for module in modules if module.training]
+    resting = [module for module in modules if not module.training]
     try:
         if training:
             model.eval()

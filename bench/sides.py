@@ -151,6 +151,8 @@ class Op(_Traced):
     def __init__(self, source: Any, known: Tensor) -> None:
         from kge_kernels.nn.score_ops import op_weights
 
+        if type(source).__name__ == "PairRE":
+            raise Unsupported("the op does not normalise entities, as the model does")
         super().__init__(source, known)
         model, interaction = self.model, self.model.interaction
         self.op = getattr(torch.ops.kge_kernels, type(source).__name__.lower())
@@ -168,6 +170,9 @@ class Op(_Traced):
 
     def score_hrt(self, hrt: Tensor) -> Tensor:
         return self.op(*self.tables, *hrt.unbind(1), **self.scalars).unsqueeze(1)
+
+    def interaction(self, h: Any, r: Any, t: Any, *, target: str | None) -> Tensor:
+        raise Unsupported("the op takes tables and ids")
 
     loss = Side.loss
 

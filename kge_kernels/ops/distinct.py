@@ -13,9 +13,9 @@ from .library import LIBRARY
 _CPU = torch.device("cpu")
 
 
-def _allocate(ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def _allocate(ids: Tensor, count: int | torch.SymInt) -> tuple[Tensor, Tensor]:
     check_ids("ids", ids, _CPU)
-    return ids.new_empty(count, dtype=torch.int64), ids.new_empty(ids.shape, dtype=torch.int64)
+    return ids.new_empty((count,), dtype=torch.int64), ids.new_empty(ids.shape, dtype=torch.int64)
 
 
 def _kernel(ids: Tensor, limit: int) -> tuple[Tensor, Tensor]:

@@ -305,6 +305,11 @@ void core_gradients(Tensors grads, Slots slots, Tensor x, Tensor y, Optional x_i
                                 shared, x_ids.value_or(x).size(0));
 }
 
+void spectrum(Tensor out, Tensor x, Optional ids, bool adjoint) {
+  Call call;
+  kernels_for(out).spectrum(call.operand(x, "ids", ids), adjoint, result(out));
+}
+
 void conve_layers(Tensor out, CONVE_PARAMETERS) {
   Call call;
   kernels_for(out).conve_layers(CONVE_ARGS, result(out));
@@ -396,6 +401,7 @@ double fma_peak() { return chosen_instruction_set().load()->for_float->fma_peak(
      "(Tensor(a!)[] grads, int[] slots, Tensor x, Tensor y, Tensor? x_ids, Tensor? y_ids, Tensor "           \
      "relations, "                                                                                           \
      "Tensor core, Tensor? relation_ids) -> ()")                                                             \
+  OP(spectrum, "(Tensor(a!) out, Tensor x, Tensor? ids, bool adjoint) -> ()")                                \
   OP(conve_layers, "(Tensor(a!) out, " CONVE_SCHEMA ") -> ()")                                               \
   OP(conve_layers_backward, "(" BACKWARD_SCHEMA CONVE_SCHEMA ") -> ()")                                      \
   OP(propagate, "(Tensor(a!) out, " MESSAGE_SCHEMA ") -> ()")                                                \

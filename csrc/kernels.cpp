@@ -7,6 +7,7 @@
 #include "peak.h"
 #include "rank.h"
 #include "relation_matmul.h"
+#include "spectrum.h"
 #include "topk.h"
 
 namespace kge::KGE_TARGET {
@@ -31,6 +32,7 @@ constexpr Kernels kKernels = {
     conve::layers,
     conve::layers_backward,
     core_gradients,
+    spectrum,
 };
 
 }  // namespace kge::KGE_TARGET

@@ -99,6 +99,7 @@ struct Kernels {
   void (*conve_layers_backward)(const ConvEArgs&, const Table& grad);
   void (*core_gradients)(const Operand& x, const Operand& y, const Operand& relations, const Operand& core,
                          int64_t rows);
+  void (*spectrum)(const Operand& x, bool adjoint, const Table& out);
 };
 
 // For fresh memory. Faulting in its pages one by one can take longer than filling them.

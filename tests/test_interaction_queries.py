@@ -115,6 +115,23 @@ def test_groups_found_without_waiting_score_alike(monkeypatch, name, queries, el
     torch.testing.assert_close(outcome(), expected)
 
 
+@pytest.mark.parametrize(
+    ("name", "module"), [("ConvE", "conve"), ("HolE", "hole"), ("TuckER", "core_tensor")]
+)
+def test_the_way_without_cpp_layers_scores_alike(monkeypatch, name, module):
+    """The way of a GPU, and of HolE's long rows."""
+    model, hrt, known = model_cases.make(name), model_cases.triples(20), model_cases.triples(90)
+
+    def outcome():
+        outputs = model_cases.scores_and_losses(model, hrt, kk.KnownTriples(known))
+        return outputs, model_cases.gradients(outputs, model.parameters())
+
+    expected = outcome()
+    monkeypatch.setattr(getattr(kk.nn, module), "runs_in_cpp", lambda _: False)
+    monkeypatch.setattr(kk.nn.conve, "_ROWS_TO_FOLD", 1)
+    torch.testing.assert_close(outcome(), expected)
+
+
 @pytest.mark.parametrize("name", ["TransR", "ConvE"])
 def test_groups_projected_together_score_alike(monkeypatch, name):
     """How the drivers group queries on a GPU."""

@@ -3,6 +3,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .. import ops
 from .distinct import distinct
 from .interaction import Interaction
 from .layers import check_widths, runs_in_cpp
@@ -10,8 +11,8 @@ from .query import Dot
 from .rows import Expression, Rows, stack, unstack, widen
 from .score_ops import define_score_op
 
-#: Up to this width, the CPU sums all d^2 terms within the fold sooner than torch's FFTs run.
-_DIRECT_WIDTH = 512
+#: Up to this width, the C++ kernels sum their d^2 terms sooner than torch's FFTs run.
+_DIRECT_WIDTH = 384
 
 
 class HolEInteraction(Interaction):
@@ -40,6 +41,8 @@ class HolEInteraction(Interaction):
             heads, tails = unstack(Rows(_spectrum(used).table, ids))
         used, ids = distinct(r[0])
         relations = _spectrum(used).table
+        if _is_direct(used):
+            return Dot(heads.complex_multiply(Rows(relations, ids))).paired([tails])
         # A frequency stands for its mirror image too, except for those that are their own.
         frequencies = torch.arange(relations.shape[1], device=relations.device) // 2
         copies = 2 - (2 * frequencies % used.width == 0).to(relations.dtype)
@@ -51,6 +54,8 @@ def _is_direct(rows: Rows) -> bool:
 
 
 def _spectrum(rows: Rows) -> Rows:
+    if _is_direct(rows):
+        return Rows(ops.spectrum(rows.table, rows.flat().ids))
     x = widen(rows.gather())
     if not x.shape[0]:
         return Rows(x[:, :1].expand(0, x.shape[1] // 2 * 2 + 2))

@@ -10,6 +10,7 @@ from .losses import sweep_loss, sweep_loss_sum
 from .paired import paired
 from .propagate import convolve_graph, propagate
 from .relation_matmul import relation_matmul
+from .spectrum import spectrum
 from .sweep import sweep, sweep_rank, sweep_topk
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "paired",
     "propagate",
     "relation_matmul",
+    "spectrum",
     "sweep",
     "sweep_loss",
     "sweep_loss_sum",

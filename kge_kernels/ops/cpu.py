@@ -24,6 +24,7 @@ propagate = _kernels.propagate.default
 propagate_backward = _kernels.propagate_backward.default
 relation_matmul = _kernels.relation_matmul.default
 relation_outer = _kernels.relation_outer.default
+spectrum = _kernels.spectrum.default
 sweep = _kernels.sweep.default
 sweep_backward = _kernels.sweep_backward.default
 sweep_rank = _kernels.sweep_rank.default

@@ -81,13 +81,9 @@ class BandGradients {
           band.convolve(*run, chunk.images + images(v), chunk.count - first - v * kLanes,
                         {features_[0] + v * kLanes, kBlockItems});
         }
-        const T* following = chunk.grads[first + kBlockItems < chunk.count ? first + kBlockItems : 0];
-        const int64_t each = kBlockItems * stride_ / run->count;
         for (int64_t j = 0; j < run->count; ++j) {
           next.fetch();
           results.fetch();
-          for (int64_t at = 0; at < each; at += kCacheLine / sizeof(T))
-            __builtin_prefetch(following + j * each + at, 0, 2);
           through_dense(features_[j], chunk.grads.from_row(first), weights[j], weight_grads[j]);
         }
         zero_row(features_[run->count], kChains * kBlockItems);

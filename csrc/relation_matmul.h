@@ -201,17 +201,14 @@ inline void relation_matmul(const Operand& x, const Operand& matrices, int64_t s
                             const Table& out) {
   const Groups groups(matrices.ids, out.rows, matrices.table.rows);
   const int64_t strips = transpose ? ceil_div(out.width, kPanel) : slices, threads = thread_count();
-  int64_t chunk = kGroupChunk;
-  if (matrices.table.width > kLargeMatrix) {
-    // Threads read different slices if there are enough, and else take different rows.
-    const int64_t chunks =
-        round_up(ceil_div(out.rows + 1, kLargeGroupChunk), slices < threads || transpose ? threads : 1);
-    chunk = std::clamp(round_up(ceil_div(out.rows, chunks), kTileRows), kGroupChunk / 2, kLargeGroupChunk);
-  }
+  // Threads read different slices of a large matrix if they can, and else take equal shares of the rows.
+  const bool large = matrices.table.width > kLargeMatrix;
+  const int64_t rows = std::max<int64_t>(1, out.rows), sharers = transpose || slices < threads ? threads : 1;
+  const int64_t chunks = round_up(ceil_div(rows, kLargeGroupChunk), sharers);
+  const int64_t chunk = large ? std::max(ceil_div(rows, chunks), kGroupChunk / 2) : kGroupChunk;
   // Few rows leave threads idle, unless they split the strips.
-  const int64_t wanted = (matrices.table.width > kLargeMatrix && transpose ? 1 : 2) * threads;
   const int pieces =
-      static_cast<int>(std::min(strips, ceil_div(wanted, ceil_div(out.rows + !out.rows, chunk))));
+      static_cast<int>(std::min(strips, ceil_div((large ? 1 : 2) * threads, ceil_div(rows, chunk))));
   std::vector<ProductTask> tasks;
   for (int64_t relation = 0; relation < matrices.table.rows; ++relation) {
     const Range group = groups.of(relation);
@@ -282,19 +279,11 @@ class GroupOuterProducts {
         read_row(xs[i], left, x_.ids[order[i]]);
         read_row(ys[i], right, y_.ids[order[i]]);
       }
-      // The first and second half of the product fetch the next rows of x and y.
       const Range next{first + count, std::min(rows.end, first + 2 * count)};
-      const int halves = next.size() > 0 ? 2 : 1;
       for (int64_t s = task.slices.begin; s < task.slices.end; ++s) {
-        for (int half = 0; half < halves; ++half) {
-          const Range part = share(task.part.size(), half, halves, kTileRows);
-          const Ahead ahead = s > task.slices.begin ? Ahead{}
-                              : half                ? groups_.adjacent_rows(next, right, y_.ids)
-                                                    : groups_.adjacent_rows(next, left, x_.ids);
-          gemm(part.size(), task.columns.size(), count, transposed(xs.from_column(part.begin)),
-               ys.from_column((s - task.slices.begin) * e_), result(s).from_row(part.begin),
-               first == rows.begin ? Write::kAssign : Write::kAdd, ahead);
-        }
+        gemm(task.part.size(), task.columns.size(), count, transposed(xs),
+             ys.from_column((s - task.slices.begin) * e_), result(s),
+             first == rows.begin ? Write::kAssign : Write::kAdd, groups_.adjacent_rows(next, right, y_.ids));
       }
     }
   }

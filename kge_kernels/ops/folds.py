@@ -87,16 +87,7 @@ def node_width(node: Node, widths: Sequence[int]) -> int:
 
 def fold_width(fold: str, widths: Sequence[int]) -> int:
     """Return the width of the query that ``fold`` makes, or raise if the operands do not fit it."""
-    # Symbolic sizes have no hash.
-    fixed = all([type(width) is int for width in widths])
-    return (_known_width if fixed else _width)(fold, tuple(widths))
-
-
-def _width(fold: str, widths: tuple[int, ...]) -> int:
     nodes, operands = parse(fold)
     if operands != len(widths):
         raise ValueError(f"fold {fold!r} takes {operands} operands, got {len(widths)}")
     return sum([node_width(node, widths) for node in nodes])
-
-
-_known_width = functools.lru_cache(maxsize=256)(_width)

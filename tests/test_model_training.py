@@ -267,6 +267,18 @@ def test_a_huge_table_gets_the_same_gradient_through_its_few_rows(name, dtype, m
         model(torch.tensor([[5000, 0, 1]]))
 
 
+@pytest.mark.parametrize("name", ["DistMult", "RotatE", "SimplE", "TransH"])
+@pytest.mark.parametrize("dim", [7, 50, 133])
+def test_candidates_that_are_sorted_in_several_chunks(name, dim, cpp_device):
+    model = kk.models.get_model_cls(name)(31, 3, embedding_dim=dim)
+    hr, tails = torch.randint(3, (601, 2)), torch.randint(30, (601, 131))
+    exact = copy.deepcopy(model).double()
+    scores, expected = model.score_t(hr, tails), exact.score_t(hr).gather(1, tails)
+    outcomes = [[x, *gradients([x], m.parameters())] for x, m in ((scores, model), (expected, exact))]
+    for actual, wanted in zip(*outcomes, strict=True):
+        assert (actual - wanted).norm() <= 1e-4 * wanted.norm()
+
+
 def test_sparse_constraints_reach_the_rows_that_the_step_may_have_moved():
     model, hrt = make("TransE", sparse=True), torch.tensor([[1, 0, 4], [4, 0, 9]])
     weight = model.entity_embeddings.weight

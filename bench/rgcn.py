@@ -140,7 +140,7 @@ def _step(side: Side, grad: Tensor) -> list[Tensor]:
 
 def _multiply_adds(model: RGCN) -> float:
     """One product for each bundle and direction; the backward pass takes two more."""
-    layer, graph = _layers(model)[0], model.graph
+    layer, graph = _layers(model)[0], model.bundles
     d, k = layer.matrices.shape[2:]
     mixing = 0 if layer.coefficients is None else layer.coefficients.numel() * d * k
     products = 2 * len(graph.relations) * d * k + model.num_entities * d * d

@@ -253,6 +253,11 @@ def test_a_step_compiles_whole(fast_device, name):
         torch.testing.assert_close(*results)
 
 
+def test_rgcn_exports_without_a_wrapper():
+    model, hrt = make("RGCN"), batch()
+    torch.testing.assert_close(torch.export.export(model, (hrt,)).module()(hrt), model(hrt))
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_the_defaults_learn(name):
     triples = batch(30)

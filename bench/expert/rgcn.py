@@ -89,7 +89,7 @@ class Encoder:
     """It uses the tricks that are on when it is made."""
 
     def __init__(self, model: Any) -> None:
-        self.model, graph, table = model, model.graph, model.entity_embeddings.weight
+        self.model, graph, table = model, model.bundles, model.entity_embeddings.weight
         d, self.k = model.layers[0].matrices.shape[2:]
         self.in_lanes = "compile" in tricks.enabled and self.k <= _SMALL_BLOCK and self.k < d
         onednn = "onednn" in tricks.enabled and table.is_cpu and table.dtype == torch.float32

@@ -85,7 +85,8 @@ class RGCN(EncoderModel):
             for own in activations
         )
         device = self.entity_embeddings.weight.device
-        self.graph = BundledGraph(triples, self.num_entities, self.num_relations).to(device)
+        # torch.export keeps the name "graph" for itself.
+        self.bundles = BundledGraph(triples, self.num_entities, self.num_relations).to(device)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -106,9 +107,9 @@ class RGCN(EncoderModel):
     def encode(self) -> Tensor:
         x = self.entity_embeddings.weight
         dropout = self.edge_dropout if self.training else 0.0
-        weights = self.graph.weights(self.edge_weighting, dropout, COMPUTE_DTYPES[x.dtype])
+        weights = self.bundles.weights(self.edge_weighting, dropout, COMPUTE_DTYPES[x.dtype])
         for layer in self.layers:
-            x = layer(x, self.graph, weights)
+            x = layer(x, self.bundles, weights)
         return x
 
 

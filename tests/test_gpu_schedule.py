@@ -103,6 +103,11 @@ def test_thin_tiles(device, name, form, d):
     check(name, arguments(name, device, form, Size(139, 37, d)))
 
 
+def test_a_long_top_k_in_its_thin_tile(device):
+    *common, _ = arguments("sweep_topk", device, L1, Size(70, 30, 8))
+    check("sweep_topk", [*common, 20])
+
+
 PROJECTED = [Form("hyperplane_distance", "norm", 2.0), Form("dynamic_distance", "power", 2.0)]
 
 

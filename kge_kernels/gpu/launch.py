@@ -33,10 +33,11 @@ THIN = 4
 
 _LIGHT = (
     Tile(256, 8, 4, unroll=2, registers=128, programs=16),
-    Tile(128, 16, 4, unroll=2, programs=16),
+    Tile(128, 16, 4, programs=16),
     Tile(16, 64, 8, 8, programs=16),
     Tile(2, 64, 32, programs=16),
 )
+_HEAVY = (Tile(128, 8, 4, programs=16), Tile(8, 32, 8, 8, programs=16), Tile(2, 64, 16, 8, programs=16))
 #: For each kind of work, its tiles from large to small, as timed on Hopper. ``halves`` and ``product`` work
 #: runs on tensor cores. Other formulas are ``light``, ``medium`` or ``heavy`` by the registers they take.
 TILES = {
@@ -52,18 +53,16 @@ TILES = {
     "sweep light": _LIGHT,
     "sweep light gradient": (Tile(256, 8, 4, programs=16), *_LIGHT[1:]),
     "sweep medium": (Tile(256, 16, 4, programs=16), *_LIGHT[1:]),
-    "sweep heavy": (
-        Tile(128, 8, 4, programs=16),
-        Tile(8, 32, 8, 8, programs=16),
-        Tile(2, 64, 16, 8, programs=16),
-    ),
+    "sweep heavy": _HEAVY,
+    # For the few that would spill as heavy work. The first tile has not been timed.
+    "sweep crowded": (Tile(64, 8, 4, programs=16), *_HEAVY[1:]),
     "sweep given": (Tile(16, 64, 8, programs=16), Tile(2, 64, 8, programs=16)),
-    "contraction product": (Tile(32, 32, 64, 4, 3),),
-    "contraction light": (Tile(64, 4, 32),),
+    "contraction product": (Tile(32, 32, 128, 4, 3, programs=8),),
+    "contraction light": (Tile(64, 4, 32, programs=16),),
     "contraction heavy": (Tile(16, 8, 32, 8),),
     "contraction sparse": (Tile(16, 2, 256, 8),),
     "triples": (Tile(4, 1, 64, 1),),
-    "candidates": (Tile(1, 8, 64, 1),),
+    "candidates": (Tile(1, 16, 32, 1),),
     "filter weights": (Tile(4, 16, 32, 8),),
     "relation matmul": (Tile(128, 128, 16, 8, 3), Tile(32, 128, 32, 4, 3), Tile(16, 64, 32, 4, 2)),
     "relation outer": (Tile(64, 32, 64),),
@@ -81,8 +80,10 @@ AMPERE_TILES = TILES | {
     "sweep heavy halves": (Tile(32, 32, 32, 4, 2, programs=16),),
     "sweep product": (Tile(128, 32, 16, 8, 3), Tile(16, 64, 32, 8, 2, programs=16)),
     "sweep heavy product": (Tile(128, 32, 16, 8, 3), Tile(16, 64, 32, 8, 2, programs=16)),
+    "sweep light rank": _LIGHT,
     "contraction product": (Tile(64, 16, 64, 4, 3),),
     "triples": (Tile(16, 1, 64, 8),),
+    "candidates": (Tile(1, 16, 32, 2),),
     "relation matmul": (Tile(64, 64, 16, 4, 3), Tile(16, 64, 32, 4, 2)),
 }
 #: A float64 takes two registers.
@@ -90,7 +91,7 @@ FLOAT64_TILES = TILES | {
     **{f"sweep {kind}": (Tile(16, 64, 16, 8),) for kind in ("product", "heavy product", "ragged product")},
     **{
         f"sweep {kind}": (Tile(8, 16, 8, 8),)
-        for kind in ("light rank", "light", "light gradient", "medium", "heavy", "given")
+        for kind in ("light rank", "light", "light gradient", "medium", "heavy", "crowded", "given")
     },
     "contraction product": (Tile(32, 16, 32),),
     "contraction light": (Tile(16, 8, 32, 8),),

@@ -18,7 +18,7 @@ from .launch import THIN, Tile, choose_tile, dot_precision
 from .rows import Node, load
 
 #: What else the kernel must have registers for. ``gradient`` also needs a formula that has one.
-Use = Literal["scores", "rank", "top-k", "gradient"]
+Use = Literal["scores", "rank", "top-k", "long top-k", "gradient"]
 
 #: From so many queries and multiply-adds, splitting the rows into halves repays its launch and its traffic.
 HALVES_QUERIES = 96
@@ -80,11 +80,14 @@ def _scoring(
     )
 
 
-def _kind(form: Form, formula: Formula | None, split: bool, vectors: bool, use: Use) -> str:
+def _kind(form: Form, formula: Formula | None, split: bool, vectors: bool, tf32: bool, use: Use) -> str:
     """The row of the launch table."""
-    crowded = use in ("top-k", "gradient")
+    selects = use.endswith("top-k")
+    crowded = selects or use == "gradient"
     if formula is None:
-        if use == "top-k" or forms.work_of(form) == "heavy":
+        if use == "long top-k" or (use == "gradient" and form.name == "dynamic_distance" and not vectors):
+            return "crowded"
+        if selects or forms.work_of(form) == "heavy":
             return "heavy"
         if use != "gradient" and forms.formula_of(form) is not distance.PLAIN:
             return "medium"
@@ -92,10 +95,10 @@ def _kind(form: Form, formula: Formula | None, split: bool, vectors: bool, use: 
     if not split:
         if not vectors and formula is not dot.PRODUCT:
             return "ragged product"
-        return "heavy product" if crowded else "product"
-    if use == "top-k" or formula is expanded.DYNAMIC or (crowded and formula is slices.PRODUCTS):
+        return "heavy product" if crowded or (use == "rank" and (tf32 or not vectors)) else "product"
+    if selects or formula is expanded.DYNAMIC or (crowded and formula is slices.PRODUCTS):
         return "heavy halves"
-    if formula is dot.PRODUCT and use == "rank":
+    if formula is dot.PRODUCT and use == "rank" and not form.candidate_bias:
         return "halves rank"
     return "distance halves" if form.name.endswith("distance") else "halves"
 
@@ -124,8 +127,9 @@ def plan_sweep(
         # 16 bits fit the high half.
         products = 1 if precision == "tf32" else 3 if any(t.itemsize > 2 for t in candidates) else 2
     vectors = all([table.stride(0) % 4 == table.shape[1] % 4 == 0 for table in (queries, *candidates)])
-    tile = choose_tile(f"sweep {_kind(form, formula, split, vectors, use)}", dtype, count)
-    if use == "top-k" and formula is not None and count > _FEW_QUERIES:
+    kind = _kind(form, formula, split, vectors, precision == "tf32", use)
+    tile = choose_tile(f"sweep {kind}", dtype, count)
+    if use.endswith("top-k") and formula is not None and count > _FEW_QUERIES:
         tile = tile._replace(programs=_TOPK_PROGRAMS)
     filters = 0 if weights is None else weights.shape[0]
     scoring = _scoring(form, widths, filters, dtype, tile, formula, precision, products)

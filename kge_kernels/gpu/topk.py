@@ -20,6 +20,7 @@ from .launch import CHUNK_ELEMENTS, chunks
 from .reductions import has_nan, pointers, raise_flag
 from .sets import as_mask
 from .sweep import Block, Reduction, Scored, Sweep
+from .sweep_plan import Use
 
 _MOST_SLOTS = 32
 _INFINITY = tl.constexpr(math.inf)
@@ -129,8 +130,9 @@ def _offers(
 
 def sweep_topk(values: Tensor, ids: Tensor, nan: Tensor, *arguments: Any) -> None:
     spans, members, floor = arguments[COMMON:]
-    problem = Sweep(*arguments[:COMMON], use="top-k").with_sets(spans, members)
     k = values.shape[1]
+    use: Use = "long top-k" if _MOST_SLOTS // 2 < k <= _MOST_SLOTS else "top-k"
+    problem = Sweep(*arguments[:COMMON], use=use).with_sets(spans, members)
     nan.zero_()
     # Slots fill all k places at once, and chunks may not.
     started = not 0 < k <= _MOST_SLOTS

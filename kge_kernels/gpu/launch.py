@@ -62,7 +62,7 @@ TILES = {
     "contraction heavy": (Tile(16, 8, 32, 8),),
     "contraction sparse": (Tile(16, 2, 256, 8),),
     "triples": (Tile(4, 1, 64, 1),),
-    "candidates": (Tile(1, 16, 32, 1),),
+    "candidates": (Tile(1, 8, 64, 1),),
     "filter weights": (Tile(4, 16, 32, 8),),
     "relation matmul": (Tile(128, 128, 16, 8, 3), Tile(32, 128, 32, 4, 3), Tile(16, 64, 32, 4, 2)),
     "relation outer": (Tile(64, 32, 64),),

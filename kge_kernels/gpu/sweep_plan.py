@@ -85,7 +85,7 @@ def _kind(form: Form, formula: Formula | None, split: bool, vectors: bool, tf32:
     selects = use.endswith("top-k")
     crowded = selects or use == "gradient"
     if formula is None:
-        if use == "long top-k" or (use == "gradient" and form.name == "dynamic_distance" and not vectors):
+        if use == "long top-k" or (use == "gradient" and forms.work_of(form) == "heavy" and not vectors):
             return "crowded"
         if selects or forms.work_of(form) == "heavy":
             return "heavy"
@@ -96,7 +96,7 @@ def _kind(form: Form, formula: Formula | None, split: bool, vectors: bool, tf32:
         if not vectors and formula is not dot.PRODUCT:
             return "ragged product"
         return "heavy product" if crowded or (use == "rank" and (tf32 or not vectors)) else "product"
-    if selects or formula is expanded.DYNAMIC or (crowded and formula is slices.PRODUCTS):
+    if selects or formula is expanded.DYNAMIC or (crowded and formula is not dot.PRODUCT):
         return "heavy halves"
     if formula is dot.PRODUCT and use == "rank" and not form.candidate_bias:
         return "halves rank"

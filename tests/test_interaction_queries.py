@@ -73,7 +73,7 @@ def test_equal_candidates_tie(case, fast_device, monkeypatch):
 
 def project_between_kernels(monkeypatch):
     """As on a GPU, whose kernels have no forms that project."""
-    monkeypatch.setattr(kk.nn.grouped, "has_projecting_forms", lambda _: False)
+    monkeypatch.setattr(kk.nn.grouped, "runs_in_cpp", lambda _: False)
 
 
 @each(["transr", "se", "ermlpe", "conve"])

@@ -8,12 +8,13 @@ from torch.nn import functional
 
 from .. import ops
 from ..ops import Form
+from ..ops.library import runs_in_cpp
 from . import chunks
 from .broadcast import Batch, Shape, select
 from .distinct import distinct
 from .grouped import Grouped
 from .image_shape import ConvEShapeInformation, resolve_image
-from .layers import check_widths, convolve, fold_norm, run_layers, runs_in_cpp, scale_and_shift
+from .layers import check_widths, convolve, fold_norm, run_layers, scale_and_shift
 from .network import NetworkInteraction
 from .projections import Projection, projection
 from .query import Query

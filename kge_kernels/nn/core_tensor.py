@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from .. import ops
+from ..ops.library import runs_in_cpp
 from . import chunks
 from .distinct import distinct, merge_copies
-from .layers import runs_in_cpp
 from .rows import Rows, no_autocast, relation_matmul, split_rows, vector, widen
 from .tracing import has_values
 

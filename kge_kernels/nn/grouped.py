@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..ops import Form
-from ..ops.forms import has_projecting_forms
+from ..ops.library import runs_in_cpp
 from . import chunks
 from .distinct import merge_copies
 from .grouped_ops import grouped_scores
@@ -40,7 +40,7 @@ class Grouped(Query):
 
     def fused(self, name: str) -> Query:
         """The same queries as the form ``name``, which projects inside the kernels, where they have it."""
-        if not has_projecting_forms(self.relations.table):
+        if not runs_in_cpp(self.relations.table):
             return self
         return Projecting(Form(name, *self.form[1:]), self.rows, self.relations, self.weights)
 

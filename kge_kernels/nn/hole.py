@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from .. import ops
+from ..ops.library import runs_in_cpp
 from .distinct import distinct
 from .interaction import Interaction
-from .layers import check_widths, runs_in_cpp
+from .layers import check_widths
 from .query import Dot
 from .rows import Expression, Rows, stack, unstack, widen
 from .score_ops import define_score_op

@@ -10,7 +10,6 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
-from ..ops.library import BACKENDS
 from .rows import Rows, linear, no_autocast, widen
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -27,11 +26,6 @@ def check_widths(embedding_dim: int, *batches: Rows) -> None:
     for rows in batches:
         if rows.width != embedding_dim:
             raise ValueError(f"vectors must have the embedding_dim {embedding_dim}, got {rows.width}")
-
-
-def runs_in_cpp(table: Tensor) -> bool:
-    """Whether the table goes to the C++ back end, which alone has kernels for whole layers."""
-    return table.is_cpu and BACKENDS["cpu"] != BACKENDS["cuda"]
 
 
 def is_dynamic(layer: nn.Module | None) -> bool:

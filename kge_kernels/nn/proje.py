@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ops import Form
-from ..ops.forms import has_projecting_forms
+from ..ops.library import runs_in_cpp
 from .activations import (
     Activation,
     activate,
@@ -78,7 +78,7 @@ class ProjEInteraction(Interaction):
     def head_query(self, r: Rows, t: Rows) -> Query:
         shift, bias, form = self._shift(r), vector(self.b_p), activated_form("hidden", self.inner_activation)
         query = hidden_query(self.inner_activation, shift, t, bias)
-        if form is not None and has_projecting_forms(shift.table):
+        if form is not None and runs_in_cpp(shift.table):
             # The queries of a relation then share the activations.
             activated_dot = Form("activated_dot", form.variant, form.parameter, query_bias=True)
             query = Projecting(activated_dot, concat(t, bias), shift, pairwise=query)

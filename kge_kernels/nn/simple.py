@@ -2,6 +2,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ..ops.library import runs_in_cpp
 from .distmult import DistMultInteraction
 from .interaction import Interaction
 from .query import Dot
@@ -29,7 +30,7 @@ class SimplEInteraction(Interaction):
         return Dot(concat(*[self.base.tail_query(h[i], r[i]).rows * half for i in range(2)]))
 
     def triple_scores(self, h: Sequence[Rows], r: Sequence[Rows], t: Sequence[Rows]) -> Tensor:
-        if not t[0].table.is_cpu:
+        if not runs_in_cpp(t[0].table):
             return super().triple_scores(h, r, t)
         # Halving the score spares two steps on whole rows.
         return Dot(concat(h[0] * r[0], h[1] * r[1])).paired(t) / 2

@@ -2,6 +2,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ..ops.library import runs_in_cpp
 from .interaction import NormBasedInteraction
 from .query import Query
 from .rows import Rows
@@ -25,7 +26,7 @@ class TransHInteraction(NormBasedInteraction):
         return self.distance(t.then("hyperplane", w) - d, w, form="hyperplane_distance")
 
     def triple_scores(self, h: Sequence[Rows], r: Sequence[Rows], t: Sequence[Rows]) -> Tensor:
-        if not t[0].table.is_cpu:
+        if not runs_in_cpp(t[0].table):
             return super().triple_scores(h, r, t)
         # One projection serves both entities.
         return self.negative_norm((h[0] - t[0]).then("hyperplane", r[0]) + r[1], r[1])

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .library import BACKENDS
+from .library import runs_in_cpp
 
 ACTIVATIONS = ("identity", "tanh", "relu", "leaky_relu", "sigmoid", "gelu")
 NORMS = ("norm", "power")
@@ -111,7 +111,7 @@ def check_form(form: Form, query_width: int, candidates: Sequence[Tensor], weigh
         rows = "filters" if name == "filters" else "rows"
         raise ValueError(f"weights of {name} must have shape ({rows}, {layout.weights(q, e)}), got {shape}")
     elif name in _PROJECTING:
-        if not (has_projecting_forms(weights) or weights.is_meta):
+        if not (runs_in_cpp(weights) or weights.is_meta):
             raise ValueError(f"{name} has kernels in C++ only, got tensors on {weights.device}")
         if form.candidate_bias:
             raise ValueError(f"{name} takes no candidate_bias, got True")
@@ -119,11 +119,6 @@ def check_form(form: Form, query_width: int, candidates: Sequence[Tensor], weigh
             raise ValueError(f"weights of {name} must start with {q // 2} rows, got {weights.shape[0]}")
         if name == "clamped_distance" and not (_NUMBER.fullmatch(limit) and 0 < float(limit) < math.inf):
             raise ValueError(f"the limit of {name} must be finite and positive, got {limit!r}")
-
-
-def has_projecting_forms(table: Tensor) -> bool:
-    """Whether the back end for this tensor has them."""
-    return table.is_cpu and BACKENDS["cpu"] != BACKENDS["cuda"]
 
 
 def check_norm(p: float, power: bool) -> None:

@@ -26,6 +26,11 @@ def backend(tensor: Tensor) -> Any:
     return _load(BACKENDS["cpu" if tensor.is_cpu else "cuda"])
 
 
+def runs_in_cpp(tensor: Tensor) -> bool:
+    """Whether it goes to the C++ back end, which alone has the projecting forms and whole layers."""
+    return tensor.is_cpu and BACKENDS["cpu"] != BACKENDS["cuda"]
+
+
 def define(schema: str, allocate: Callable[..., Any], launch: Callable[..., None]) -> Any:
     """Define an op from its two halves.
 

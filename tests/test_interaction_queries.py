@@ -7,7 +7,7 @@ import torch
 
 import kge_kernels as kk
 from kge_kernels import ops
-from kge_kernels.nn import Projection, Rows, chunks
+from kge_kernels.nn import Mapped, Projection, Rows, chunks
 from tests import model_cases
 from tests.cases import CASES, MAIN, SIZES, each, representations
 
@@ -170,3 +170,14 @@ def test_in_a_model_of_one_s_own(case, target, fast_device, monkeypatch):
     losses = kk.losses.cross_entropy(model, hrt, target), torch.nn.functional.cross_entropy(scores, true)
     leaves = list(model.parameters())
     torch.testing.assert_close(*[(x, torch.autograd.grad(x, leaves, materialize_grads=True)) for x in losses])
+
+
+@each(["hole", "se", "simple", "transh", "transr"])
+def test_a_subclass_s_tail_query_scores_its_triples_too(case):
+    class Doubled(case.cls):
+        def tail_query(self, h, r):
+            return Mapped(super().tail_query(h, r), lambda scores: 2 * scores)
+
+    parent = case.make()
+    triples = representations(parent, case.draw(parent, [(5,)] * 3))
+    torch.testing.assert_close(Doubled(**case.arguments)(*triples), 2 * parent(*triples))

@@ -37,6 +37,12 @@ class Interaction(nn.Module, ABC):
     _head_indices: Sequence[int] | None = None
     _tail_indices: Sequence[int] | None = None
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # A parent's faster way for triples would keep the parent's formula.
+        if "tail_query" in vars(cls) and "triple_scores" not in vars(cls):
+            cls.triple_scores = Interaction.triple_scores  # type: ignore[method-assign]
+
     @abstractmethod
     def tail_query(self, h: Any, r: Any) -> Query:
         """Fold heads and relations into the queries that score tails."""

@@ -33,7 +33,7 @@ class SimplEInteraction(Interaction):
         if not runs_in_cpp(t[0].table):
             return super().triple_scores(h, r, t)
         # Halving the score spares two steps on whole rows.
-        return Dot(concat(h[0] * r[0], h[1] * r[1])).paired(t) / 2
+        return Dot(concat(*[self.base.tail_query(h[i], r[i]).rows for i in range(2)])).paired(t) / 2
 
     def head_query(self, r: Pair, t: Pair) -> Dot:
         return self.tail_query(t, r)

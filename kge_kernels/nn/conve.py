@@ -14,7 +14,7 @@ from .broadcast import Batch, Shape, select
 from .distinct import distinct
 from .grouped import Grouped
 from .image_shape import ConvEShapeInformation, resolve_image
-from .layers import check_widths, convolve, fold_norm, run_layers, scale_and_shift
+from .layers import can_fold, check_widths, convolve, fold_norm, letter, run_layers, scale_and_shift
 from .network import NetworkInteraction
 from .projections import Projection, projection
 from .query import Query
@@ -78,6 +78,10 @@ class ConvEInteraction(NetworkInteraction):
     def layers(self) -> Iterable[nn.Module]:
         return [*self.hr2d, *self.hr1d]
 
+    @property
+    def has_dynamic_layers(self) -> bool:
+        return not can_fold(self.layers(), "ncnrlnr", "crlr")
+
     def network(self, h: Batch, r: Batch, shape: Shape) -> Tensor:
         dense: Any = self.hr1d[0]
         images = torch.cat([_images(select(batch, shape), self.shape_info) for batch in (h, r)], 2)
@@ -116,7 +120,7 @@ def _fixed_layers(conve: ConvEInteraction) -> tuple[Tensor, Tensor, Any, nn.Modu
     layers: list[Any] = list(conve.layers())
     convolution, dense = [x for x in layers if isinstance(x, nn.Conv2d | nn.Linear)]
     assert convolution.bias is not None and dense.bias is not None
-    norms: list[Any] = [x for x in layers if isinstance(x, nn.BatchNorm1d | nn.BatchNorm2d)]
+    norms: list[Any] = [x for x in layers if letter(x) == "n"]
     norms = norms or [None] * 3
     scale, shift = [
         x.view(-1, 1, 1) for x in scale_and_shift(norms[0], dense.weight, conve.shape_info.input_channels)

@@ -7,7 +7,7 @@ from ..ops import Form
 from .broadcast import Batch, Shape, select
 from .distinct import distinct
 from .grouped import Grouped
-from .layers import check_sizes, check_widths, fold_norm, run_layers
+from .layers import can_fold, check_sizes, check_widths, fold_norm, run_layers
 from .network import NetworkInteraction
 from .projections import Projection, projection
 from .query import Query
@@ -49,6 +49,10 @@ class ERMLPEInteraction(NetworkInteraction):
 
     def layers(self) -> Iterable[nn.Module]:
         return self.mlp
+
+    @property
+    def has_dynamic_layers(self) -> bool:
+        return not can_fold(self.layers(), "lnrlnr", "lrlr")
 
     def network(self, h: Batch, r: Batch, shape: Shape) -> Tensor:
         first: Any = self.mlp[1]

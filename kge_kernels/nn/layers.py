@@ -2,18 +2,26 @@
 
 import copy
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from .rows import Rows, linear, no_autocast, widen
 
 Module = TypeVar("Module", bound=nn.Module)
-_DROPOUTS = (nn.Dropout, nn.Dropout2d)
+#: The layers that can be folded, each as a letter. Some do nothing once they are fixed.
+_LETTERS: dict[type, str] = {
+    nn.Conv2d: "c",
+    nn.Linear: "l",
+    nn.ReLU: "r",
+    **dict.fromkeys([nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm], "n"),
+    **dict.fromkeys([nn.Dropout, nn.Dropout2d, nn.Identity], ""),
+}
 
 
 def check_sizes(**sizes: int | None) -> None:
@@ -33,6 +41,19 @@ def is_dynamic(layer: nn.Module | None) -> bool:
     if isinstance(layer, _BatchNorm):
         return layer.training or layer.running_mean is None
     return isinstance(layer, _DropoutNd) and layer.training and layer.p > 0
+
+
+def letter(layer: nn.Module) -> str:
+    """Its entry in ``_LETTERS``, or ``?`` for a layer that must be called: another kind, or a hooked one."""
+    if layer._forward_pre_hooks or layer._forward_hooks:
+        return "?"
+    kind = type(layer)
+    return _LETTERS.get(kind if kind in _LETTERS else type_before_parametrizations(layer), "?")
+
+
+def can_fold(layers: Iterable[nn.Module], *spellings: str) -> bool:
+    """Whether the layers are a fixed function, and still those that one of the spellings names."""
+    return "".join(["?" if is_dynamic(layer) else letter(layer) for layer in layers]) in spellings
 
 
 def with_weights(module: Module, replace: Callable[[Tensor], Tensor]) -> Module:
@@ -77,17 +98,20 @@ def convolve(images: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tens
     return out.unflatten(2, patches.shape[4:])
 
 
-def run_layers(layers: Iterable[nn.Module | None], x: Tensor, dtype: torch.dtype) -> Tensor:
+def run_layers(layers: Iterable[Any], x: Tensor, dtype: torch.dtype) -> Tensor:
     """Apply layers whose weights have ``dtype``, with the package's own product for linear ones."""
     x = widen(x)
     for layer in layers:
+        if layer is None:
+            continue
+        kind = letter(layer)
         # A single row would not repay the packing of the weights.
-        if type(layer) is nn.Linear and x.shape[0] != 1:
+        if kind == "l" and x.shape[0] != 1:
             x = linear(Rows(x), layer.weight).table
             x = x if layer.bias is None else x.add_(layer.bias)
-        elif type(layer) is nn.Conv2d and x.is_cuda:
+        elif kind == "c" and x.is_cuda:
             x = convolve(x, layer.weight, layer.bias)
-        elif layer is not None and (layer.training or type(layer) not in _DROPOUTS):
+        elif kind or layer.training:
             x = call_widened(layer, x) if dtype.itemsize < 4 else layer(x)
     return x
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 from .. import ops
 from ..ops.library import runs_in_cpp
 from .graph import BundledGraph
-from .layers import run_layers
+from .layers import letter, run_layers
 
 
 class RGCNLayer(nn.Module):
@@ -53,7 +53,7 @@ class RGCNLayer(nn.Module):
         coefficients = None if self.coefficients is None else self.coefficients.flatten(0, 1)
         tables = x, self.matrices.flatten(2).flatten(0, 1), coefficients
         bundles = graph.relations, graph.starts, graph.nodes, weights, graph.num_relations
-        if runs_in_cpp(x) and type(self.self_loop) is nn.Linear:
+        if runs_in_cpp(x) and letter(self.self_loop) == "l":
             weight, bias = self.self_loop.weight, self.self_loop.bias
             rows = weight.reshape(1, -1), None if bias is None else bias.unsqueeze(0)
             y = ops.convolve_graph(*tables, *rows, *bundles, self._dropout_scales(x, weights.dtype))

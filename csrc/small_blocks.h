@@ -63,7 +63,6 @@ struct Route {
 template <int K, int N, bool kMatrixGrads>
 class StripWalk {
  public:
-  static constexpr int kSpan = kLanes / K * K, kWidth = N * kLanes;
   // A node's row holds its strip of `from`, then with kMatrixGrads that of `x`, then that of `to`.
   static constexpr int kRead = kMatrixGrads ? 2 * N : N, kRow = (kRead + N) * kLanes;
   // For the messages of heads, and for those of tails.

@@ -58,6 +58,8 @@ class Filters final : public Form {
         for (int64_t j = 0; j < d_; ++j) {
           const T *line = tile.block.line(c, j), *w = weights_.data, *known = offsets.data + j;
           Vec sums[kTileVectors] = {};
+          // One step is so short that its speed would depend on where its instructions lie.
+#pragma GCC unroll 4
           for (int64_t f = 0; f < filters_; ++f, w += weights_.stride, known += offsets.stride) {
             unroll<kTileVectors>([&](auto n) KGE_LAMBDA {
               const Vec input = fma(splat(w[d_ + 2]), load(line + n * kLanes), splat(*known));

@@ -81,3 +81,41 @@ def test_a_hook_acts_on_the_self_loop():
     )
     hook(model)
     assert_close(model.entity_vectors(), doubled.entity_vectors())
+
+
+def hook_everything(interaction):
+    for layer in interaction.children():
+        layer.register_forward_hook(lambda _, __, output: 2 * output)
+
+
+def called_tucker(layers, h, r):
+    matrices = layers.relation_dropout(torch.einsum("ijk,bj->bik", layers.core_tensor, r))
+    x = torch.einsum("bi,bik->bk", layers.head_dropout(layers.head_batch_norm(h)), matrices)
+    return layers.head_relation_dropout(layers.head_relation_batch_norm(x))
+
+
+def called_transformer(layers, h, r):
+    return layers.final(layers.transformer(torch.stack([h, r]) + layers.position_embeddings[:, None]).sum(0))
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("TuckER", hook_everything),
+        ("TuckER", lambda x: replace(x, nn.BatchNorm1d, nn.Tanh())),
+        ("TuckER", lambda x: replace(x, nn.Dropout, nn.Tanh())),
+        ("Transformer", hook_everything),
+        ("Transformer", lambda x: replace(x, nn.LayerNorm, nn.Identity())),
+        ("Transformer", lambda x: setattr(x.transformer.layers[1], "activation", nn.GELU())),
+        ("Transformer", lambda x: setattr(x.transformer.layers[0], "norm_first", True)),
+    ],
+)
+def test_changed_layers_of_other_networks_act_in_eval_mode(name, change):
+    layers = getattr(kk.nn, f"{name}Interaction")(8).eval()
+    assert not layers.has_dynamic_layers
+    change(layers)
+    called = called_tucker if name == "TuckER" else called_transformer
+    h, r, t = torch.randn(3, 5, 8, dtype=torch.float64)
+    assert_close(layers.double()(h, r, t), (called(layers, h, r) * t).sum(1))
+    every_head = called(layers, h.repeat(5, 1), r.repeat_interleave(5, 0)).view(5, 5, 8)
+    assert_close(layers.score_h(h, r, t), (every_head * t[:, None]).sum(2))

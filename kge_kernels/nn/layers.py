@@ -43,9 +43,13 @@ def is_dynamic(layer: nn.Module | None) -> bool:
     return isinstance(layer, _DropoutNd) and layer.training and layer.p > 0
 
 
+def is_hooked(layer: nn.Module) -> bool:
+    return bool(layer._forward_pre_hooks or layer._forward_hooks)
+
+
 def letter(layer: nn.Module) -> str:
     """Its entry in ``_LETTERS``, or ``?`` for a layer that must be called: another kind, or a hooked one."""
-    if layer._forward_pre_hooks or layer._forward_hooks:
+    if is_hooked(layer):
         return "?"
     kind = type(layer)
     return _LETTERS.get(kind if kind in _LETTERS else type_before_parametrizations(layer), "?")

@@ -10,7 +10,7 @@ from . import chunks
 from .broadcast import Batch, Shape, select
 from .grouped import Grouped
 from .initializers import Initializer, make_initializer
-from .layers import call_widened, check_sizes, check_widths, is_dynamic
+from .layers import call_widened, can_fold, check_sizes, check_widths, is_hooked, run_layers
 from .network import NetworkInteraction
 from .projections import Projection, projection
 from .query import Query
@@ -55,6 +55,21 @@ def transformer_output(heads: Sequence[Rows], r: Rows, weights: Sequence[Tensor]
     return Rows(_affine(x.view(2, *tokens[0].shape).sum(0), weight, bias))
 
 
+def _is_fixed(layer: Any) -> bool:
+    """Whether ``transformer_output`` computes this encoder layer as it is now."""
+    if type(layer) is not nn.TransformerEncoderLayer or any([is_hooked(x) for x in layer.modules()]):
+        return False
+    attention, norms = layer.self_attn, [layer.norm1, layer.norm2]
+    return (
+        can_fold([layer.linear1, layer.linear2, layer.dropout, layer.dropout1, layer.dropout2], "ll")
+        and all([type(norm) is nn.LayerNorm and norm.eps == 1e-5 for norm in norms])
+        and type(attention) is nn.MultiheadAttention
+        and not (attention.training and attention.dropout > 0)
+        and layer.activation is functional.relu
+        and not layer.norm_first
+    )
+
+
 class TransformerInteraction(NetworkInteraction):
     """``<linear(sum(encoder([h, r]))), t>``: a Transformer reads two tokens (Galkin et al., 2020)."""
 
@@ -79,24 +94,20 @@ class TransformerInteraction(NetworkInteraction):
         self.position_embeddings = nn.Parameter(initialize(torch.empty(2, input_dim)))
         self.final = nn.Linear(input_dim, input_dim)
 
-    def _encoder_layers(self) -> list[Any]:
-        return list(self.transformer.layers)
-
     def layers(self) -> Iterable[nn.Module]:
-        return [drop for x in self._encoder_layers() for drop in (x.dropout, x.dropout1, x.dropout2)]
+        return [self.transformer, self.final]
 
     @property
     def has_dynamic_layers(self) -> bool:
-        attention = [layer.self_attn for layer in self._encoder_layers()]
-        # torch 2.11 cannot trace a property of super().
-        dynamic = [is_dynamic(layer) for layer in self.layers()]
-        return any(dynamic + [x.training and x.dropout > 0 for x in attention])
+        encoder = self.transformer
+        plain = type(encoder) is nn.TransformerEncoder and encoder.norm is None and not is_hooked(encoder)
+        return not (plain and can_fold([self.final], "l") and all([_is_fixed(x) for x in encoder.layers]))
 
     def network(self, h: Batch, r: Batch, shape: Shape) -> Tensor:
-        check_widths(self.final.in_features, h.rows, r.rows)
+        check_widths(self.position_embeddings.shape[1], h.rows, r.rows)
         x = torch.stack([widen(select(batch, shape).gather()) for batch in (h, r)])
         encoded = call_widened(self.transformer, x + self.position_embeddings.unsqueeze(1))
-        return _affine(encoded.sum(0), self.final.weight, self.final.bias)
+        return run_layers([self.final], encoded.sum(0), self.position_embeddings.dtype)
 
     def fixed_network(self, h: Rows, r: Rows) -> Expression:
         output, weights = self._projection()
@@ -111,7 +122,8 @@ class TransformerInteraction(NetworkInteraction):
         return Grouped(Form("dot"), t[0], output, r, weights)
 
     def _projection(self) -> tuple[Projection, list[Tensor]]:
-        layers, weights = self._encoder_layers(), [self.position_embeddings]
+        layers: list[Any] = list(self.transformer.layers)
+        weights: list[Tensor] = [self.position_embeddings]
         for layer in layers:
             weights += [layer.self_attn.in_proj_weight, layer.self_attn.in_proj_bias]
             for part in (layer.self_attn.out_proj, layer.linear1, layer.linear2, layer.norm1, layer.norm2):

@@ -8,7 +8,7 @@ from ..ops import Form
 from .broadcast import Batch, Shape, select
 from .core_tensor import core_matrices, core_product
 from .initializers import Initializer, make_initializer
-from .layers import check_sizes, is_dynamic, run_layers, scale_and_shift
+from .layers import can_fold, check_sizes, run_layers, scale_and_shift
 from .network import NetworkInteraction
 from .query import Fused, Query
 from .rows import Expression, Rows, concat, linear, relation_matmul, vector
@@ -56,15 +56,19 @@ class TuckERInteraction(NetworkInteraction):
             self.core_tensor
         )
 
-    def layers(self) -> Iterable[nn.Module | None]:
-        return self._modules.values()
+    def layers(self) -> Iterable[nn.Module]:
+        return [layer for layer in self._modules.values() if layer is not None]
+
+    @property
+    def has_dynamic_layers(self) -> bool:
+        return not can_fold(self.layers(), "nn", "")
 
     def network(self, h: Batch, r: Batch, shape: Shape) -> Tensor:
         self._check(h.rows, r.rows)
         dtype = self.core_tensor.dtype
         heads = run_layers([self.head_batch_norm, self.head_dropout], h.rows.gather(), dtype)
         x = select(Batch(Rows(heads), h.shape), shape)
-        if is_dynamic(self.relation_dropout):
+        if not can_fold([self.relation_dropout], ""):
             matrices = self.relation_dropout(core_matrices(self.core_tensor, select(r, r.shape)))
             x = relation_matmul(x, select(Batch(Rows(matrices), r.shape), shape))
         else:

@@ -24,8 +24,9 @@ from .targets import Target, entity_and_relation
 CHUNK = 8192
 #: A GPU takes so many chunks at once, to outlast their launches.
 GPU_CHUNKS = 4
-#: Multiply-adds for each thread in one call of a CPU kernel, which Ctrl-C cannot stop: about a second's work.
-CALL_WORK = 1 << 36
+#: Multiply-adds for each thread in one call of a CPU kernel, which Ctrl-C cannot stop: about two seconds.
+#: Each call reads and rounds the whole table, which shorter ones would not repay.
+CALL_WORK = 1 << 38
 #: Fewer queries would take hardly less time, which then goes into reading the candidates.
 FEW = 12
 #: Seconds after which a run shows its progress unasked.
@@ -178,7 +179,13 @@ def _stops_by_relation(queries: Tensor, weights: Tensor, form: Form, work: int) 
 
 def _element_cost(form: Form) -> int:
     """Roughly how many multiply-adds take as long as one element of a query takes against a candidate."""
-    if form.name in ("dot", "slices") or (form.name == "distance" and form.parameter in (1, 2)):
+    plain_distance = form.name.startswith(("distance", "matrix_distance", "clamped_distance"))
+    if form.name in ("dot", "slices") or (plain_distance and form.parameter in (1, 2)):
+        return 1
+    if (form.name, form.parameter) == ("complex_distance", 2) or (form.name, form.variant) == (
+        "hidden",
+        "relu",
+    ):
         return 1
     any_power = "distance" in form.name and form.parameter not in (1, 2, torch.inf)
     return 32 if any_power or form.variant in ("tanh", "sigmoid", "gelu") else 2

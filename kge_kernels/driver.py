@@ -24,9 +24,18 @@ from .targets import Target, entity_and_relation
 CHUNK = 8192
 #: A GPU takes so many chunks at once, to outlast their launches.
 GPU_CHUNKS = 4
-#: Multiply-adds for each thread in one call of a CPU kernel, which Ctrl-C cannot stop: about two seconds.
-#: Each call reads and rounds the whole table, which shorter ones would not repay.
-CALL_WORK = 1 << 38
+#: Estimated multiply-adds for each thread in one call of a CPU kernel, which Ctrl-C cannot stop: about a
+#: second. Each call reads and rounds the whole table, which shorter ones would not repay.
+CALL_WORK = 3 << 36
+#: The forms whose scores the CPU estimates in 16 bits, each with the activations or norms for which it does.
+_ESTIMATED: dict[str, tuple[str | int, ...]] = {
+    "dot": ("",),
+    "slices": ("tanh",),
+    "hidden": ("relu",),
+    "scaled_distance": (1,),
+    **dict.fromkeys(["distance", "matrix_distance", "clamped_distance"], (1, 2)),
+    **dict.fromkeys(["complex_distance", "hyperplane_distance", "dynamic_distance"], (2,)),
+}
 #: Fewer queries would take hardly less time, which then goes into reading the candidates.
 FEW = 12
 #: Seconds after which a run shows its progress unasked.
@@ -167,7 +176,7 @@ def _calls(
 def _stops_by_relation(queries: Tensor, weights: Tensor, form: Form, work: int) -> list[int]:
     """Cut sorted queries into calls of about ``work`` multiply-adds for each candidate."""
     pair = _element_cost(form) * queries.shape[1]
-    projection = weights.shape[1] * (queries.shape[1] // 2 if form.name == "layer_hidden" else 1)
+    projection = 2 * weights.shape[1] * (queries.shape[1] // 2 if form.name == "layer_hidden" else 1)
     # A relation's queries in two calls project twice.
     work = max(work, 4 * projection, FEW * pair)
     if len(queries) * (pair + projection) <= work:
@@ -178,17 +187,13 @@ def _stops_by_relation(queries: Tensor, weights: Tensor, form: Form, work: int) 
 
 
 def _element_cost(form: Form) -> int:
-    """Roughly how many multiply-adds take as long as one element of a query takes against a candidate."""
-    plain_distance = form.name.startswith(("distance", "matrix_distance", "clamped_distance"))
-    if form.name in ("dot", "slices") or (plain_distance and form.parameter in (1, 2)):
+    """Roughly how many estimated multiply-adds take as long as one element of a query and a candidate."""
+    is_distance = "distance" in form.name
+    if (form.parameter if is_distance else form.variant) in _ESTIMATED.get(form.name.partition(":")[0], ()):
         return 1
-    if (form.name, form.parameter) == ("complex_distance", 2) or (form.name, form.variant) == (
-        "hidden",
-        "relu",
-    ):
-        return 1
-    any_power = "distance" in form.name and form.parameter not in (1, 2, torch.inf)
-    return 32 if any_power or form.variant in ("tanh", "sigmoid", "gelu") else 2
+    any_power = is_distance and form.parameter not in (1, 2, torch.inf)
+    slow_activation = form.variant in ("tanh", "sigmoid", "gelu") and form.name != "slices"
+    return 96 if any_power or slow_activation else 6
 
 
 @contextmanager

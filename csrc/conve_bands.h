@@ -12,23 +12,7 @@ constexpr T kActive = std::numeric_limits<T>::min();
 // The convolution takes so many positions at once, and overruns a run by up to one less.
 constexpr int kPositions = 8;
 
-// Calls put(j, the elements j of `count` rows) for the columns j in `columns`. Spare lanes repeat the last
-// row.
-template <class F>
-KGE_INLINE void rows_to_lanes(Matrix rows, int64_t count, int64_t columns, const F& put) {
-  const T* from[kLanes];
-  for (int i = 0; i < kLanes; ++i) from[i] = rows[std::min<int64_t>(i, count - 1)];
-  along(columns, [&](auto at) KGE_LAMBDA {
-    Vec square[kLanes];
-    unroll<kLanes>([&](auto i) KGE_LAMBDA { square[i] = at.load(from[i]); });
-    transpose(square);
-    unroll<kLanes>([&](auto j) KGE_LAMBDA {
-      if (j < at.count) put(at.at + j, square[j]);
-    });
-  });
-}
-
-// The reverse, from the vectors that start the rows of `lanes`.
+// The reverse of rows_to_lanes, from the vectors that start the rows of `lanes`.
 inline void lanes_to_rows(Matrix lanes, int64_t columns, Matrix rows, int64_t count, bool add) {
   along(columns, [&](auto at) KGE_LAMBDA {
     Vec square[kLanes];

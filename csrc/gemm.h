@@ -103,6 +103,30 @@ inline void gemm(int64_t rows, int64_t columns, int64_t depth, const Left& a, Ma
   }
 }
 
+// Calls put(j, the elements j of `count` rows) for the columns j in `columns`. Spare lanes repeat the last
+// row.
+template <class F>
+KGE_INLINE void rows_to_lanes(Matrix rows, int64_t count, int64_t columns, const F& put) {
+  const T* from[kLanes];
+  for (int i = 0; i < kLanes; ++i) from[i] = rows[std::min<int64_t>(i, count - 1)];
+  along(columns, [&](auto at) KGE_LAMBDA {
+    Vec square[kLanes];
+    unroll<kLanes>([&](auto i) KGE_LAMBDA { square[i] = at.load(from[i]); });
+    transpose(square);
+    unroll<kLanes>([&](auto j) KGE_LAMBDA {
+      if (j < at.count) put(at.at + j, square[j]);
+    });
+  });
+}
+
+// to[j][i] = from[i][j]. The rows of `to` have room for whole vectors.
+inline void transpose(Matrix from, int64_t rows, int64_t columns, Matrix to) {
+  for (int64_t first = 0; first < rows; first += kLanes) {
+    rows_to_lanes(from.from_row(first), rows - first, columns,
+                  [&](int64_t j, Vec v) KGE_LAMBDA { store(to.data + j * to.stride + first, v); });
+  }
+}
+
 // Transposes `count` rows into panels of kPanel: element j of row i goes to lane i % kPanel of the panel's
 // line j. A panel has `depth` lines, of which this fills `width`. Lanes past the last row repeat it.
 inline void pack(Matrix rows, int64_t count, int64_t width, T* panels, int64_t depth) {

@@ -17,22 +17,6 @@ struct Upcoming {
   }
 };
 
-// to[j][i] = from[i][j]. The rows of `to` have room for whole vectors.
-inline void transpose(Matrix from, int64_t rows, int64_t columns, Matrix to) {
-  for (int64_t first = 0; first < rows; first += kLanes) {
-    along(columns, [&](auto at) KGE_LAMBDA {
-      Vec square[kLanes];
-      unroll<kLanes>([&](auto i) KGE_LAMBDA {
-        square[i] = at.load(from.data + std::min(first + i, rows - 1) * from.stride);
-      });
-      transpose(square);
-      unroll<kLanes>([&](auto j) KGE_LAMBDA {
-        if (j < at.count) store(to.data + (at.at + j) * to.stride + first, square[j]);
-      });
-    });
-  }
-}
-
 // Candidates that fit in the second-level cache, both as rows and as panels (see `pack`). With candidates
 // along the lanes, any number of queries fills the vectors, and no sum over d crosses lanes.
 struct Block {

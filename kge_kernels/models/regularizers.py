@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..nn import Rows
-from ..ops.checks import COMPUTE_DTYPES
+from ..nn.rows import widen
 
 if TYPE_CHECKING:
     from .embedding import EntityEmbeddingModel
@@ -29,10 +29,6 @@ class Regularizer(ABC):
         ``batch`` has each table's rows: ids ``(B, 2)`` for the heads and tails, and ``(B, 1)`` for the
         relations, or ``(B, 2)`` with their inverses.
         """
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x.to(COMPUTE_DTYPES[x.dtype])
 
 
 def _entity_total(values: Tensor) -> Tensor:
@@ -77,7 +73,7 @@ class VectorRegularizer(Regularizer, ABC):
                 # Not get_parameter, which refuses the tensors that functional_call puts in place.
                 owner, _, attribute = name.rpartition(".")
                 weight = getattr(model.get_submodule(owner), attribute)
-                terms.append(self.measure(_widened(torch.atleast_1d(weight))).mean())
+                terms.append(self.measure(widen(torch.atleast_1d(weight))).mean())
             elif name in model.entity_table_names:
                 terms.append(_entity_total(self._row_values(model, name, batch[name].gather())))
             else:
@@ -86,7 +82,7 @@ class VectorRegularizer(Regularizer, ABC):
         return torch.stack(terms).sum()
 
     def _row_values(self, model: "EntityEmbeddingModel", name: str, rows: Tensor) -> Tensor:
-        x = _widened(rows)
+        x = widen(rows)
         if model.interaction.is_complex:
             # The clamp makes the gradient at zero zero.
             x = (x[:, 0::2].square() + x[:, 1::2].square()).clamp(min=torch.finfo(x.dtype).tiny).sqrt()
@@ -133,7 +129,7 @@ class OrthogonalityRegularizer(Regularizer):
 
     def __call__(self, model: "EntityEmbeddingModel", batch: dict[str, Rows]) -> Tensor:
         normals, translations = batch["relation_normals"], batch["relation_embeddings"]
-        cosines = functional.cosine_similarity(_widened(normals.table), _widened(translations.table))
+        cosines = functional.cosine_similarity(widen(normals.table), widen(translations.table))
         excess = (batch["entity_embeddings"].gather().square().sum(1) - 1).relu()
         return _relation_mean((cosines.square() - self.epsilon).relu(), normals.ids) + _entity_total(excess)
 

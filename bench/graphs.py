@@ -6,7 +6,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
+from pykeen.datasets import UMLS
 from torch import Tensor
+
+#: FB15k-237's.
+ENTITIES, RELATIONS = 14541, 237
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,17 @@ def synthetic(
     return Graph(
         "synthetic", num_entities, num_relations, *triples.split([len(triples) - valid - test, valid, test])
     )
+
+
+def load(folder: str | Path | None, num_entities: int = ENTITIES, num_relations: int = RELATIONS) -> Graph:
+    return synthetic(num_entities, num_relations) if folder is None else read(Path(folder))
+
+
+def umls() -> Graph:
+    data = UMLS()
+    assert data.validation is not None
+    splits = (part.mapped_triples for part in (data.training, data.validation, data.testing))
+    return Graph("umls", data.num_entities, data.num_relations, *splits)
 
 
 def nations_sized() -> Graph:

@@ -7,20 +7,19 @@ import argparse
 import logging
 import re
 import warnings
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
-from pykeen.datasets import UMLS
 from pykeen.models import model_resolver
 from pykeen.triples import CoreTriplesFactory
-from torch import Tensor
 from torch.nn import functional
 from tqdm import tqdm
 
 import kge_kernels as kk
+from bench import graphs
+from bench.graphs import Graph
 
 DOCS = Path(__file__).parents[1] / "docs" / "models.md"
 HEADER = (
@@ -31,29 +30,16 @@ EPOCHS, BATCH_SIZE, LEARNING_RATE, EMBEDDING_DIM, SEEDS = 20, 128, 0.01, 32, 3
 SIZES: dict[str, dict[str, int]] = {"ConvKB": {"num_filters": 4}}
 
 
-@dataclass(frozen=True)
-class Data:
-    """UMLS, with each relation's inverse as a relation of its own: every query asks for tails."""
-
-    num_entities: int
-    num_relations: int
-    train: Tensor
-    valid: Tensor
-    test: Tensor
-
-
 @cache
-def umls() -> Data:
-    dataset = UMLS()
-    relations, splits = dataset.num_relations, []
-    for factory in dataset.factory_dict.values():
-        triples = factory.mapped_triples
-        splits.append(torch.cat([triples, triples.flip(1) + torch.tensor([0, relations, 0])]))
-    parts = dict(zip(dataset.factory_dict, splits, strict=True))
-    return Data(dataset.num_entities, 2 * relations, parts["training"], parts["validation"], parts["testing"])
+def umls() -> Graph:
+    """With each relation's inverse as a relation of its own: every query asks for tails."""
+    graph = graphs.umls()
+    shift = torch.tensor([0, graph.num_relations, 0])
+    splits = (torch.cat([x, x.flip(1) + shift]) for x in (graph.train, graph.valid, graph.test))
+    return Graph(graph.name, graph.num_entities, 2 * graph.num_relations, *splits)
 
 
-def train(model: Any, data: Data, epochs: int) -> None:
+def train(model: Any, data: Graph, epochs: int) -> None:
     """Cross-entropy of each distinct (h, r) against the uniform distribution over its tails."""
     pairs, query = data.train[:, :2].unique(dim=0, return_inverse=True)
     labels = torch.zeros(len(pairs), data.num_entities).index_put_((query, data.train[:, 2]), torch.ones(()))
@@ -91,7 +77,7 @@ def run(name: str, ours: bool, seed: int = 0, epochs: int = EPOCHS) -> tuple[flo
     if not ours:
         with warnings.catch_warnings(action="ignore"):  # They are about training on, which we don't.
             model = kk.pykeen.convert(model)
-    known = kk.KnownTriples(torch.cat([data.train, data.valid, data.test]))
+    known = kk.KnownTriples(data.triples)
     valid, test = (
         float(kk.rank(model, triples, known=known).realistic.reciprocal().mean())
         for triples in (data.valid, data.test)

@@ -8,13 +8,12 @@ What an evaluation pays only once is not scaled.
 import argparse
 import contextlib
 import logging
-import time
 from collections.abc import Callable
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import pykeen.models
-import torch
 from pykeen.evaluation import RankBasedEvaluator
 from pykeen.pipeline import pipeline
 from pykeen.training import LCWATrainingLoop, SLCWATrainingLoop
@@ -27,7 +26,6 @@ from bench.cases import CASES
 
 MODELS = ["NTN", "RotatE", "ComplEx", "DistMult", "TransE"]
 NEGATIVES, WARM_UP = 64, 2
-Clock = Callable[[], float]
 
 
 class _Sampled(Exception):
@@ -37,13 +35,13 @@ class _Sampled(Exception):
 class _Batches(TrainingCallback):
     """Notes when each batch starts, until it has seen enough."""
 
-    def __init__(self, count: int, clock: Clock) -> None:
+    def __init__(self, count: int) -> None:
         super().__init__()
-        self.count, self.clock = count, clock
+        self.count = count
         self.starts: list[float] = []
 
     def pre_batch(self, **kwargs: Any) -> None:
-        self.starts.append(self.clock())
+        self.starts.append(perf_counter())
         if len(self.starts) > WARM_UP + self.count:
             raise _Sampled
 
@@ -56,7 +54,7 @@ def batch_seconds(model: Any, factory: Any, job: str, size: int, options: argpar
         loop = SLCWATrainingLoop(negative_sampler_kwargs={"num_negs_per_pos": NEGATIVES}, **arguments)
     else:
         loop = LCWATrainingLoop(**arguments)
-    batches = _Batches(options.batches, options.clock)
+    batches = _Batches(options.batches)
     with contextlib.suppress(_Sampled):
         loop.train(factory, batch_size=size, callbacks=batches, use_tqdm=False, pin_memory=False)
     starts = batches.starts[WARM_UP:]
@@ -75,37 +73,37 @@ def epoch(model: Any, factory: Any, job: str, fits: bool, options: argparse.Name
     return batch * instances / size
 
 
-def evaluation(model: Any, graph: graphs.Graph, sample: int | None, clock: Clock) -> float:
+def evaluation(model: Any, graph: graphs.Graph, sample: int | None) -> float:
     """With ``sample``, only the time from the first batch to the last is scaled to all test triples."""
     evaluator: Any = RankBasedEvaluator()
     marks: list[float] = []
 
     def marked(method: Callable[[], Any]) -> Callable[[], Any]:
         def call() -> Any:
-            marks.append(clock())
+            marks.append(perf_counter())
             return method()
 
         return call
 
     evaluator.clear, evaluator.finalize = marked(evaluator.clear), marked(evaluator.finalize)
     known = [graph.train, graph.valid] + ([graph.test] if sample else [])
-    triples, start = graph.test[:sample], clock()
+    triples, start = graph.test[:sample], perf_counter()
     evaluator.evaluate(model, triples, additional_filter_triples=known, use_tqdm=False)
-    return clock() - start + (marks[1] - marks[0]) * (len(graph.test) / len(triples) - 1)
+    return perf_counter() - start + (marks[1] - marks[0]) * (len(graph.test) / len(triples) - 1)
 
 
 def seconds(name: str, job: str, graph: graphs.Graph, patched: bool, options: argparse.Namespace) -> float:
     with kk.pykeen.patch() if patched else contextlib.nullcontext():
         if job == "nations":
-            start = options.clock()
+            start = perf_counter()
             pipeline(dataset="Nations", model=name, random_seed=0, device="cpu", use_tqdm=False)
-            return options.clock() - start
+            return perf_counter() - start
         factory = CoreTriplesFactory(graph.train, graph.num_entities, graph.num_relations)
         arguments = {"embedding_dim": options.dim or CASES[name].dim, **CASES[name].arguments}
         loss = options.lcwa_loss if job == "lcwa" else None
         model = getattr(pykeen.models, name)(triples_factory=factory, loss=loss, random_seed=0, **arguments)
         if job == "evaluation":
-            return evaluation(model, graph, None if patched else options.triples, options.clock)
+            return evaluation(model, graph, None if patched else options.triples)
         # PyKEEN scores all tails with a matrix product for these two, but not for DistMult.
         fits = name in ("ComplEx", "NTN") if job == "lcwa" else not CASES[name].has_matrices
         return epoch(model, factory, job, fits or patched, options)
@@ -124,12 +122,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--triples", type=int, default=32, help="test triples that plain PyKEEN ranks")
     parser.add_argument("--pipelines", type=int, default=3, help="runs on Nations, of which the best counts")
     parser.add_argument("--lcwa-loss", default="bcewithlogits")
-    parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     options = parser.parse_args(argv)
-    options.clock = time.thread_time if options.cpu_time else time.perf_counter
-    if options.cpu_time:
-        torch.set_num_threads(1)
-    graph = graphs.read(options.data) if options.data else graphs.synthetic(14541, 237)
+    graph = graphs.load(options.data)
     print("| model | job | PyKEEN, s | patched, s | ratio |\n" + "| --- " * 5 + "|")
     for name in options.models:
         for job in options.jobs:

@@ -213,15 +213,6 @@ class Run:
             unfinished.replace(self.checkpoint)
 
 
-def read_umls() -> Graph:
-    from pykeen.datasets import UMLS
-
-    data = UMLS()
-    assert data.validation is not None
-    splits = (part.mapped_triples for part in (data.training, data.validation, data.testing))
-    return Graph("umls", data.num_entities, data.num_relations, *splits)
-
-
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.published", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=RECIPES, default=list(RECIPES))
@@ -236,7 +227,8 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error(f"--epochs must reach the first validation at {VALIDATE_EVERY}, got {options.epochs}")
     try:
         data = {
-            name: read_umls() if name == "umls" else graphs.read(options.data / name) for name in options.only
+            name: graphs.umls() if name == "umls" else graphs.read(options.data / name)
+            for name in options.only
         }
     except FileNotFoundError as error:
         parser.error(str(error))

@@ -12,6 +12,7 @@ import torch
 
 from bench.graphs import Graph
 from bench.settings import Settings
+from kge_kernels.ops import cpu
 
 Cell = dict[str, Any]
 Results = dict[str, Any]
@@ -32,8 +33,6 @@ def processor() -> str:
 def _hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    from kge_kernels.ops import cpu
-
     threads = torch.get_num_threads()
     return f"{processor()}, {threads} thread{'s' * (threads > 1)}, {cpu.instruction_set()}"
 

@@ -11,10 +11,11 @@ import importlib.util
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from pykeen.nn.message_passing import RGCNRepresentation
+from pykeen.triples import CoreTriplesFactory
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -25,6 +26,7 @@ from bench.expert.rgcn import Encoder as ExpertEncoder
 from bench.measure import PeakMemory, seconds
 from bench.settings import Settings
 from kge_kernels.models import RGCN
+from kge_kernels.reference.encoders import edge_weights
 
 
 class Side(NamedTuple):
@@ -44,9 +46,6 @@ def _expert(model: RGCN, triples: Tensor) -> Side:
 
 
 def _pykeen(model: RGCN, triples: Tensor) -> Side:
-    from pykeen.nn.message_passing import RGCNRepresentation
-    from pykeen.triples import CoreTriplesFactory
-
     table, names = model.entity_embeddings.weight, ("edge_weighting", "decomposition", "decomposition_kwargs")
     encoder: Any = RGCNRepresentation(
         CoreTriplesFactory(triples.cpu(), model.num_entities, model.num_relations),
@@ -74,8 +73,6 @@ def _pyg(model: RGCN, triples: Tensor) -> Side:
     """A convolution for each direction, as each has its own bases. A subclass brings in the edge weights."""
     from torch_geometric.nn import RGCNConv
     from torch_geometric.typing import OptTensor
-
-    from kge_kernels.reference.encoders import edge_weights
 
     table, (h, r, t) = model.entity_embeddings.weight, triples.unbind(1)
     weights = edge_weights(triples, model.edge_weighting, table.dtype).unsqueeze(1)
@@ -127,7 +124,6 @@ SIDES = {"ours": _ours, "expert": _expert, "pykeen": _pykeen, "pyg": _pyg}
 #: About what is left of the memory when backward repeats each convolution.
 _CHECKPOINTED = 0.45
 _TRICKS = ["onednn", "compile"]
-_PACKAGES = {"pykeen": "pykeen", "pyg": "torch_geometric"}
 
 
 def _step(side: Side, grad: Tensor) -> list[Tensor]:
@@ -184,8 +180,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.rgcn", description=__doc__)
     add = parser.add_argument
     add("--data", metavar="FOLDER", help="holds train, valid and test .txt[.gz]; default: a synthetic graph")
-    add("--entities", type=int, default=14541, help="of the synthetic graph")
-    add("--relations", type=int, default=237, help="of the synthetic graph")
+    add("--entities", type=int, default=graphs.ENTITIES, help="of the synthetic graph")
+    add("--relations", type=int, default=graphs.RELATIONS, help="of the synthetic graph")
     add("--dim", type=int, default=200)
     add("--bases", type=int, nargs="*", default=[16], help="a run with this many bases, for each number")
     add("--blocks", type=int, nargs="*", default=[40], help="a run with this many blocks, for each number")
@@ -202,11 +198,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     torch.set_num_threads(options.threads)
     device = torch.device(options.device)
-    graph = (
-        graphs.read(Path(options.data))
-        if options.data
-        else graphs.synthetic(options.entities, options.relations)
-    )
+    graph = graphs.load(options.data, options.entities, options.relations)
     triples, peak = graph.train.to(device), limits.measure(device, torch.float32).flops
     hardware = results.setup(Settings(options.device), graph)["hardware"]
     print(f"{graph.name}, {len(triples):,} edges, d={options.dim}, float32; {hardware}\n")
@@ -230,8 +222,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         exact = _step(_expert(copy.deepcopy(model).double(), triples), grad)
         label, ours = f"| {count} {argument.removeprefix('num_')} |", math.nan
         for name in options.sides:
-            needed = _gigabytes(name, model) if name in _PACKAGES else 0
-            if name in _PACKAGES and not importlib.util.find_spec(_PACKAGES[name]):
+            needed = _gigabytes(name, model) if name in ("pykeen", "pyg") else 0
+            if name == "pyg" and not importlib.util.find_spec("torch_geometric"):
                 print(f"{label} {name} | not installed | | | |")
             elif needed * _CHECKPOINTED > options.memory:
                 print(f"{label} {name} | needs about --memory {math.ceil(needed * _CHECKPOINTED)} | | | |")

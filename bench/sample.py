@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
-from bench import covering, graphs, results, sampling, tables
+from bench import covering, graphs, planning, results, tables
 from bench.accuracy import TOLERANCE
 from bench.cases import CASES
 from bench.covering import Point
@@ -45,7 +45,7 @@ def measure(model: str, point: Point, budget: float, tricks: tuple[str, ...] = t
     for name, side_name in (("ours", ours), ("expert", "expert"), ("pykeen", "pykeen")):
         side = workload.side(side_name)
         try:
-            plan = sampling.choose(job, side, triples, settings)
+            plan = planning.choose(job, side, triples, settings)
         except Unsupported:
             continue
         error = workload.error(job, side, at_most=len(plan.triples))

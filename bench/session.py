@@ -1,7 +1,6 @@
 """The state of one benchmark run."""
 
 from functools import cached_property
-from pathlib import Path
 
 import torch
 
@@ -22,9 +21,7 @@ class Session:
 
     @cached_property
     def graph(self) -> Graph:
-        if self.settings.data is not None:
-            return graphs.read(Path(self.settings.data))
-        return graphs.synthetic(self.settings.entities, self.settings.relations)
+        return graphs.load(self.settings.data, self.settings.entities, self.settings.relations)
 
     @cached_property
     def limits(self) -> limits.Limits:

@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 
+from bench.graphs import ENTITIES, RELATIONS
+
 
 @dataclass(frozen=True)
 class Settings:
     device: str = "cpu"
     dtype: str = "float32"
     data: str | None = None
-    entities: int = 14541
-    relations: int = 237
+    entities: int = ENTITIES
+    relations: int = RELATIONS
     dim: int | None = None
     batch: int | None = None
     budget: float = 0.25

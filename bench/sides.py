@@ -12,6 +12,7 @@ from pykeen.evaluation.ranks import Ranks
 from torch import Tensor
 from torch.nn import functional
 
+import kge_kernels as kk
 from bench.expert import jobs as expert_jobs
 from bench.expert import tricks
 from bench.expert.base import Folded
@@ -103,26 +104,23 @@ class PyKEEN(Side):
 
 class Ours(Side):
     def __init__(self, source: Any, known: Tensor) -> None:
-        import kge_kernels
-
         super().__init__(source, known)
-        self.kk: Any = kge_kernels
-        self.model = self.kk.pykeen.convert(source)
+        self.model = kk.pykeen.convert(source)
         self.parameters = list(self.model.parameters())
 
     @cached_property
-    def index(self) -> Any:
-        return self.kk.KnownTriples(self.known)
+    def index(self) -> kk.KnownTriples:
+        return kk.KnownTriples(self.known)
 
     def rank(self, triples: Tensor) -> tuple[float, float]:
-        metrics = self.kk.evaluate(self.model, triples, known=self.index, progress=False)
-        return float(metrics.head.mean_rank), float(metrics.tail.mean_rank)
+        metrics = kk.evaluate(self.model, triples, known=self.index, progress=False)
+        return metrics.head.mean_rank, metrics.tail.mean_rank
 
     def topk(self, hr: Tensor, k: int) -> Tensor:
-        return self.kk.topk(self.model, hr, k, progress=False)[0]
+        return kk.topk(self.model, hr, k, progress=False)[0]
 
     def loss(self, triples: Tensor) -> Tensor:
-        return self.kk.losses.cross_entropy(self.model, triples)
+        return kk.losses.cross_entropy(self.model, triples)
 
 
 class _Traced(Ours):
@@ -149,8 +147,6 @@ class Op(_Traced):
     """The interaction's named op, on our model's tables."""
 
     def __init__(self, source: Any, known: Tensor) -> None:
-        from kge_kernels.nn.score_ops import op_weights
-
         if type(source).__name__ == "PairRE":
             raise Unsupported("the op does not normalise entities, as the model does")
         super().__init__(source, known)
@@ -159,7 +155,7 @@ class Op(_Traced):
         (entities,) = model.entity_rows(None)
         rows = [*model.role(entities, True), *model.relation_rows(known[:1, 1]), *model.role(entities, False)]
         names = [argument.name for argument in self.op.default._schema.arguments]
-        self.tables = [x.table for x in rows] + [op_weights(interaction)] * ("weights" in names)
+        self.tables = [x.table for x in rows] + [kk.nn.op_weights(interaction)] * ("weights" in names)
         self.scalars = {name: getattr(interaction, name) for name in ("p", "power_norm") if name in names}
 
     def score_t(self, hr: Tensor, tails: Tensor | None = None) -> Tensor:
@@ -204,10 +200,7 @@ class Accelerated(PyKEEN):
     """The PyKEEN model after ``kk.pykeen.accelerate``."""
 
     def __init__(self, source: Any, known: Tensor) -> None:
-        import kge_kernels
-
-        bridge: Any = kge_kernels.pykeen
-        super().__init__(bridge.accelerate(copy.deepcopy(source)), known)
+        super().__init__(kk.pykeen.accelerate(copy.deepcopy(source)), known)
 
 
 class Expert(Side):

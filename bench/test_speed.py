@@ -3,7 +3,7 @@
 import pytest
 from pytest_benchmark.fixture import BenchmarkFixture
 
-from bench import limits, sampling
+from bench import limits, planning
 from bench.accuracy import TOLERANCE
 from bench.jobs import JOBS, bind, clear_gradients
 from bench.measure import PeakMemory, busy_seconds, graphs_compiled
@@ -17,7 +17,7 @@ def test_speed(benchmark: BenchmarkFixture, run: Session, model: str, job_name: 
     triples, budget = workload.triples(job), settings.budget
     try:
         side = workload.side(side_name)
-        plan = sampling.choose(job, side, triples, settings)
+        plan = planning.choose(job, side, triples, settings)
     except Unsupported as reason:
         pytest.skip(str(reason))
 

@@ -1,6 +1,7 @@
 """Fixtures that run a test on each back end, and the seed of every test."""
 
 import contextlib
+import gc
 import importlib.util
 import os
 import random
@@ -147,3 +148,9 @@ def three_pieces(monkeypatch):
 @pytest.fixture
 def fresh_compiler():
     torch.compiler.reset()
+
+
+@pytest.fixture
+def quick_epochs(monkeypatch):
+    """PyKEEN collects garbage after every epoch, which takes longer than the epoch."""
+    monkeypatch.setattr(gc, "collect", lambda *_: 0)

@@ -1,9 +1,11 @@
 """Small models of every kind, and batches for them."""
 
+import io
+
 import torch
 
 import kge_kernels as kk
-from tests.graphs import data_for
+from tests.graphs import data_for, random_triples
 
 ENTITIES, RELATIONS, DIM = 13, 4, 12
 ALL_NAMES = list(kk.models.MODELS)
@@ -39,15 +41,25 @@ def perturb(model):
     return model
 
 
-def make(name, **options):
+def make(name, entities=ENTITIES, relations=RELATIONS, **options):
     """A float64 model in eval mode."""
-    arguments = arguments_of(name) | data_for(name, ENTITIES, RELATIONS) | options
-    model = kk.models.get_model_cls(name)(ENTITIES, RELATIONS, **arguments)
+    arguments = arguments_of(name) | data_for(name, entities, relations) | options
+    model = kk.models.get_model_cls(name)(entities, relations, **arguments)
     return perturb(model.double()).eval()
 
 
+def reload(model):
+    file = io.BytesIO()
+    torch.save({"config": model.config, "state": model.state_dict()}, file)
+    file.seek(0)
+    saved = torch.load(file, weights_only=True)
+    loaded = type(model)(**saved["config"]).double().eval()
+    loaded.load_state_dict(saved["state"])
+    return loaded
+
+
 def triples(count=7, device="cpu"):
-    return torch.stack([torch.randint(n, (count,)) for n in (ENTITIES, RELATIONS, ENTITIES)], 1).to(device)
+    return random_triples(count, ENTITIES, RELATIONS).to(device)
 
 
 def all_scores(model, hrt):

@@ -18,8 +18,9 @@ from kge_kernels.distributed import ranking
 from kge_kernels.nn import chunks
 from kge_kernels.targets import layout
 from tests.accuracy import assert_accurate
-from tests.graphs import ENTITIES, SETTINGS, Watch, make_model, random_triples, small_chunks, tying_model
-from tests.model_cases import perturb
+from tests.graphs import ENTITIES, random_triples
+from tests.ranking_cases import SETTINGS, make_model, small_chunks, tying_model
+from tests.watch import Watch
 
 SIZES = {2: [27, 10], 3: [12, 1, 24]}
 SHARDABLE = [setting for setting in SETTINGS if setting != "RGCN"]
@@ -74,7 +75,7 @@ def assert_same_loss(model, triples, **options):
 
 def check_every_model(patch):
     for setting in SHARDABLE:
-        model, triples = perturb(make_model(setting)), random_triples(20)
+        model, triples = make_model(setting), random_triples(20)
         assert_same_answers(model, triples, random_triples(600))
         assert_same_loss(model, triples, target="head", reduction="none")
         assert_same_loss(model, triples, label_smoothing=0.1)

@@ -9,9 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-pytest.importorskip("pykeen")
-
-from bench import accuracy, covering, graphs, publish, results, sample, sampling
+from bench import accuracy, covering, graphs, planning, publish, results, sample
 from bench.cases import CASES
 from bench.expert import products
 from bench.jobs import JOBS, MODULE_JOBS, bind
@@ -95,7 +93,7 @@ def test_the_gpu_form_of_the_grouped_product():
 
 def test_a_sample_keeps_relations_whole():
     triples = graphs.synthetic(500, 60, (100, 100, 4000)).test
-    sample = sampling.whole_relations(triples, 500)
+    sample = planning.whole_relations(triples, 500)
     assert 250 < len(sample) < 1000
     assert len(sample) == torch.isin(triples[:, 1], sample[:, 1]).sum()
 

@@ -5,7 +5,9 @@ import torch
 
 import kge_kernels as kk
 from kge_kernels import driver, ops
-from tests.graphs import ENTITIES, RELATIONS, Watch, make_model, random_triples, small_chunks, tying_model
+from tests.graphs import ENTITIES, RELATIONS, random_triples
+from tests.ranking_cases import make_model, small_chunks, tying_model
+from tests.watch import Watch
 
 CALLS = {
     "rank": lambda model, triples, **options: kk.rank(model, triples, **options).realistic,

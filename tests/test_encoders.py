@@ -1,7 +1,6 @@
-"""R-GCN and the literal models: against the reference and PyKEEN, and never stale."""
+"""R-GCN and the literal models: against the reference, and never stale."""
 
 import copy
-import io
 
 import pytest
 import torch
@@ -9,37 +8,22 @@ import torch
 import kge_kernels as kk
 from kge_kernels.models import RGCN, DistMultLiteral
 from kge_kernels.reference import encoders
+from tests import model_cases
 from tests.accuracy import assert_accurate
-from tests.graphs import awkward_triples, data_for, random_triples
+from tests.graphs import data_for
+from tests.model_cases import ENTITIES, RELATIONS, gradients, triples
 
-ENTITIES, RELATIONS, DIM = 13, 4, 6
+DIM = 6
 NAMES = ["RGCN", "DistMultLiteral", "ComplExLiteral"]
 BLOCKS = {"decomposition": "block", "decomposition_kwargs": {"num_blocks": 2}}
 
 
-@torch.no_grad()
-def perturb(model):
-    for parameter in model.parameters():
-        parameter.add_(0.2 * torch.randn_like(parameter) * parameter.requires_grad)
-    return model.eval()
-
-
 def make(name, **options):
-    arguments = {"embedding_dim": DIM, **data_for(name, ENTITIES, RELATIONS), **options}
-    return perturb(kk.models.get_model_cls(name)(ENTITIES, RELATIONS, **arguments))
-
-
-def batch(count=3):
-    return random_triples(count, ENTITIES, RELATIONS)
-
-
-def gradients(outputs, parameters):
-    loss = sum((x.flatten() * torch.arange(x.numel()).cos().to(x)).sum() for x in outputs)
-    return [g.to_dense() for g in torch.autograd.grad(loss, list(parameters), materialize_grads=True)]
+    return model_cases.make(name, **{"embedding_dim": DIM} | options).float()
 
 
 def check_against_reference(model, device, vectors_of):
-    hrt, own = batch(), torch.randint(ENTITIES, (3, 9))
+    hrt, own = triples(3), torch.randint(ENTITIES, (3, 9))
     h, r, t = hrt.unbind(1)
     names = [name for name, _ in model.named_parameters()]
 
@@ -78,9 +62,9 @@ def check_rgcn(device, dtype=torch.float32, linear=torch.nn.Linear, **options):
     for layer in model.layers:
         layer.self_loop.__class__ = linear
     activation = {"relu": torch.relu, "tanh": torch.tanh, None: lambda x: x}[model.config["activation"]]
-    triples = model.config["triples"]
+    edges = model.config["triples"]
     check_against_reference(
-        model, device, lambda state: encoders.rgcn(state, triples, model.edge_weighting, activation)
+        model, device, lambda state: encoders.rgcn(state, edges, model.edge_weighting, activation)
     )
 
 
@@ -124,7 +108,7 @@ DECODERS = dict.fromkeys(PLAIN) | {name: {"p": 2} for name in NORMS} | {"ConvKB"
 
 @pytest.mark.parametrize("name", DECODERS)
 def test_any_interaction_on_plain_vectors_decodes(name):
-    model, hrt = make("RGCN", interaction=name, interaction_kwargs=DECODERS[name]).double(), batch()
+    model, hrt = make("RGCN", interaction=name, interaction_kwargs=DECODERS[name]).double(), triples(3)
     x, relations = model.entity_vectors(), []
     for table, letters in zip(model.relation_table_names, model.interaction.relation_shape, strict=True):
         rows = getattr(model, table).weight[hrt[:, 1]]
@@ -152,7 +136,7 @@ def test_each_dropout_acts_only_in_training_and_zero_means_zero():
 
 @pytest.mark.parametrize("name", NAMES)
 def test_entities_are_never_stale(name):
-    model, hrt = make(name), batch()
+    model, hrt = make(name), triples(3)
 
     def check():
         fresh = type(model)(**model.config).to(model.entity_embeddings.weight.dtype).eval()
@@ -179,7 +163,7 @@ def test_entities_are_never_stale(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_empty_batches_and_bad_ids(name):
     model = make(name, regularizer="lp").train()
-    outputs = [model(batch(0)), model.score_t(batch(0)[:, :2]), model.penalty(batch(0))]
+    outputs = [model(triples(0)), model.score_t(triples(0)[:, :2]), model.penalty(triples(0))]
     assert [x.shape for x in outputs] == [(0, 1), (0, ENTITIES), ()]
     assert not any(grad.any() for grad in gradients(outputs, model.parameters()))
     for scorer in (model, model.encoded()):
@@ -190,7 +174,7 @@ def test_empty_batches_and_bad_ids(name):
 @pytest.mark.parametrize("count", [2, 30])
 def test_literal_models_have_sparse_gradients(count):
     model = make("DistMultLiteral", sparse=True)
-    model(batch(count) % 3).sum().backward()
+    model(triples(count) % 3).sum().backward()
     assert model.entity_embeddings.weight.grad.coalesce().indices().max() < 3
 
 
@@ -216,7 +200,7 @@ def step(scorer, hrt):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_step_or_an_evaluation_encodes_once(name, monkeypatch):
-    model, hrt, calls = make(name, regularizer="n3").double(), batch(20), []
+    model, hrt, calls = make(name, regularizer="n3").double(), triples(20), []
     expected = gradients([step(model, hrt)], model.parameters())
     encode = model.encode
     monkeypatch.setattr(model, "encode", lambda: calls.append(1) or encode())
@@ -232,12 +216,12 @@ def test_a_step_or_an_evaluation_encodes_once(name, monkeypatch):
 def test_a_penalty_on_relations_does_not_encode(monkeypatch):
     model = make("RGCN", regularizer="lp", regularizer_kwargs={"on": ["relation_embeddings"]})
     monkeypatch.setattr(model, "encode", None)
-    assert model.penalty(batch()) > 0
+    assert model.penalty(triples(3)) > 0
 
 
 @pytest.mark.parametrize("name", ["RGCN", "ComplExLiteral"])
 def test_a_step_compiles_whole(fast_device, name):
-    model, hrt = make(name, regularizer="n3").to(fast_device), batch().to(fast_device)
+    model, hrt = make(name, regularizer="n3").to(fast_device), triples(3).to(fast_device)
 
     def both(hrt):
         return step(model.encoded(), hrt) + model(hrt).sum()
@@ -254,21 +238,21 @@ def test_a_step_compiles_whole(fast_device, name):
 
 
 def test_rgcn_exports_without_a_wrapper():
-    model, hrt = make("RGCN"), batch()
+    model, hrt = make("RGCN"), triples(3)
     torch.testing.assert_close(torch.export.export(model, (hrt,)).module()(hrt), model(hrt))
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_defaults_learn(name):
-    triples = batch(30)
-    data = {"triples": triples} if name == "RGCN" else data_for(name, ENTITIES, RELATIONS)
+    hrt = triples(30)
+    data = {"triples": hrt} if name == "RGCN" else data_for(name, ENTITIES, RELATIONS)
     model = kk.models.get_model_cls(name)(ENTITIES, RELATIONS, 32, **data)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
     for _ in range(60):
         optimizer.zero_grad()
-        kk.losses.cross_entropy(model, triples).backward()
+        kk.losses.cross_entropy(model, hrt).backward()
         optimizer.step()
-    assert kk.evaluate(model, triples, known=triples).tail.mrr > 0.8
+    assert kk.evaluate(model, hrt, known=hrt).tail.mrr > 0.8
 
 
 @pytest.mark.parametrize(
@@ -293,12 +277,7 @@ def test_the_defaults_learn(name):
         ("DistMultLiteral", {"literals": torch.zeros(13)}, ValueError, "literals must have shape"),
         ("DistMultLiteral", {"literals": [[0.0]] * 13}, TypeError, "literals must be a tensor"),
         ("ComplExLiteral", {"literals": torch.full((13, 2), torch.nan)}, ValueError, r"got nan at \[0, 0\]"),
-        (
-            "ComplExLiteral",
-            {"literals": torch.full((13, 1), 1e300, dtype=torch.float64)},
-            ValueError,
-            "finite",
-        ),
+        ("ComplExLiteral", {"literals": 1e300 * torch.ones(13, 1).double()}, ValueError, "finite"),
         ("ComplExLiteral", {"input_dropout": 1}, ValueError, "input_dropout"),
     ],
 )
@@ -330,123 +309,3 @@ def test_literals_are_a_fixed_copy():
     model = DistMultLiteral(ENTITIES, RELATIONS, literals=literals)
     literals.detach().zero_()
     assert model.literals.all() and not model.literals.requires_grad
-
-
-def pykeen_model(name, **options):
-    pytest.importorskip("pykeen")
-    from pykeen.datasets.nations import NationsLiteral
-    from pykeen.models import model_resolver
-    from pykeen.triples import CoreTriplesFactory
-
-    if name == "RGCN":
-        factory = CoreTriplesFactory(awkward_triples(60, ENTITIES, RELATIONS), ENTITIES, RELATIONS)
-    else:
-        factory = copy.copy(NationsLiteral().training)
-        # Areas and populations would saturate every tanh.
-        factory.numeric_literals = factory.numeric_literals / factory.numeric_literals.max(0)
-    return perturb(
-        model_resolver.make(name, triples_factory=factory, embedding_dim=DIM, random_seed=0, **options)
-    )
-
-
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        ("RGCN", {}),
-        ("RGCN", {**BLOCKS, "activation": "prelu", "num_layers": 3, "edge_weighting": "inverse_in_degree"}),
-        ("RGCN", {"decomposition": "block", "edge_weighting": "inverse_out_degree", "use_bias": False}),
-        ("RGCN", {"regularizer": "lp", "interaction": "TransE", "interaction_kwargs": {"p": 1}}),
-        (
-            "RGCN",
-            {"interaction": "ERMLP", "interaction_kwargs": {"embedding_dim": DIM, "activation": "tanh"}},
-        ),
-        (
-            "RGCN",
-            {
-                "interaction": "ProjE",
-                "interaction_kwargs": {"embedding_dim": DIM, "inner_activation": "relu"},
-            },
-        ),
-        (
-            "RGCN",
-            {"interaction": "TuckER", "interaction_kwargs": {"embedding_dim": DIM, "head_dropout": 0.1}},
-        ),
-        ("DistMultLiteral", {"input_dropout": 0.3}),
-        ("ComplExLiteral", {}),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "-".join(map(str, value.values())),
-)
-def test_convert(name, options):
-    theirs, hrt = pykeen_model(name, **options), batch(5)
-    converted = kk.pykeen.convert(theirs)
-    file = io.BytesIO()
-    torch.save([converted.config, converted.state_dict()], file)
-    file.seek(0)
-    config, state = torch.load(file, weights_only=True)
-    ours = type(converted)(**config).eval()
-    ours.load_state_dict(state)
-    assert type(ours).__name__ == name and not converted.training
-
-    def results(model):
-        scores = [model.score_hrt(hrt), model.score_t(hrt[:, :2]), model.score_h(hrt[:, 1:])]
-        grads = gradients(scores, [p for p in model.parameters() if p.requires_grad])
-        # The two lay their parameters out differently, so compare the sorted gradients.
-        return scores, torch.cat([grad.flatten() for grad in grads]).sort().values
-
-    (scores, grads), (expected, expected_grads) = results(ours), results(theirs)
-    torch.testing.assert_close(scores, expected, rtol=1e-4, atol=1e-5 * expected[1].abs().max().item())
-    torch.testing.assert_close(
-        grads, expected_grads, rtol=1e-4, atol=1e-5 * expected_grads.abs().max().item()
-    )
-    if "regularizer" in options:
-        theirs.post_parameter_update()
-        for module in theirs.modules():
-            module.training = "Regularizer" in type(module).__name__
-        theirs.score_hrt(hrt)
-        torch.testing.assert_close(ours.penalty(hrt), theirs.collect_regularization_term().sum())
-
-
-def test_convert_keeps_dropout_and_frozen_weights():
-    theirs = pykeen_model("RGCN", edge_dropout=0.3, self_loop_dropout=0).train()
-    theirs.entity_representations[0].layers[0].requires_grad_(False)
-    with torch.no_grad():
-        ours = kk.pykeen.convert(theirs)
-    assert ours.training and (ours.edge_dropout, ours.layers[0].self_loop_dropout) == (0.3, 0.3)
-    assert all(p.requires_grad != name.startswith("layers.0.") for name, p in ours.named_parameters())
-
-
-@pytest.mark.parametrize(
-    ("name", "options", "change", "message"),
-    [
-        ("RGCN", {"interaction": "ComplEx"}, lambda e: None, "is real"),
-        (
-            "RGCN",
-            {"decomposition": "block", "decomposition_kwargs": {"num_blocks": 4}},
-            lambda e: None,
-            "divide",
-        ),
-        ("RGCN", {}, lambda e: setattr(e, "edge_weighting", None), "edge weighting is None"),
-        ("RGCN", {}, lambda e: setattr(e.layers[1], "activation", torch.nn.Tanh()), "no activation"),
-        (
-            "DistMultLiteral",
-            {},
-            lambda e: e.combination.projection.append(torch.nn.ReLU()),
-            "its combination",
-        ),
-    ],
-)
-def test_convert_names_what_it_cannot_represent(name, options, change, message):
-    theirs = pykeen_model(name, **options)
-    change(theirs.entity_representations[0])
-    with pytest.raises(ValueError, match=message):
-        kk.pykeen.convert(theirs)
-
-
-def test_the_benchmark_runs_and_its_sides_agree(capsys):
-    from bench import rgcn
-
-    # So little memory that PyG is checkpointed.
-    options = "--entities 20 --relations 3 --dim 4 --bases 2 --blocks 2 --budget 0.001 --memory 1e-5"
-    rgcn.main([*options.split(), "--tricks", "onednn", "--threads", str(torch.get_num_threads())])
-    out = capsys.readouterr().out
-    assert out.count("| expert") == out.count("| pyg, checkpointed |") == 2

@@ -7,8 +7,19 @@ import torch
 
 from kge_kernels import ops
 from kge_kernels.nn import Rows, chunks
-from tests.cases import BY_NAME, CASES, HEADS, LAYOUTS, MAIN, TRIPLES, each, representations, tables
-from tests.test_interaction_training import without_dropout
+from tests.interaction_cases import (
+    BY_NAME,
+    CASES,
+    HEADS,
+    LAYOUTS,
+    MAIN,
+    TRIPLES,
+    each,
+    flat,
+    representations,
+    tables,
+    without_dropout,
+)
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -50,14 +61,16 @@ def test_every_layout_through_inductor(case):
 
 @pytest.mark.exhaustive
 @each(CASES)
-def test_one_graph_serves_all_batch_sizes(case):
-    interaction, compiled = (
-        case.make(),
-        torch.compile(scores, fullgraph=True, backend="aot_eager", dynamic=True),
-    )
+@pytest.mark.parametrize("chunked", [False, True])
+def test_one_graph_serves_all_batch_sizes(case, chunked, request):
+    if chunked:
+        request.getfixturevalue("three_pieces")
+    interaction = case.make()
+    compiled = torch.compile(scores, fullgraph=True, backend="aot_eager", dynamic=True)
     # The first size equals no other, or the compiler would take them for one.
     for i, size in enumerate([17, 2, 45]):
-        layouts = [[(size,)] * 3, [(1, 19), (size, 1), (size, 1)], [(size, 1), (size, 1), (size, 6)]]
+        shared = [(size, 1), (1, 6), (size, 6)] if chunked else [(1, 19), (size, 1), (size, 1)]
+        layouts = [[(size,)] * 3, shared, [(size, 1), (size, 1), (size, 6)]]
         with torch.compiler.set_stance("fail_on_recompile" if i else "default"):
             assert_like_eager(compiled, case, interaction, layouts)
 
@@ -73,18 +86,6 @@ def test_chunks(case, monkeypatch):
     assert_compiles(case, case.make(), [LAYOUTS["own tails"]])
 
 
-@each(CASES)
-@pytest.mark.exhaustive
-@pytest.mark.usefixtures("three_pieces")
-def test_one_graph_serves_any_number_of_chunks(case):
-    interaction = case.make()
-    compiled = torch.compile(scores, fullgraph=True, backend="aot_eager", dynamic=True)
-    for i, size in enumerate([17, 2, 45]):
-        layouts = [[(size,)] * 3, [(size, 1), (1, 6), (size, 6)], [(size, 1), (size, 1), (size, 6)]]
-        with torch.compiler.set_stance("fail_on_recompile" if i else "default"):
-            assert_like_eager(compiled, case, interaction, layouts)
-
-
 @pytest.mark.parametrize(
     "name",
     [pytest.param(x, marks=[pytest.mark.exhaustive] * (x not in ("transr", "ermlpe"))) for x in BY_NAME],
@@ -94,7 +95,7 @@ def test_other_batches_and_relations_do_not_recompile(name):
     case = BY_NAME[name]
     interaction = case.make()
     h, r, t = case.draw(interaction, [(30,), (17,), (30,)])
-    h, r, t = [[x.detach().unsqueeze(-1).flatten(1).requires_grad_() for x in side] for side in (h, r, t)]
+    h, r, t = [[flat(x.detach()).requires_grad_() for x in side] for side in (h, r, t)]
 
     def scores_and_losses(entities, relations):
         query = interaction.query(True, [Rows(x, entities) for x in t], [Rows(x, relations) for x in r])

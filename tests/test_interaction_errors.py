@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from kge_kernels import nn as kk_nn
-from tests.cases import LAYOUTS, MAIN, TRIPLES, each, representations
+from tests.interaction_cases import LAYOUTS, MAIN, TRIPLES, each, representations
 
 
 @pytest.mark.parametrize(

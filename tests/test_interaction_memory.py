@@ -8,7 +8,7 @@ import torch
 from kge_kernels import ops
 from kge_kernels.nn import Rows, chunks
 from kge_kernels.nn.broadcast import Batch
-from tests.cases import CASES, MAIN, D, each, representations
+from tests.interaction_cases import CASES, MAIN, D, each, flat, representations
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +27,7 @@ def peak_floats(function):
 def id_batches(case, interaction, counts, ids):
     sides = case.draw(interaction, [(count,) for count in counts], torch.float32)
     return [
-        [Batch(Rows(x.unsqueeze(-1).flatten(1), each_ids), tuple(each_ids.shape)) for x in side]
+        [Batch(Rows(flat(x), each_ids), tuple(each_ids.shape)) for x in side]
         for side, each_ids in zip(sides, ids, strict=True)
     ]
 

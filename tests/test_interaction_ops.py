@@ -6,8 +6,8 @@ import torch
 from kge_kernels import nn as kk_nn
 from kge_kernels.nn import chunks
 from kge_kernels.nn.grouped_ops import grouped_scores, grouped_scores_backward
-from kge_kernels.ops import Form
-from tests.cases import BY_NAME, CASES, LAYOUTS, MAIN, each, tables
+from tests.interaction_cases import BY_NAME, CASES, LAYOUTS, MAIN, Case, each, tables
+from tests.op_cases import L2
 
 WITH_OP = [case for case in CASES if case.scalars is not None]
 ENTITIES, RELATIONS = 11, 3
@@ -48,7 +48,7 @@ def check(case, shapes, dtype=torch.float64, device="cpu"):
         h = [entities[i] for i in places] if len(places) > 1 else entities[places[0]]
         return case.reference(*map(pick, (h, r, t), ids), *state).expand(scores.shape)
 
-    type(case)(case.name, case.cls, gathered).check(interaction, [own, *sides[1:]], scores)
+    Case(case.name, case.cls, gathered).check(interaction, [own, *sides[1:]], scores)
 
 
 @each(WITH_OP)
@@ -103,15 +103,8 @@ def test_opcheck(case):
     leaves = [x.detach().requires_grad_() if torch.is_tensor(x) else x for x in tables(interaction, sides)]
     # The tests of torch.compile trace each interaction's gradient.
     utilities = ("test_schema", "test_autograd_registration", "test_faketensor")
+    utilities += ("test_aot_dispatch_dynamic",) * (case.name in ("transr", "conve"))
     torch.library.opcheck(case.op, (*leaves, *ids), case.scalars, test_utils=utilities)
-
-
-@each(["transr", "conve"])
-def test_opcheck_traces_with_dynamic_shapes(case):
-    interaction = case.make(torch.float32)
-    sides, ids = draw(case, interaction, LAYOUTS["heads"], torch.float32)
-    leaves = [x.detach().requires_grad_() if torch.is_tensor(x) else x for x in tables(interaction, sides)]
-    torch.library.opcheck(case.op, (*leaves, *ids), case.scalars, test_utils="test_aot_dispatch_dynamic")
 
 
 def grouped_arguments(requires_grad=True, candidate_ids=None):
@@ -119,18 +112,7 @@ def grouped_arguments(requires_grad=True, candidate_ids=None):
         torch.randn(*shape, requires_grad=requires_grad) for shape in [(5, 4), (7, 4), (3, 16)]
     )
     ids = torch.tensor([2, 0, 2, 2, 0])
-    return [
-        queries,
-        [table],
-        matrices,
-        [],
-        ids,
-        candidate_ids,
-        "se_space",
-        4,
-        "",
-        *Form("distance", "norm", 2.0),
-    ]
+    return [queries, [table], matrices, [], ids, candidate_ids, "se_space", 4, "", *L2]
 
 
 def test_opcheck_of_the_grouped_scores():

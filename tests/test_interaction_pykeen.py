@@ -6,12 +6,24 @@ import math
 
 import pytest
 import torch
+from pykeen.models import ERModel
+from pykeen.nn import modules
+from pykeen.triples import KGInfo
 
 from kge_kernels import nn as kk_nn
-from tests.cases import BY_NAME, CASES, LAYOUTS, MAIN, SIZES, TAILS, each, representations
-from tests.test_interaction_training import NORMALIZING, without_dropout
-
-modules = pytest.importorskip("pykeen.nn.modules")
+from tests.graphs import random_triples
+from tests.interaction_cases import (
+    BY_NAME,
+    CASES,
+    LAYOUTS,
+    MAIN,
+    NORMALIZING,
+    SIZES,
+    TAILS,
+    each,
+    representations,
+    without_dropout,
+)
 
 
 def assert_same(ours, theirs, sides):
@@ -80,14 +92,8 @@ def test_arguments_attributes_and_state_dict(case):
 
     assert arguments(type(ours)) == arguments(type(theirs))
     assert list(ours.state_dict()) == list(theirs.state_dict())
-    for name in (
-        "entity_shape",
-        "relation_shape",
-        "head_shape",
-        "tail_shape",
-        "head_indices",
-        "tail_indices",
-    ):
+    shapes = [f"{part}_shape" for part in ("entity", "relation", "head", "tail")]
+    for name in [*shapes, "head_indices", "tail_indices"]:
         assert tuple(getattr(ours, name)) == tuple(getattr(theirs, name)), name
     assert (ours.is_complex, ours.dimensions) == (theirs.is_complex, theirs.dimensions)
     for name, value in (vars(theirs) | theirs._modules).items():
@@ -150,9 +156,6 @@ def test_reset_parameters_draws_what_pykeen_does(case):
 
 @each(MAIN)
 def test_inside_an_ermodel(case):
-    from pykeen.models import ERModel
-    from pykeen.triples import KGInfo
-
     ours = case.make()
     dtype, sizes = torch.cfloat if ours.is_complex else torch.float, SIZES | dict(ours.fixed_sizes)
 
@@ -174,7 +177,7 @@ def test_inside_an_ermodel(case):
     plain.interaction = case.make_pykeen(ours)
     if case.name == "rotate":
         plain.interaction.forward = case.reference
-    hrt = torch.stack([torch.randint(n, (6,)) for n in (9, 4, 9)], 1)
+    hrt = random_triples(6, 9, 4)
     for method, columns in {"hrt": [0, 1, 2], "t": [0, 1], "h": [1, 2], "r": [0, 2]}.items():
         results = []
         for each_model in (model, plain):

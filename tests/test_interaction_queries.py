@@ -9,15 +9,12 @@ import kge_kernels as kk
 from kge_kernels import ops
 from kge_kernels.nn import Mapped, Projection, Rows, chunks
 from tests import model_cases
-from tests.cases import CASES, MAIN, SIZES, each, representations
-
-
-def flat(sides):
-    return [[x.unsqueeze(-1).flatten(1) for x in side] for side in sides]
+from tests.graphs import random_triples
+from tests.interaction_cases import CASES, MAIN, SIZES, each, flat, representations
 
 
 def query_and_candidates(interaction, sides, heads, entity_ids, relation_ids):
-    h, r, t = flat(sides)
+    h, r, t = [list(map(flat, side)) for side in sides]
     known, candidates = (t, h) if heads else (h, t)
     query = interaction.query(heads, [Rows(x, entity_ids) for x in known], [Rows(x, relation_ids) for x in r])
     return query, interaction.shared_candidates(heads, [Rows(x) for x in candidates])
@@ -160,7 +157,7 @@ def test_in_a_model_of_one_s_own(case, target, fast_device, monkeypatch):
     ]
     model = kk.models.EntityRelationEmbeddingModel(11, 3, interaction, entities, relations)
     model = model.to(fast_device, torch.float64).eval()
-    hrt = torch.stack([torch.randint(n, (9,)) for n in (11, 3, 11)], 1).to(fast_device)
+    hrt = random_triples(9, 11, 3).to(fast_device)
     pairs, true = (hrt[:, 1:], hrt[:, 0]) if target == "head" else (hrt[:, :2], hrt[:, 2])
     scores = model.score_h(pairs) if target == "head" else model.score_t(pairs)
     torch.testing.assert_close(scores.gather(1, true[:, None]), model.score_hrt(hrt))

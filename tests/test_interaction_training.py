@@ -9,19 +9,19 @@ from torch import nn
 from kge_kernels import nn as kk_nn
 from kge_kernels.nn import Rows, chunks
 from kge_kernels.reference import interactions as formulas
-from tests.cases import BY_NAME, HEADS, LAYOUTS, TAILS, each, representations
-
-NORMALIZING = ["ermlpe", "conve", "conve-channels", "tucker"]
-
-
-def dropouts(interaction):
-    return [layer for layer in interaction.modules() if isinstance(layer, nn.Dropout | nn.Dropout2d)]
-
-
-def without_dropout(interaction):
-    for layer in dropouts(interaction):
-        layer.p = 0.0
-    return interaction.train()
+from tests.interaction_cases import (
+    BY_NAME,
+    HEADS,
+    LAYOUTS,
+    NORMALIZING,
+    TAILS,
+    Case,
+    dropouts,
+    each,
+    flat,
+    representations,
+    without_dropout,
+)
 
 
 @each(NORMALIZING)
@@ -39,12 +39,9 @@ def test_batch_norm_sees_the_reference_s_batch(case, monkeypatch):
 def test_queries_train_as_the_module_does(case, layout):
     """Models and losses fold queries, and do not call the module."""
     interaction = without_dropout(case.make())
-    sides, module, heads = (
-        case.draw(interaction, LAYOUTS[layout]),
-        copy.deepcopy(interaction),
-        "heads" in layout,
-    )
-    h, r, t = [[Rows(x.flatten(0, 1).unsqueeze(-1).flatten(1)) for x in side] for side in sides]
+    sides, module = case.draw(interaction, LAYOUTS[layout]), copy.deepcopy(interaction)
+    heads = "heads" in layout
+    h, r, t = [[Rows(flat(x.flatten(0, 1))) for x in side] for side in sides]
     known, candidates = (t, h) if heads else (h, t)
     query = interaction.query(heads, known, r)
     if "own" in layout:
@@ -145,7 +142,7 @@ def test_convkb_recomputes_chunks_with_the_same_dropout(monkeypatch):
 def test_ntn_activation_hints(hint, kwargs, expected, fused):
     interaction = kk_nn.NTNInteraction(hint, kwargs)
     assert type(interaction.activation) is type(expected)
-    case = type(BY_NAME["ntn"])("ntn", None, lambda *inputs: formulas.ntn(*inputs, expected))
+    case = Case("ntn", None, lambda *inputs: formulas.ntn(*inputs, expected))
     for shapes in LAYOUTS.values():
         sides = case.draw(interaction, shapes)
         case.check(interaction, sides, interaction(*representations(interaction, sides)))
@@ -161,10 +158,7 @@ def test_ntn_trains_prelu(channels, monkeypatch):
     def reference(h, r, t, state):
         return formulas.ntn(h, r, t, lambda x: torch.where(x > 0, x, state["activation.weight"] * x))
 
-    case, optimizer = (
-        type(BY_NAME["ntn"])("ntn", None, reference),
-        torch.optim.SGD(interaction.parameters(), 0.1),
-    )
+    case, optimizer = Case("ntn", None, reference), torch.optim.SGD(interaction.parameters(), 0.1)
     for shapes in LAYOUTS.values():
         sides, before = case.draw(interaction, shapes), interaction.activation.weight.clone()
         case.check(interaction, sides, interaction(*representations(interaction, sides)))

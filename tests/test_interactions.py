@@ -9,7 +9,7 @@ import torch
 from kge_kernels import nn as kk_nn
 from kge_kernels.nn import chunks
 from tests.accuracy import assert_accurate
-from tests.cases import CASES, HEADS, LAYOUTS, MAIN, SIZES, TAILS, TRIPLES, each, representations
+from tests.interaction_cases import CASES, HEADS, LAYOUTS, MAIN, SIZES, TAILS, TRIPLES, each, representations
 
 
 def check(case, interaction, shapes, dtype=torch.float64, device="cpu", sizes=SIZES):

@@ -10,17 +10,9 @@ from torch.nn import functional
 import kge_kernels as kk
 from kge_kernels.targets import layout
 from tests.accuracy import assert_accurate
-from tests.graphs import (
-    ENTITIES,
-    SETTINGS,
-    Watch,
-    all_scores,
-    labels,
-    make_model,
-    random_triples,
-    small_chunks,
-    tying_model,
-)
+from tests.graphs import ENTITIES, random_triples
+from tests.ranking_cases import SETTINGS, labels, make_model, small_chunks, swept_scores, tying_model
+from tests.watch import Watch
 
 KINDS = ["softmax", "binary"]
 SIDES = ["head", "tail"]
@@ -33,7 +25,7 @@ def fused(kind, model, triples, known, target="tail", **options):
 
 
 def plain(
-    kind, model, triples, known, target="tail", label_smoothing=0.0, reduction="mean", score=all_scores
+    kind, model, triples, known, target="tail", label_smoothing=0.0, reduction="mean", score=swept_scores
 ):
     pairs, answers = layout(target).split(triples.long())
     scores = score(model, target, pairs)
@@ -97,7 +89,7 @@ def test_float32_is_accurate_up_to_scores_of_1e4(kind, scale, device):
 
     model, triples, known = tying_model().to(device), random_triples(21).to(device), random_triples(600)
     model.relation_embeddings.weight.detach().mul_(scale)
-    assert all_scores(model, "tail", triples[:, :2]).abs().max() >= 3 * scale
+    assert swept_scores(model, "tail", triples[:, :2]).abs().max() >= 3 * scale
     exact, options = copy.deepcopy(model).double(), {"label_smoothing": 0.1, "reduction": "none"}
     for results in zip(
         with_gradients(fused(kind, model, triples, known.to(device), **options), model),

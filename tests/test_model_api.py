@@ -1,7 +1,6 @@
 """Building, naming, saving and extending models."""
 
 import copy
-import io
 import pickle
 
 import numpy as np
@@ -12,7 +11,7 @@ from torch.testing import assert_close
 
 import kge_kernels as kk
 from kge_kernels.models import Table, regularizers
-from tests.model_cases import DIM, ENTITIES, NAMES, RELATIONS, all_scores, make, triples
+from tests.model_cases import DIM, ENTITIES, NAMES, RELATIONS, all_scores, make, reload, triples
 
 D, SQUARE = DIM, DIM * DIM
 PLAIN = {"entity_embeddings": D, "relation_embeddings": D}
@@ -53,16 +52,6 @@ def test_state_dict_keys_are_stable(name):
         for table, width in STORED_TABLES[name].items()
     }
     assert all(type(getattr(model, table)) is nn.Embedding for table in STORED_TABLES[name])
-
-
-def reload(model):
-    file = io.BytesIO()
-    torch.save({"config": model.config, "state": model.state_dict()}, file)
-    file.seek(0)
-    saved = torch.load(file, weights_only=True)
-    loaded = type(model)(**saved["config"]).double().eval()
-    loaded.load_state_dict(saved["state"])
-    return loaded
 
 
 def assert_same_model(actual, expected):

@@ -14,8 +14,10 @@ from torch.utils.data import DataLoader
 import kge_kernels as kk
 from kge_kernels import ops
 from kge_kernels.nn import chunks
-from tests.graphs import Watch, make_model, random_triples
+from tests.graphs import random_triples
 from tests.model_cases import ALL_NAMES, NAMES, gradients, make, scores_and_losses, triples
+from tests.ranking_cases import make_model
+from tests.watch import Watch
 
 every_model = pytest.mark.parametrize("name", ALL_NAMES)
 

@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_leaves
 import kge_kernels as kk
 from kge_kernels.nn import chunks, conve, ermlpe
 from tests.accuracy import assert_accurate
-from tests.graphs import Watch
 from tests.model_cases import ALL_NAMES, gradients, make, perturb, scores_and_losses, triples
+from tests.watch import Watch
 
 #: Each model, and then the other ways that some take through the code.
 WAYS = {

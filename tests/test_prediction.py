@@ -6,17 +6,8 @@ from torch.nn.functional import pad
 
 import kge_kernels as kk
 from kge_kernels.targets import layout
-from tests.graphs import (
-    ENTITIES,
-    RELATIONS,
-    SETTINGS,
-    TARGETS,
-    make_model,
-    random_triples,
-    scores_and_competitors,
-    small_chunks,
-    tying_model,
-)
+from tests.graphs import ENTITIES, RELATIONS, TARGETS, random_triples
+from tests.ranking_cases import SETTINGS, make_model, scores_and_competitors, small_chunks, tying_model
 
 
 def best(scores, competes, k):

@@ -2,20 +2,15 @@
 
 import pytest
 import torch
+from pykeen.datasets import Nations
+from pykeen.evaluation import RankBasedEvaluator
+from pykeen.models import model_resolver
+from pykeen.training import SLCWATrainingLoop
 
 import kge_kernels as kk
 from kge_kernels.targets import layout
-from tests.graphs import (
-    ENTITIES,
-    RELATIONS,
-    SETTINGS,
-    TARGETS,
-    make_model,
-    random_triples,
-    scores_and_competitors,
-    small_chunks,
-    tying_model,
-)
+from tests.graphs import ENTITIES, RELATIONS, TARGETS, random_triples
+from tests.ranking_cases import SETTINGS, make_model, scores_and_competitors, small_chunks, tying_model
 
 
 def brute_force(model, triples, target, known=None, candidates=None):
@@ -127,12 +122,7 @@ def test_empty_inputs(setting):
 
 @pytest.mark.parametrize("inverse", [False, True])
 @pytest.mark.parametrize("name", ["TransE", "RotatE", "NTN"])
-def test_ranks_equal_pykeens_on_a_trained_model(name, inverse):
-    from pykeen.datasets import Nations
-    from pykeen.evaluation import RankBasedEvaluator
-    from pykeen.models import model_resolver
-    from pykeen.training import SLCWATrainingLoop
-
+def test_ranks_equal_pykeens_on_a_trained_model(name, inverse, quick_epochs):
     data = Nations(create_inverse_triples=inverse)
     theirs = model_resolver.make(name, triples_factory=data.training, embedding_dim=8, random_seed=0)
     SLCWATrainingLoop(model=theirs, triples_factory=data.training).train(

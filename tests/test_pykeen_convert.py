@@ -8,6 +8,8 @@ import warnings
 
 import pytest
 import torch
+from pykeen import models
+from pykeen.triples import CoreTriplesFactory
 from torch import nn
 from torch.testing import assert_close
 
@@ -23,12 +25,7 @@ from tests.model_cases import (
     perturb,
     triples,
 )
-
-pytest.importorskip("pykeen")
-
-from pykeen import models
-from pykeen.nn import modules
-from pykeen.triples import CoreTriplesFactory
+from tests.pykeen_cases import Doubled
 
 
 def factory(inverse=False):
@@ -92,11 +89,8 @@ def test_scores_and_gradients_equal_pykeens(name, inverse):
     source = pykeen_model(name, inverse)
     model = convert(source)
     assert type(model) is kk.models.get_model_cls(name)
-    assert (model.num_entities, model.num_relations, model.inverse_relations) == (
-        ENTITIES,
-        RELATIONS,
-        inverse,
-    )
+    assert (model.num_entities, model.num_relations) == (ENTITIES, RELATIONS)
+    assert model.inverse_relations == inverse
     assert_same_scores_and_gradients(source, model)
     type(model)(**model.config).load_state_dict(model.state_dict())
 
@@ -220,11 +214,6 @@ def test_a_subclass_that_keeps_the_formula_converts():
     assert_same_scores_and_gradients(source, convert(source))
 
 
-class Doubled(modules.DistMultInteraction):
-    def forward(self, h, r, t):
-        return 2 * super().forward(h, r, t)
-
-
 class Shifted(models.TransE):
     def score_t(self, *args, **kwargs):
         return super().score_t(*args, **kwargs) + 1
@@ -236,17 +225,15 @@ def changed(name, change):
     return model
 
 
-def pairre_normalized_along_dimension_1():
-    model = pykeen_model("PairRE")
+def normalize_along_dimension_1(model):
     model.entity_representations[0].normalizer = nn.functional.normalize
-    return model
 
 
 @pytest.mark.parametrize(
     ("build", "message"),
     [
         (lambda: pykeen_model("MuRE"), "no model has the interaction MuREInteraction"),
-        (pairre_normalized_along_dimension_1, "depend on the batch's shape"),
+        (lambda: changed("PairRE", normalize_along_dimension_1), "depend on the batch's shape"),
         (lambda: models.FixedModel(triples_factory=factory()), "the model is a FixedModel"),
         (lambda: custom_model(Doubled()), r"the interaction \(Doubled\) overrides forward"),
         (lambda: pykeen_model("TransE", cls=Shifted), r"the model \(Shifted\) overrides score_t"),

@@ -55,7 +55,8 @@ class Case:
         return interaction.to(device, dtype).eval()
 
     def make_pykeen(self, ours):
-        modules = pytest.importorskip("pykeen.nn.modules")
+        from pykeen.nn import modules
+
         theirs = getattr(modules, self.cls.__name__)(**self.arguments_in(modules)).double()
         theirs.load_state_dict(ours.state_dict())
         return theirs.train(ours.training)
@@ -125,10 +126,15 @@ def representations(interaction, sides):
     return [side[0] if len(side) == 1 else tuple(side) for side in sides]
 
 
+def flat(x):
+    """One row for each position of the first dimension."""
+    return x.unsqueeze(-1).flatten(1)
+
+
 def tables(interaction, sides):
     """Leaves with one batch dimension as the flat tables of the named op, and then its weights."""
     weights = kk_nn.op_weights(interaction) if weights_of(interaction) else []
-    return [x.unsqueeze(-1).flatten(1) for side in sides for x in side] + [weights] * bool(weights)
+    return [flat(x) for side in sides for x in side] + [weights] * bool(weights)
 
 
 def norm(name, cls, reference, in_pykeen=True, op=True, **arguments):
@@ -340,3 +346,17 @@ LAYOUTS = {
     "own tails": OWN_TAILS,
     "own heads": OWN_HEADS,
 }
+
+
+#: The rows with BatchNorm.
+NORMALIZING = ["ermlpe", "conve", "conve-channels", "tucker"]
+
+
+def dropouts(interaction):
+    return [layer for layer in interaction.modules() if isinstance(layer, nn.Dropout | nn.Dropout2d)]
+
+
+def without_dropout(interaction):
+    for layer in dropouts(interaction):
+        layer.p = 0.0
+    return interaction.train()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,13 +14,14 @@ CANDIDATES = 256
 TOP_K = 10
 
 Run = Callable[[], Any]
+Prepare = Callable[[Side, Tensor], Run]
 
 
 @dataclass(frozen=True)
 class Job:
     name: str
     title: str
-    prepare: Callable[[Side, Tensor], Run]
+    prepare: Prepare
     """Makes the inputs for some triples, untimed, and returns the call to time."""
     size: int | None
     """Triples per call; None is the whole test set."""
@@ -67,7 +69,7 @@ def _gathered(side: Side, h: Tensor | None, r: Tensor, t: Tensor | None) -> tupl
     ], leaves
 
 
-def _module(target: str) -> Callable[[Side, Tensor], Run]:
+def _module(target: str) -> Prepare:
     def prepare(side: Side, triples: Tensor) -> Run:
         h, r, t = triples.T[..., None]
         operands, _ = _gathered(side, None if target == "head" else h, r, None if target == "tail" else t)
@@ -87,7 +89,7 @@ def _with_gradients(call: Run, leaves: list[Tensor]) -> Run:
     return run
 
 
-def _module_pairs(sampled: bool) -> Callable[[Side, Tensor], Run]:
+def _module_pairs(sampled: bool) -> Prepare:
     def prepare(side: Side, triples: Tensor) -> Run:
         h, r, t = triples.T[..., None]
         t = _sampled_tails(side, triples) if sampled else t
@@ -140,6 +142,18 @@ def _loss(side: Side, triples: Tensor) -> Run:
     return lambda: side.cross_entropy(triples)
 
 
+def _training(
+    name: str, title: str, prepare: Prepare, size: int, targets: dict[str, float], candidates: int = 0
+) -> Job:
+    """Without ``candidates`` of its own, each triple meets every tail."""
+    sweeps = () if candidates else ("tail",)
+    return Job(
+        name, f"{title}, forward and backward", prepare, size, targets, sweeps, candidates, trains=True
+    )
+
+
+_small = partial(replace, small_graph=True)
+_SMALL, _SAMPLED = "a Nations-sized graph", f"{CANDIDATES} sampled candidates"
 _BOTH = ("head", "tail")
 _SCORING = {"expert": 1.5, "pykeen": 2}
 _NEVER_SLOWER = {"pykeen": 1.0}
@@ -152,49 +166,14 @@ JOBS = {
         Job("score_h", "score_h through the model", _score_h, 256, _SCORING, ("head",)),
         Job("module_t", "All tails through the module", _module("tail"), 256, _SCORING),
         Job("module_h", "All heads through the module", _module("head"), 256, _SCORING, ("head",)),
-        Job(
-            "triples",
-            "Triples, forward and backward",
-            _triples,
-            8192,
-            {"expert": 2, "pykeen": 3},
-            (),
-            1,
-            True,
-        ),
-        Job(
-            "candidates",
-            f"{CANDIDATES} sampled candidates, forward and backward",
-            _candidates,
-            512,
-            {"expert": 4, "pykeen": 10},
-            (),
-            CANDIDATES,
-            True,
-        ),
+        _training("triples", "Triples", _triples, 8192, {"expert": 2, "pykeen": 3}, candidates=1),
+        _training("candidates", _SAMPLED, _candidates, 512, {"expert": 4, "pykeen": 10}, CANDIDATES),
         Job("topk", f"Top-{TOP_K} tails", _topk, 1024, {"expert": 2, "faiss": 2}),
-        Job(
-            "loss",
-            "1-vs-all cross-entropy, forward and backward",
-            _loss,
-            512,
-            {"expert": 2, "pykeen": 4},
-            trains=True,
-        ),
+        _training("loss", "1-vs-all cross-entropy", _loss, 512, {"expert": 2, "pykeen": 4}),
         Job("one_query", "One query", _score_t, 1, _NEVER_SLOWER),
-        Job(
-            "small_rank", "Ranking a Nations-sized graph", _rank, None, _NEVER_SLOWER, _BOTH, small_graph=True
-        ),
-        Job(
-            "small_triples",
-            "Triples of a Nations-sized graph, forward and backward",
-            _triples,
-            256,
-            _NEVER_SLOWER,
-            (),
-            1,
-            True,
-            small_graph=True,
+        _small(Job("small_rank", f"Ranking {_SMALL}", _rank, None, _NEVER_SLOWER, _BOTH)),
+        _small(
+            _training("small_triples", f"Triples of {_SMALL}", _triples, 256, _NEVER_SLOWER, candidates=1)
         ),
     ]
 }

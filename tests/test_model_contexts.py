@@ -99,6 +99,15 @@ def test_no_gradient_is_computed_for_frozen_entities(name):
 
 
 @every_model
+def test_functional_call_uses_the_given_weights(name):
+    (model, hrt, _), other = setting(name), make(name)
+    weights = dict(other.named_parameters())
+    actual = with_gradients(other, [torch.func.functional_call(model, weights, hrt)])
+    model.load_state_dict(weights, strict=False)
+    assert_close(actual, with_gradients(model, [model(hrt)]))
+
+
+@every_model
 def test_second_derivatives_raise(name):
     model, *batch = setting(name)
     table = model.entity_embeddings.weight

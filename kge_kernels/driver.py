@@ -58,6 +58,12 @@ def check_model(model: Model) -> None:
             f"model must be a kge_kernels model (kk.pykeen.convert makes one of a PyKEEN model), "
             f"got {type(model).__module__}.{type(model).__name__}"
         )
+    kind = type(getattr(model, "_orig_mod", model))
+    if (kind.score_t, kind.score_h, kind.score_r) != (Model.score_t, Model.score_h, Model.score_r):
+        raise TypeError(
+            f"{kind.__name__} overrides score_t, score_h or score_r, which ranking, top-k and the losses "
+            "never call: put its formula in its interaction"
+        )
 
 
 def checked_batch(model: Model, name: str, batch: Tensor, kinds: str) -> Tensor:

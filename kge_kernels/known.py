@@ -51,6 +51,11 @@ def _pair_keys(pairs: Tensor, height: int, width: int) -> Tensor:
     return pairs[:, 0].long() * width + pairs[:, 1]
 
 
+def _for_training_too() -> torch.inference_mode:
+    """A loss saves the index for backward, which autograd refuses for tensors made in inference mode."""
+    return torch.inference_mode(False)
+
+
 class KnownTriples:
     """An index of ``(T, 3)`` true triples, in any order and with any repeats. It copies what it needs."""
 
@@ -65,7 +70,8 @@ class KnownTriples:
                 raise IndexError(f"known triples must not hold negative ids, got {min(smallest)}")
             self._limits = (h + 1, r + 1, t + 1)
         # Built now, since compiled code cannot. Few programs ask for relations, so that index waits.
-        self._indexes = {"tail": self._build("tail", triples), "head": self._build("head", triples)}
+        with _for_training_too():
+            self._indexes = {"tail": self._build("tail", triples), "head": self._build("head", triples)}
 
     def __len__(self) -> int:
         """The number of distinct triples."""
@@ -83,10 +89,11 @@ class KnownTriples:
         if torch.device(device) == self.device:
             return self
         moved = copy.copy(self)
-        moved._indexes = {
-            target: _Index(keys.to(device), members.to(device))
-            for target, (keys, members) in self._indexes.items()
-        }
+        with _for_training_too():
+            moved._indexes = {
+                target: _Index(keys.to(device), members.to(device))
+                for target, (keys, members) in self._indexes.items()
+            }
         return moved
 
     def answers(self, target: Target, pairs: Tensor) -> Sets:

@@ -14,7 +14,7 @@ from .constraints import constrain_all, constrain_updated
 from .ids import assert_range, columns
 from .model import Model
 from .regularizers import Regularizer, regularizer_resolver
-from .tables import Table, check_sizes, compact, dwarfs
+from .tables import Table, check_sizes, compact, dwarfs, weight_of
 
 RegularizerHint = str | type[Regularizer] | Regularizer | None
 #: Tables by attribute name, in the order of the interaction's tuple. One table, or its size, needs no name.
@@ -74,12 +74,12 @@ class EntityEmbeddingModel(Model):
         self.entity_dropout, self.relation_dropout = float(entity_dropout), float(relation_dropout)
 
         self.tables: dict[str, Table] = {}
-        relation_count = self.num_relations * (2 if inverse_relations else 1)
+        self.num_relation_rows = self.num_relations * (2 if inverse_relations else 1)
         self.entity_table_names = self._add_tables(
             "entities", _named("entity_embeddings", entities), self.num_entities, interaction.entity_shape
         )
         self.relation_table_names = self._add_tables(
-            "relations", relations or {}, relation_count, interaction.relation_shape
+            "relations", relations or {}, self.num_relation_rows, interaction.relation_shape
         )
         self._set_regularizer(regularizer, regularizer_kwargs, regularizer_weight)
         self._initialize()
@@ -131,13 +131,13 @@ class EntityEmbeddingModel(Model):
         self._initialize()
 
     def _initialize(self) -> None:
+        weights = [_stored_weight(name, getattr(self, name)) for name in self.tables]
         self.interaction.reset_parameters()
-        for name, table in self.tables.items():
-            embedding = getattr(self, name)
+        for (name, table), weight in zip(self.tables.items(), weights, strict=True):
             with torch.no_grad():
-                table.initializer(embedding)
+                table.initializer(getattr(self, name))
             if table.constraint is not None:
-                constrain_all(embedding.weight, table.constraint)
+                constrain_all(weight, table.constraint)
 
     def entity_rows(self, *ids: Tensor | None) -> list[Sequence[Rows]]:
         names = self.entity_table_names
@@ -147,9 +147,14 @@ class EntityEmbeddingModel(Model):
         names = self.relation_table_names
         return self.dropped(names, self.lookup(names, [rows])[0], self.relation_dropout) if names else []
 
+    def weights(self, names: Sequence[str]) -> list[Tensor]:
+        """All rows of the named tables, which are the entities' or the relations'."""
+        rows = self.num_entities if names == self.entity_table_names else self.num_relation_rows
+        return [weight_of(name, self._modules[name], rows) for name in names]
+
     def lookup(self, names: Sequence[str], ids: Sequence[Tensor | None]) -> list[list[Rows]]:
         """For each tensor of ids, its rows of the named tables, before dropout."""
-        tables = [getattr(self, name).weight for name in names]
+        tables = self.weights(names)
         if self.sparse:
             _refuse_compilation()
         given = [some for some in ids if some is not None]
@@ -176,7 +181,7 @@ class EntityEmbeddingModel(Model):
         assert_range("hrt", "entity", entities, self.num_entities)
         assert_range("hrt", "relation", r, self.num_relations)
         if self.regularizer is None or not self.regularizer_weight:
-            weight = self.entity_embeddings.weight
+            weight = next(self.entity_embeddings.parameters())
             return weight.new_zeros((), dtype=COMPUTE_DTYPES[weight.dtype])
         relations = torch.stack([2 * r, 2 * r + 1], dim=1) if self.inverse_relations else r.unsqueeze(1)
         batch: dict[str, Rows] = {}
@@ -190,9 +195,9 @@ class EntityEmbeddingModel(Model):
         Call it between ``step`` and ``zero_grad``: a sparse gradient then limits the work to its rows.
         """
         for name, table in self.tables.items():
-            weight = getattr(self, name).weight
-            if table.constraint is not None and weight.requires_grad:
-                constrain_updated(weight, table.constraint)
+            layer = getattr(self, name)
+            if table.constraint is not None and any(x.requires_grad for x in layer.parameters()):
+                constrain_updated(_stored_weight(name, layer), table.constraint)
 
 
 class EntityRelationEmbeddingModel(EntityEmbeddingModel):
@@ -219,6 +224,16 @@ def _named(name: str, tables: Tables) -> Mapping[str, Table]:
     if name not in tables:
         raise ValueError(f"one table must be named {name}, got {list(tables)}")
     return tables
+
+
+def _stored_weight(name: str, layer: nn.Module) -> Tensor:
+    weight = layer._parameters.get("weight")
+    if weight is None:
+        raise ValueError(
+            f"{name} computes its weight (by a parametrization, pruning or another module), "
+            "so no constraint or initialiser can write to it"
+        )
+    return weight
 
 
 def _refuse_compilation() -> None:

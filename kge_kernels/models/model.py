@@ -36,6 +36,11 @@ class Model(nn.Module, ABC):
     ) -> None:
         super().__init__()
         check_sizes(num_entities=num_entities, num_relations=num_relations)
+        if isinstance(interaction, Interaction) and type(interaction).forward is not Interaction.forward:
+            raise TypeError(
+                f"{type(interaction).__name__} overrides forward, which a model never calls: "
+                "put its formula in tail_query and head_query"
+            )
         self.num_entities, self.num_relations = int(num_entities), int(num_relations)
         self.interaction, self.inverse_relations = interaction, bool(inverse_relations)
 

@@ -50,7 +50,8 @@ class MultimodalModel(EncoderModel, EntityRelationEmbeddingModel):
                 getattr(module, "reset_parameters", lambda: None)()
 
     def encode(self) -> Tensor:
-        return self.combine(widen(self.entity_embeddings.weight), widen(self.literals))
+        (embeddings,) = self.weights(self.entity_table_names)
+        return self.combine(widen(embeddings), widen(self.literals))
 
     def encode_rows(self, ids: Sequence[Tensor | None]) -> list[Rows]:
         given = [some for some in ids if some is not None]

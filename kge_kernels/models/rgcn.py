@@ -105,7 +105,7 @@ class RGCN(EncoderModel):
             layer.reset_parameters()
 
     def encode(self) -> Tensor:
-        x = self.entity_embeddings.weight
+        (x,) = self.weights(self.entity_table_names)
         dropout = self.edge_dropout if self.training else 0.0
         weights = self.bundles.weights(self.edge_weighting, dropout, COMPUTE_DTYPES[x.dtype])
         for layer in self.layers:

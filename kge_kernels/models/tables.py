@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +44,20 @@ def check_sizes(**sizes: int) -> None:
     layers.check_sizes(**sizes)
 
 
+def weight_of(name: str, layer: Any, rows: int) -> Tensor:
+    """All rows of a table. One with hooks, options or a ``forward`` of its own is called for them."""
+    if layers.letter(layer) == "e":
+        weight = layer.weight
+    elif getattr(layer, "scale_grad_by_freq", False):
+        raise ValueError(f"{name} must not have scale_grad_by_freq, which the kernels do not apply")
+    else:
+        rows_held = getattr(layer, "num_embeddings", rows)
+        weight = layer(torch.arange(rows_held, device=next(layer.parameters()).device))
+    if weight.shape[0] != rows:
+        raise ValueError(f"{name} must have the model's {rows} rows, got {weight.shape[0]}")
+    return weight
+
+
 def dwarfs(table: Tensor, ids: Sequence[Tensor]) -> bool:
     """Whether the table's gradient would take longer than the work on its rows.
 
@@ -63,7 +78,7 @@ def compact(
     def gather(table: Tensor) -> Tensor:
         # Our kernel fills a dense gradient faster, but only in 32 bits or more.
         if sparse or table.itemsize < 4:
-            return functional.embedding(distinct, table, sparse=sparse)
+            return functional.embedding(distinct, table, sparse=sparse and table.is_leaf)
         return Rows(table, distinct).gather()
 
     return (

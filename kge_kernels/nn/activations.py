@@ -7,7 +7,7 @@ from class_resolver.contrib.torch import activation_resolver
 from torch import Tensor, nn
 
 from ..ops import Form
-from .layers import call_widened
+from .layers import call_widened, is_hooked
 from .query import Fused, Query, Unfused
 from .rows import Expression, Rows, concat
 
@@ -41,10 +41,17 @@ def fused_activation(name: str, slope: float) -> nn.Module:
     raise ValueError(f"activation must be one of {', '.join(_FUSED.values())}, got {name!r}")
 
 
+def fused_variant(activation: nn.Module) -> str | None:
+    """Its name in the kernels, or None for one that must be called."""
+    if is_hooked(activation) or (isinstance(activation, nn.GELU) and activation.approximate != "none"):
+        return None
+    return _FUSED.get(type(activation))
+
+
 def activated_form(name: str, activation: nn.Module) -> Form | None:
     """The form with this activation in it, or None if it has no kernel."""
-    variant = _FUSED.get(type(activation))
-    if variant is None or (isinstance(activation, nn.GELU) and activation.approximate != "none"):
+    variant = fused_variant(activation)
+    if variant is None:
         return None
     return Form(
         name, variant, float(activation.negative_slope) if isinstance(activation, nn.LeakyReLU) else 0.0
@@ -58,8 +65,9 @@ def activate(activation: nn.Module, x: Tensor) -> Tensor:
 
 def activated(activation: nn.Module, rows: Expression) -> Expression:
     """Within the fold where it has a step for the activation."""
-    if type(activation) in (nn.Tanh, nn.ReLU):
-        return rows.then(_FUSED[type(activation)])
+    variant = fused_variant(activation)
+    if variant in ("tanh", "relu"):
+        return rows.then(variant)
     return Rows(activate(activation, rows.evaluate()))
 
 

@@ -3,7 +3,7 @@ from torch import Tensor, nn
 
 from ..ops import Form
 from .interaction import Interaction
-from .layers import check_sizes, check_widths, is_dynamic
+from .layers import can_fold, check_plain, check_sizes, check_widths
 from .query import Fused, Query, Unfused
 from .rows import Rows, concat, vector, widen
 from .score_ops import define_score_op
@@ -40,10 +40,12 @@ class ConvKBInteraction(Interaction):
 
     def _query(self, x: Rows, y: Rows, taps: Tensor) -> Query:
         """``taps`` are each filter's factors on x, y and the candidate."""
+        check_plain(nn.Conv2d, conv=self.conv)
+        check_plain(nn.Linear, linear=self.linear)
         assert self.conv.bias is not None
         check_widths(self.embedding_dim, x, y)
         output, bias = self.linear.weight.view(self.num_filters, -1), self.conv.bias.unsqueeze(1)
-        if type(self.activation) is nn.ReLU and not is_dynamic(self.hidden_dropout):
+        if can_fold([self.activation, self.hidden_dropout], "r"):
             rows = concat(x, y, vector(self.linear.bias))
             return Fused(Form("filters", query_bias=True), rows, torch.cat([output, taps, bias], 1))
 

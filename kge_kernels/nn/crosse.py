@@ -10,7 +10,7 @@ from .broadcast import Batch, broadcast_shapes, select
 from .grouped import Grouped
 from .interaction import Interaction
 from .joint import distinct_parts
-from .layers import check_sizes, check_widths, is_dynamic
+from .layers import can_fold, check_sizes, check_widths
 from .network import PRODUCTS, EachPair
 from .projections import Projection, projection
 from .query import Dot, Query, Unfused
@@ -48,11 +48,15 @@ class CrossEInteraction(Interaction):
         super().reset_parameters()
         nn.init.zeros_(self.bias)
 
+    @property
+    def _drops(self) -> bool:
+        return self.dropout is not None and not can_fold([self.dropout], "")
+
     def tail_query(self, h: Rows, r: Sequence[Rows]) -> Query:
         return Dot(self._hidden(h, r))
 
     def head_query(self, r: Sequence[Rows], t: Rows) -> Query:
-        if is_dynamic(self.dropout):
+        if self._drops:
             known = [[Batch(rows, (t.size, 1)) for rows in side] for side in (r, [t])]
             return EachPair(t.size, lambda heads: self.broadcast_scores([heads], *known))
         check_widths(self.bias.shape[0], t)
@@ -70,7 +74,7 @@ class CrossEInteraction(Interaction):
         return Unfused(concat(scales, t), formula, pair_width=t.width)
 
     def broadcast_scores(self, h: Sequence[Batch], r: Sequence[Batch], t: Sequence[Batch]) -> Tensor:
-        if not is_dynamic(self.dropout):
+        if not self._drops:
             return super().broadcast_scores(h, r, t)
         # Each pair of head and relation has one mask, whatever tails it meets.
         shape = broadcast_shapes([batch.shape for batch in (*h, *r)])
@@ -80,7 +84,7 @@ class CrossEInteraction(Interaction):
     def _hidden(self, h: Rows, r: Sequence[Rows]) -> Expression:
         check_widths(self.bias.shape[0], h)
         hidden = activated(self.activation, h * _scale(r) + vector(self.bias))
-        if self.dropout is None or not is_dynamic(self.dropout):
+        if self.dropout is None or not self._drops:
             return hidden
         return Rows(self.dropout(hidden.gather()))
 

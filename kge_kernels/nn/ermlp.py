@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from .activations import Activation, fused_activation, hidden_query, make_activation
 from .distinct import distinct
 from .interaction import Interaction
-from .layers import check_sizes
+from .layers import check_plain, check_sizes
 from .query import Query
 from .rows import Rows, linear, vector
 from .score_ops import define_score_op
@@ -54,6 +54,7 @@ class ERMLPInteraction(Interaction):
         return linear(rows, weight.narrow(1, place * width, width)).table
 
     def _query(self, entity: Rows, place: int, r: Rows) -> Query:
+        check_plain(nn.Linear, hidden=self.hidden, hidden_to_score=self.hidden_to_score)
         (entities, entity_ids), (relations, relation_ids) = distinct(entity), distinct(r)
         relation = Rows(self._share(relations, 1) + self.hidden.bias, relation_ids)
         offsets, output = Rows(self._share(entities, place), entity_ids) + relation, self.hidden_to_score

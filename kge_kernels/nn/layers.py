@@ -17,11 +17,13 @@ Module = TypeVar("Module", bound=nn.Module)
 #: The layers that can be folded, each as a letter. Some do nothing once they are fixed.
 _LETTERS: dict[type, str] = {
     nn.Conv2d: "c",
+    nn.Embedding: "e",
     nn.Linear: "l",
     nn.ReLU: "r",
     **dict.fromkeys([nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm], "n"),
     **dict.fromkeys([nn.Dropout, nn.Dropout2d, nn.Identity], ""),
 }
+_PLAIN_CONVOLUTION = ((1, 1), (1, 1), (0, 0), 1)
 
 
 def check_sizes(**sizes: int | None) -> None:
@@ -52,12 +54,33 @@ def letter(layer: nn.Module) -> str:
     if is_hooked(layer):
         return "?"
     kind = type(layer)
-    return _LETTERS.get(kind if kind in _LETTERS else type_before_parametrizations(layer), "?")
+    name = _LETTERS.get(kind if kind in _LETTERS else type_before_parametrizations(layer), "?")
+    if name == "e" and (layer.max_norm, layer.padding_idx, layer.scale_grad_by_freq) != (None, None, False):
+        return "?"
+    if name == "c" and (layer.stride, layer.dilation, layer.padding, layer.groups) != _PLAIN_CONVOLUTION:
+        return "?"
+    return name
 
 
 def can_fold(layers: Iterable[nn.Module], *spellings: str) -> bool:
     """Whether the layers are a fixed function, and still those that one of the spellings names."""
-    return "".join(["?" if is_dynamic(layer) else letter(layer) for layer in layers]) in spellings
+    return "".join([_folded_letter(layer) for layer in layers]) in spellings
+
+
+def _folded_letter(layer: nn.Module) -> str:
+    name = letter(layer)
+    return "?" if is_dynamic(layer) or (name in ("c", "l", "n") and layer.bias is None) else name
+
+
+def check_plain(kind: type[nn.Module], **layers: nn.Module) -> None:
+    """For layers that are never called, as their inputs never exist."""
+    for name, layer in layers.items():
+        if not can_fold([layer], _LETTERS[kind]):
+            raise ValueError(
+                f"{name} must be a plain nn.{kind.__name__} with a bias, since the kernels only read its "
+                f"weights; got {layer}{' with a forward hook' if is_hooked(layer) else ''}. "
+                "torch.nn.utils.parametrize can change those weights"
+            )
 
 
 def with_weights(module: Module, replace: Callable[[Tensor], Tensor]) -> Module:

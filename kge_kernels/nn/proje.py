@@ -12,6 +12,7 @@ from .activations import (
     activated,
     activated_form,
     fused_activation,
+    fused_variant,
     hidden_query,
     make_activation,
 )
@@ -93,7 +94,7 @@ class ProjEInteraction(Interaction):
         return [(entities * vector(self.d_e)).evaluate()]
 
     def _outer(self, query: Query) -> Query:
-        if type(self.outer_activation) is nn.Identity:
+        if fused_variant(self.outer_activation) == "identity":
             return query
         return Mapped(query, lambda scores: activate(self.outer_activation, scores.unsqueeze(-1)).squeeze(-1))
 

@@ -103,20 +103,39 @@ inline void gemm(int64_t rows, int64_t columns, int64_t depth, const Left& a, Ma
   }
 }
 
-// Calls put(j, the elements j of `count` rows) for the columns j in `columns`. Spare lanes repeat the last
-// row.
-template <class F>
-KGE_INLINE void rows_to_lanes(Matrix rows, int64_t count, int64_t columns, const F& put) {
+// Calls put(j, the elements j of `count` rows) for the first columns j. Spare lanes repeat the last row.
+// expect(lanes) comes before each square of them.
+template <class F, class Expect>
+KGE_INLINE void rows_to_lanes(Matrix rows, int64_t count, int64_t columns, const F& put,
+                              const Expect& expect) {
   const T* from[kLanes];
   for (int i = 0; i < kLanes; ++i) from[i] = rows[std::min<int64_t>(i, count - 1)];
   along(columns, [&](auto at) KGE_LAMBDA {
     Vec square[kLanes];
     unroll<kLanes>([&](auto i) KGE_LAMBDA { square[i] = at.load(from[i]); });
+    expect(at);
     transpose(square);
     unroll<kLanes>([&](auto j) KGE_LAMBDA {
       if (j < at.count) put(at.at + j, square[j]);
     });
   });
+}
+template <class F>
+KGE_INLINE void rows_to_lanes(Matrix rows, int64_t count, int64_t columns, const F& put) {
+  rows_to_lanes(rows, count, columns, put, [](auto) KGE_LAMBDA {});
+}
+
+// An `expect` for the neighbouring rows that start so many after these, at the pace at which these are read.
+// Reading many rows at once hides their order from the hardware's prefetcher.
+template <int kLocality>
+KGE_INLINE auto expect_rows(Matrix rows, int64_t later) {
+  const uintptr_t start = reinterpret_cast<uintptr_t>(rows[0]) + later * rows.stride * sizeof(T);
+  return [start](auto at) KGE_LAMBDA {
+    unroll<ceil_div(kLanes * kVectorBytes, kCacheLine)>([&](auto line) KGE_LAMBDA {
+      const uintptr_t address = start + at.at * kVectorBytes + line * kCacheLine;
+      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kLocality);
+    });
+  };
 }
 
 // to[j][i] = from[i][j]. The rows of `to` have room for whole vectors.
@@ -132,29 +151,17 @@ inline void transpose(Matrix from, int64_t rows, int64_t columns, Matrix to) {
 inline void pack(Matrix rows, int64_t count, int64_t width, T* panels, int64_t depth) {
   for (int64_t first = 0; first < round_up(count, kPanel); first += kLanes) {
     T* to = panels + first / kPanel * depth * kPanel + first % kPanel;
-    const T *from[kLanes], *next[kLanes];
-    for (int i = 0; i < kLanes; ++i) {
-      from[i] = rows[std::min(first + i, count - 1)];
+    const Matrix some = rows.from_row(std::min(first, count - 1));
+    const T* next[kLanes];
+    for (int i = 0; rows.rows.data && i < kLanes; ++i)
       next[i] = rows[std::min(first + kLanes + i, count - 1)];
-    }
-    // Reading many rows at once hides their order from the hardware's prefetcher.
-    uintptr_t ahead = reinterpret_cast<uintptr_t>(from[0]) + kPanel * rows.stride * sizeof(T);
-    along(width, [&](auto at) KGE_LAMBDA {
-      Vec square[kLanes];
-      unroll<kLanes>([&](auto i) KGE_LAMBDA { square[i] = at.load(from[i]); });
-      if (rows.rows.data) {
-        unroll<kLanes>([&](auto i) KGE_LAMBDA { __builtin_prefetch(next[i] + at.at); });
-      } else {
-        unroll<ceil_div(kLanes * kVectorBytes, kCacheLine)>([&](auto line) KGE_LAMBDA {
-          __builtin_prefetch(reinterpret_cast<const void*>(ahead + line * kCacheLine), 0, 2);
+    rows_to_lanes(
+        some, std::max<int64_t>(1, count - first), width,
+        [&](int64_t j, Vec line) KGE_LAMBDA { store(to + j * kPanel, line); },
+        [&, neighbours = expect_rows<2>(some, kPanel)](auto at) KGE_LAMBDA {
+          if (!rows.rows.data) return neighbours(at);
+          unroll<kLanes>([&](auto i) KGE_LAMBDA { __builtin_prefetch(next[i] + at.at); });
         });
-      }
-      ahead += at.count * kLanes * sizeof(T);
-      transpose(square);
-      unroll<kLanes>([&](auto j) KGE_LAMBDA {
-        if (j < at.count) store(to + (at.at + j) * kPanel, square[j]);
-      });
-    });
   }
 }
 

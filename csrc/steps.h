@@ -3,19 +3,14 @@
 
 #include "activations.h"
 #include "circular.h"
+#include "dropout.h"
 #include "norms.h"
+#include "step_rows.h"
 #include "tables.h"
 
 namespace kge::KGE_TARGET {
 
-struct StepRows {
-  const T* in[3];
-  // The widths of the result and of the first argument.
-  int64_t width, first_width;
-  double scalars[2];
-};
-
-// The same for a few rows: argument i of row n is in[i][n].
+// StepRows for a few rows: argument i of row n is in[i][n].
 struct FewRows {
   StepRows shape;
   const T* const* in[3];
@@ -273,6 +268,8 @@ constexpr Step kSteps[] = {
     step<Dynamic, 3>("dynamic"),
     step<Circular<true>, 2>("convolve"),
     step<Circular<false>, 2>("correlate"),
+    step<Dropout, 2>("dropout"),
+    step<DroppedProduct, 3>("dropped_product"),
 };
 
 }  // namespace kge::KGE_TARGET

@@ -44,12 +44,14 @@ class Sweeper {
         form(make_form(args.form, args.queries.table.width, candidates.width)),
         queries_{matrix(args.queries.table).data, args.queries.table.stride, args.queries.ids},
         query_count_(args.queries.table.rows),
+        streams_(query_count_ == 1 && args.candidates.size() == 1 && form->streams()),
         prefetched_(args.candidates.empty() ? 0 : std::min<int64_t>(args.queries.table.width, 512)) {
     const auto projection = projection_of(args);
     const int64_t width = candidates.width + (projection ? projection->width : 0);
     const int64_t fitting = block_bytes / (sizeof(T) * std::max<int64_t>(1, width));
     // A single tile of queries reads each panel once, so it may as well stay in the first-level cache.
-    const bool once = args.queries.table.rows <= kTileRows && candidates.width > 0 && !projection;
+    const bool once = query_count_ <= kTileRows && candidates.width > 0 && !projection &&
+                      !(streams_ && candidates.in_place);
     block_size = once ? kPanel : std::clamp<int64_t>(fitting / kPanel * kPanel, kPanel, kMaxBlock);
   }
 
@@ -106,7 +108,7 @@ class Sweeper {
   template <class Height, class F>
   void for_tiles(Range range, const Height& height, const F& f) {
     for (int64_t first = range.begin; query_count_ && first < range.end; first += block_size) {
-      load({}, first, std::min(block_size, range.end - first));
+      load({}, first, std::min(block_size, range.end - first), !streams_);
       for (int64_t b = 0, end; b < query_count_; b = end) {
         end = std::min(b + height(), query_count_);
         block.upcoming = {queries_, end, std::min(end + height(), query_count_), prefetched_};
@@ -128,7 +130,9 @@ class Sweeper {
   }
 
   const Matrix queries_;
-  const int64_t query_count_, prefetched_;
+  const int64_t query_count_;
+  const bool streams_;
+  const int64_t prefetched_;
   Buffer rows_, panels_, scores_;
 };
 

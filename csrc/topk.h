@@ -1,52 +1,11 @@
 // The sweep's reduction to each query's k best candidates.
 #pragma once
 
+#include "best.h"
 #include "screen.h"
 #include "sets.h"
 
 namespace kge::KGE_TARGET {
-
-// The k best candidates offered so far, in a heap with the worst on top.
-class Best {
- public:
-  struct Entry {
-    T score;
-    int64_t id;
-    bool operator<(const Entry& other) const {
-      return (score > other.score) | ((score == other.score) & (id < other.id));
-    }
-  };
-
-  Best(Entry* storage, int64_t k, T floor) : entries(storage), bar(k ? floor : kInfinity), k_(k) {}
-
-  KGE_INLINE bool admits(Entry entry) const {
-    return size < k_ ? entry.score >= bar : k_ > 0 && entry < entries[0];
-  }
-
-  void add(Entry entry) {
-    if (size < k_) {
-      entries[size++] = entry;
-      std::push_heap(entries, entries + size);
-    } else {
-      int64_t hole = 0;
-      for (int64_t child = 1; child < size; hole = child, child = 2 * child + 1) {
-        child += child + 1 < size && entries[child] < entries[child + 1];
-        if (!(entry < entries[child])) break;
-        entries[hole] = entries[child];
-      }
-      entries[hole] = entry;
-    }
-    if (size == k_) bar = entries[0].score;
-  }
-
-  Entry* entries;
-  int64_t size = 0;
-  // No lower score is admitted.
-  T bar;
-
- private:
-  int64_t k_;
-};
 
 // One worker's best candidates for each query.
 class Selection {
@@ -60,57 +19,64 @@ class Selection {
   static constexpr bool kMayBeMoot = true;
 
   Selection(int64_t queries, int64_t k, T floor, Sets excluded)
-      : k_(k), storage_(new Best::Entry[2 * queries * k]), excluded_(excluded) {
+      : k_(k), entries_(new Entry[2 * queries * k]), bounds_(new T[queries * k]), excluded_(excluded) {
     for (int64_t b = 0; b < queries; ++b) {
-      best.emplace_back(storage_.get() + b * k, k, floor);
-      surely_.emplace_back(storage_.get() + (queries + b) * k, k, -kInfinity);
+      best.emplace_back(entries_.get() + 2 * b * k, k, floor);
+      surely_.emplace_back(bounds_.get() + b * k, k);
     }
   }
 
   KGE_INLINE void take(int64_t b, const Block& block, const T* scores) {
     Best& own = best[b];
-    for (int64_t c = 0; c < block.count; c += kLanes) {
-      for_candidates(lanes_not_below(load(scores + c), splat(own.bar)), c, block.count, [&](int64_t at) {
-        const Best::Entry entry{scores[at], block.first + at};
-        if (entry.score != entry.score) saw_nan = true;
-        if (own.admits(entry) && !contains(excluded_, b, entry.id)) own.add(entry);
+    for (int64_t c = 0; c < block.count; c += kPanel) {
+      for_candidates(reaching(scores + c, own.least()), c, block.count, [&](int64_t at) {
+        if (!contains(excluded_, b, block.first + at)) offer(own, scores[at], block.first + at);
+        saw_nan |= scores[at] != scores[at];
       });
     }
   }
 
   template <class F>
   KGE_INLINE void sift(int64_t b, const Block& block, Estimates estimates, const F& add) {
-    Best& sure = surely_[b];
-    const T exact_bar = estimates.key(best[b].bar), *values = estimates.values, margin = estimates.margin;
-    T lowest = std::max(exact_bar, sure.bar);
+    KthLargest& sure = surely_[b];
+    const T exact_bar = estimates.key(best[b].least()), *values = estimates.values, margin = estimates.margin;
+    T lowest = std::max(exact_bar, sure.value);
     if (lowest == -kInfinity) lowest = first_bar(b, block, values) - margin;
     for (int64_t c = 0; c < block.count; c += kPanel) {
-      const Vec bar = splat(std::max(lowest, sure.bar) - margin);
-      uint64_t lanes = 0;
-      unroll<kTileVectors>([&](auto n) KGE_LAMBDA {
-        lanes |= uint64_t{lanes_not_below(load(values + c + n * kLanes), bar)} << n * kLanes;
-      });
+      const uint64_t lanes = reaching(values + c, std::max(lowest, sure.value) - margin);
       for_candidates(lanes, c, block.count, [&](int64_t at) {
-        const Best::Entry least{values[at] - margin, block.first + at};
-        if (contains(excluded_, b, least.id)) return;
-        add({static_cast<uint32_t>(least.id), values[at] + margin});
-        if (sure.admits(least)) sure.add(least);
+        if (contains(excluded_, b, block.first + at)) return;
+        add({static_cast<uint32_t>(block.first + at), values[at] + margin});
+        sure.offer(values[at] - margin);
       });
     }
   }
 
   int64_t sure_doubts() const { return k_; }
-  bool is_moot(int64_t b, const Doubt& doubt) const { return doubt.key_at_most < surely_[b].bar; }
+  bool is_moot(int64_t b, const Doubt& doubt) const { return doubt.key_at_most < surely_[b].value; }
 
   void settle(int64_t b, const Doubt& doubt, T score) {
     saw_nan |= score != score;
-    if (Best& own = best[b]; own.admits({score, doubt.candidate})) own.add({score, doubt.candidate});
+    offer(best[b], score, doubt.candidate);
   }
 
   std::vector<Best> best;
   bool saw_nan = false;
 
  private:
+  static KGE_INLINE void offer(Best& own, T score, int64_t id) {
+    if (const Entry x = entry(score, id); x < own.bar) own.add(x);
+  }
+
+  // A bit for each value of a panel that is not below the bar.
+  static KGE_INLINE uint64_t reaching(const T* values, T bar) {
+    uint64_t lanes = 0;
+    unroll<kTileVectors>([&](auto n) KGE_LAMBDA {
+      lanes |= uint64_t{lanes_not_below(load(values + n * kLanes), splat(bar))} << n * kLanes;
+    });
+    return lanes;
+  }
+
   // A value that k candidates outside the set reach, from the largest in each lane of the panels. Without it,
   // several times k would pass through the heap.
   T first_bar(int64_t b, const Block& block, const T* values) const {
@@ -135,14 +101,17 @@ class Selection {
   }
 
   const int64_t k_;
-  const std::unique_ptr<Best::Entry[]> storage_;
+  const std::unique_ptr<Entry[]> entries_;
+  const std::unique_ptr<T[]> bounds_;
   const Sets excluded_;
-  // The best lower bounds that estimates gave.
-  std::vector<Best> surely_;
+  // Of the lower bounds that estimates gave.
+  std::vector<KthLargest> surely_;
 };
 
 inline bool sweep_topk(const SweepArgs& given, Sets excluded, const void* floor, const Table& values,
                        int64_t* ids) {
+  if (static_cast<uint64_t>(given.count) > kNoId)
+    throw std::invalid_argument("top-k takes fewer than 2^32 candidates, got " + std::to_string(given.count));
   const SortedSweep sorted(given, projection_of(given).has_value());
   const SweepArgs& args = sorted.args;
   const std::vector<int64_t> spans = sorted.sorted(excluded.spans, 2);
@@ -159,17 +128,18 @@ inline bool sweep_topk(const SweepArgs& given, Sets excluded, const void* floor,
 
   const int mergers = workers_for(queries, 200.0 * queries * k * workers);
   in_parallel(mergers, [&](int merger) {
-    std::vector<Best::Entry> all;
+    std::vector<Entry> all;
     const Range own = share(queries, merger, mergers);
     for (int64_t b = own.begin; b < own.end; ++b) {
       all.clear();
       for (const auto& part : parts)
         all.insert(all.end(), part->best[b].entries, part->best[b].entries + part->best[b].size);
-      std::sort(all.begin(), all.end());
-      all.resize(k, {-kInfinity, -1});
+      sort_between(all.data(), all.data(), all.data() + std::min<int64_t>(k, all.size()),
+                   all.data() + all.size());
+      all.resize(k, entry(-kInfinity, kNoId));
       for (int64_t i = 0; i < k; ++i) {
-        matrix(values)[sorted.number(b)][i] = all[i].score;
-        ids[sorted.number(b) * k + i] = all[i].id;
+        matrix(values)[sorted.number(b)][i] = score_of(all[i]);
+        ids[sorted.number(b) * k + i] = id_of(all[i]);
       }
     }
   });

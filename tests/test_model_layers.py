@@ -14,7 +14,7 @@ from tests.model_cases import ENTITIES, RELATIONS, all_scores, gradients, make, 
 
 def replace(model, kind, new):
     for name, layer in list(model.named_modules()):
-        if type(layer) is kind:
+        if isinstance(layer, kind):
             model.set_submodule(name, new)
 
 

@@ -9,6 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import kge_kernels as kk
+from kge_kernels.nn.dropout import Dropout
 from tests.model_cases import DIM, ENTITIES, NAMES, RELATIONS, all_scores, gradients, make, triples
 
 
@@ -189,6 +190,38 @@ def test_gathering_for_dropout_keeps_the_formula(name):
     actual = all_scores(model, hrt)
     assert_close(actual, expected)
     assert_close(gradients(actual, model.parameters()), gradients(expected, model.parameters()))
+
+
+@pytest.mark.parametrize("heads", [False, True], ids=["tails", "heads"])
+@pytest.mark.parametrize("name", ["ConvE", "ConvKB", "ERMLPE", "TuckER"])
+def test_fused_dropout_layers_have_torch_s_distribution(name, heads):
+    """Each of many equal queries scores two candidates: the covariance shows which masks they share."""
+    ours, draws = make(name), 3000
+    pairs, candidates = torch.tensor([[1, 2]]).expand(draws, 2), torch.tensor([3, 5]).expand(draws, 2)
+    layers = [key for key, layer in ours.named_modules() if isinstance(layer, Dropout)]
+    assert layers
+    for key in layers:
+        theirs, moments = copy.deepcopy(ours), []
+        theirs.set_submodule(key, nn.Dropout())
+        for model in (ours, theirs):
+            model.eval().get_submodule(key).train().p = 0.4
+            with torch.no_grad():
+                a, b = (model.score_h if heads else model.score_t)(pairs, candidates).T
+            moments.append(torch.stack([a, (a - a.mean()) ** 2, (a - a.mean()) * (b - b.mean())]))
+        assert moments[0][1].mean() > 0
+        error = ((moments[0].var(1) + moments[1].var(1)) / draws).sqrt()
+        assert ((moments[0].mean(1) - moments[1].mean(1)).abs() < 4.5 * error).all()
+
+
+@pytest.mark.parametrize("name", ["TuckER", "ERMLPE", "DistMult"])
+def test_backward_uses_the_masks_of_forward(name):
+    model, hrt = make(name, entity_dropout=0.3, relation_dropout=0.3).train(), triples()
+
+    def scores(*_):
+        torch.manual_seed(1)
+        return model(hrt), kk.losses.cross_entropy(model, hrt)
+
+    assert torch.autograd.gradcheck(scores, list(model.parameters()), fast_mode=True)
 
 
 def test_dropout_spares_variances():

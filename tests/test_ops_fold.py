@@ -36,6 +36,8 @@ PROGRAMS = {
     "row row row row multiply subtract multiply": "eeee",
 }
 CPU_PROGRAMS = ["row row convolve", "row row correlate"]
+#: With the power of the width that each operand after the keys has.
+DROPOUTS = {"row row dropout:0.3": [1], "row row row dropped_product:0.4": [2, 1]}
 WIDTHS = [(38, 19), (6, 11), (70, 67)]
 
 
@@ -57,7 +59,8 @@ def paired_arguments(tables, ids, program, count, form=DOT):
 
 
 def test_the_programs_use_every_step():
-    used = {token.split(":")[0] for program in [*PROGRAMS, *CPU_PROGRAMS] for token in program.split()}
+    programs = [*PROGRAMS, *CPU_PROGRAMS, *DROPOUTS]
+    used = {token.split(":")[0] for program in programs for token in program.split()}
     assert used == {"row", *folds._STEPS} == {"row", *forms.STEPS}
 
 
@@ -79,6 +82,37 @@ def test_circular_steps(cpp_device, program, dtype, width):
     tables, ids = operands("row row add", (2, width), cpp_device, dtype)
     check("fold", [tables, ids, program])
     check("paired", paired_arguments(tables, ids, program, 5))
+
+
+@pytest.mark.parametrize(("program", "dtype", "width"), cover(list(DROPOUTS), DTYPES, [1, 19, 48]))
+def test_dropout_steps(cpp_device, program, dtype, width):
+    tables = [torch.rand(13, 2), *[torch.randn(5, width**power) for power in DROPOUTS[program]]]
+    tables = [table.to(dtype) for table in tables]
+    ids = [random_ids(len(table), 13, cpp_device) for table in tables]
+    check("fold", [tables, ids, program], frozen=[0])
+    check("paired", paired_arguments(tables, ids, program, 5), frozen=[0])
+
+
+@pytest.mark.parametrize("rate", [0.01, 0.5, 0.9])
+def test_dropout_masks_are_independent(rate):
+    size, keys = 1024, torch.rand(1024, 2, generator=torch.Generator().manual_seed(0))
+    masks = OPS.fold([keys, torch.ones(1, size)], [None, None], f"row row dropout:{rate}")
+    torch.testing.assert_close(masks.unique(), torch.tensor([0, 1 / (1 - rate)]))
+    # Each of these statistics has mean 0 and variance 1.
+    z = (masks.double() - 1) / (rate / (1 - rate)) ** 0.5
+    assert abs(z.sum() / size) < 4
+    for lag in (1, 2, 16, 512):
+        assert abs((z * z.roll(lag, 1)).sum() / size) < 5
+    for x in (z, z.T):
+        pairs = (x @ x.T)[~torch.eye(size, dtype=torch.bool)] / size**0.5
+        assert abs(pairs.var() - 1) < 0.05
+        assert abs(x.sum(1).var() / size - 1) < 0.2
+
+
+@pytest.mark.parametrize("rate", ["1", "-0.1", "nan"])
+def test_dropout_refuses_a_bad_rate(rate):
+    with pytest.raises(ValueError, match="the rate of dropout must be at least 0 and below 1"):
+        OPS.fold([torch.rand(1, 2), torch.ones(1, 3)], [None, None], f"row row dropout:{rate}")
 
 
 @pytest.mark.large

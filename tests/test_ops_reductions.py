@@ -83,6 +83,16 @@ def test_any_k(device, k):
     check("sweep_topk", replace("sweep_topk", arguments("sweep_topk", device, DOT), k=k))
 
 
+@pytest.mark.parametrize("k", [1, 2, 33, 1000, 9000])
+def test_topk_of_scores_in_any_order(cpp_device, two_threads, k):
+    rising = torch.arange(20_000.0)
+    scores = torch.stack([rising, -rising, 0 * rising, rising % 7, -(rising - 9e3).abs(), rising.sin()])
+    values, ids, _ = OPS.sweep_topk(*given(scores, cpp_device), None, None, None, k)
+    expected = scores.sort(stable=True, descending=True)
+    assert torch.equal(values, expected.values[:, :k])
+    assert torch.equal(ids, expected.indices[:, :k])
+
+
 def test_topk_keeps_scores_at_the_floor(device):
     floor = torch.tensor(2.0, device=device)
     values, ids, _ = OPS.sweep_topk(*given([[1, 2, 3, 2], [0, 1, 1, 0]], device), None, None, floor, 4)
@@ -126,6 +136,21 @@ def test_equal_rows_tie_exactly_in_any_tile(device, interpreted, two_threads, fo
     if not interpreted:
         _, ids, _ = OPS.sweep_topk(*common, None, None, None, 500)
         assert torch.equal(ids, scores.argsort(stable=True, descending=True)[:, :500])
+
+
+@pytest.mark.parametrize(
+    ("form", "dtype", "width", "count"),
+    cover(
+        [DOT, L1, L2, DOT._replace(query_bias=True), L1._replace(candidate_bias=True)],
+        [torch.float32, torch.bfloat16, torch.float64],
+        [1, 16, 35, 70],
+        [1, 17, 1301],
+    ),
+)
+def test_a_query_has_the_same_scores_alone_as_in_a_batch(cpp_device, two_threads, form, dtype, width, count):
+    queries, (table,), *rest = scored(form, cpp_device, Size(7, count, width), dtype)
+    table[::5, :width] = queries[0, :width] * 1.01
+    assert torch.equal(OPS.sweep(queries[:1], [table], *rest), OPS.sweep(queries, [table], *rest)[:1])
 
 
 @pytest.mark.parametrize("form", sample(FORMS, L2))

@@ -36,10 +36,17 @@ class Dot final : public Form {
   }
 
   void score_tile(const Tile& tile) override {
-    dot_tile(tile.queries, tile.count, d_, tile.block, tile.scores);
+    if (tile.block.panels) return dot_tile(tile.queries, tile.count, d_, tile.block, tile.scores);
+    const T* q = tile.queries[0];
+    for (int64_t c = 0; c < tile.block.count; c += kLanes) {
+      Vec sum{};
+      stream_lines(tile.block, c, d_, [&](int64_t j, Vec e) KGE_LAMBDA { sum = fma(splat(q[j]), e, sum); });
+      store(tile.scores[0] + c, sum);
+    }
   }
 
   bool needs_rows() const override { return false; }
+  bool streams() const override { return true; }
 
   void backward_tile(const Tile& tile, const TileGradients& grads) override {
     dot_tile_backward(tile, grads, 0, d_, grads.scores);
@@ -96,6 +103,7 @@ class Biased final : public Form {
   }
 
   bool needs_rows() const override { return inner_->needs_rows(); }
+  bool streams() const override { return e_ < 0 && inner_->streams(); }
   bool needs_own_scoring() const override { return inner_->needs_scores(); }
 
   void backward_tile(const Tile& tile, const TileGradients& grads) override {

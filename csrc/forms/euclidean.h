@@ -49,10 +49,12 @@ class Euclidean final : public Distance<Vec, false, L2> {
   }
 
   void score_tile(const Tile& tile) override {
-    dot_tile(tile.queries, tile.count, reals_, tile.block, tile.scores);
+    tile.block.panels ? dot_tile(tile.queries, tile.count, reals_, tile.block, tile.scores) : stream(tile);
     for (int64_t i = 0; i < tile.count; ++i)
       score_expanded(*this, term_, tile, i, Expander(tile, i, reals_, squares_));
   }
+
+  bool streams() const override { return true; }
 
   Estimated estimated() const override { return estimated_by(rough_, term_); }
   void prepare_estimates(const Block& block) override { rough_.prepare(block); }
@@ -88,6 +90,21 @@ class Euclidean final : public Distance<Vec, false, L2> {
   }
 
  private:
+  void stream(const Tile& tile) {
+    const T* q = tile.queries[0];
+    T* squares = square_buffer_.reserve(tile.block.padded());
+    for (int64_t c = 0; c < tile.block.count; c += kLanes) {
+      Vec sum{}, square{};
+      stream_lines(tile.block, c, reals_, [&](int64_t j, Vec e) KGE_LAMBDA {
+        sum = fma(splat(q[j]), e, sum);
+        square = add_square(square, e);
+      });
+      store(tile.scores[0] + c, sum);
+      store(squares + c, square);
+    }
+    squares_ = squares;
+  }
+
   RoughSums<Line> rough_;
   Buffer square_buffer_, totals_;
   const T* squares_ = nullptr;

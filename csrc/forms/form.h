@@ -117,6 +117,8 @@ class Form {
   // Whether a tile may have no panels, and its candidates' gradients any row numbers. That is faster for one
   // query, but sums in another order.
   virtual bool takes_rows_alone() const { return false; }
+  // Whether a single query's tile may have no panels and no `prepare`, and still gives the same bits.
+  virtual bool streams() const { return false; }
   // A column of the queries, if neighbours that agree in it are likely to share work; else -1.
   virtual int64_t shared_column() const { return -1; }
   // Whether backward_tile reads the tile's scores and what `prepare` made.
@@ -153,6 +155,14 @@ KGE_INLINE void for_candidates(uint64_t bits, int64_t c, int64_t count, const F&
   for (; bits; bits &= bits - 1) {
     if (const int64_t candidate = c + __builtin_ctzll(bits); candidate < count) f(candidate);
   }
+}
+
+// Calls add(j, line) for the first lines of the candidates from c on, as `Block::line` would give them. They
+// are transposed in registers, since one query would not repay storing them.
+template <class F>
+KGE_INLINE void stream_lines(const Block& block, int64_t c, int64_t depth, const F& add) {
+  const Matrix rows = block.rows.from_row(c);
+  rows_to_lanes(rows, block.count - c, depth, add, expect_rows<3>(rows, kLanes));
 }
 
 // out[i][c] = <queries[i], elements [0, depth) of candidate c>

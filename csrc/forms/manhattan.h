@@ -29,7 +29,7 @@ class Manhattan final : public Distance<Vec, false, L1> {
   explicit Manhattan(int64_t d) : Elementwise({}, d), even_(d / 2 * 2), rough_(d) {}
 
   void prepare(const Block& block) override {
-    candidates_ = buffer_.reserve(3, block.padded());
+    candidates_ = buffer_.reserve(4, block.padded());
     for (int64_t c = 0; c < block.count; c += kPanel) {
       Totals totals[kTileVectors];
       const T* line = block.line(c, 0);
@@ -39,16 +39,15 @@ class Manhattan final : public Distance<Vec, false, L1> {
         });
       }
       unroll<kTileVectors>([&](auto n) KGE_LAMBDA {
-        store(candidates_[0] + c + n * kLanes, totals[n].alternating);
-        store(candidates_[1] + c + n * kLanes, totals[n].size);
         const Vec last = even_ < reals_ ? load(line + n * kLanes) : Vec{};
-        store(candidates_[2] + c + n * kLanes, totals[n].plain + last);
+        keep(c + n * kLanes, totals[n], last);
+        store(candidates_[3] + c + n * kLanes, totals[n].plain + last);
       });
     }
   }
 
   void score_tile(const Tile& tile) override {
-    score_terms(ExtremesTerm{}, even_, tile);
+    tile.block.panels ? score_terms(ExtremesTerm{}, even_, tile) : stream(tile);
     for (int64_t i = 0; i < tile.count; ++i) {
       const T *q = tile.queries[i], *extremes = tile.scores[i], *alternating = candidates_[0],
               *sizes = candidates_[1];
@@ -57,11 +56,13 @@ class Manhattan final : public Distance<Vec, false, L1> {
       own = {lane_sum(own.alternating), lane_sum(own.size)};
       score_expanded(*this, L1{}, tile, i, [&](int64_t c) KGE_LAMBDA {
         Vec sum = fma(splat(2), load(extremes + c), -(own.alternating + load(alternating + c)));
-        if (even_ < reals_) sum += abs(q[even_] - load(tile.block.line(c, even_)));
+        if (even_ < reals_) sum += abs(q[even_] - load(candidates_[2] + c));
         return Expansion{sum, own.size + load(sizes + c)};
       });
     }
   }
+
+  bool streams() const override { return true; }
 
   Estimated estimated() const override { return rough_.offers(); }
 
@@ -78,7 +79,7 @@ class Manhattan final : public Distance<Vec, false, L1> {
                    T{1.5} * rounding(reals_) * (own + std::sqrt(static_cast<T>(reals_)) * rough_.length);
     }
     rough_.tile(tile.block, tile.scores);
-    for (int64_t i = 0; i < tile.count; ++i) add_row(tile.scores[i], candidates_[2], tile.block.count);
+    for (int64_t i = 0; i < tile.count; ++i) add_row(tile.scores[i], candidates_[3], tile.block.count);
   }
 
  private:
@@ -91,9 +92,34 @@ class Manhattan final : public Distance<Vec, false, L1> {
     }
   };
 
+  KGE_INLINE void keep(int64_t c, const Totals& totals, Vec last) const {
+    store(candidates_[0] + c, totals.alternating);
+    store(candidates_[1] + c, totals.size);
+    store(candidates_[2] + c, last);
+  }
+
+  void stream(const Tile& tile) {
+    const T* q = tile.queries[0];
+    candidates_ = buffer_.reserve(3, tile.block.padded());
+    for (int64_t c = 0; c < tile.block.count; c += kLanes) {
+      Totals totals;
+      Vec sum{}, last{};
+      stream_lines(tile.block, c, reals_, [&](int64_t j, Vec e) KGE_LAMBDA {
+        if (j & 1) {
+          sum = ExtremesTerm{}.add(sum, {Complex{splat(q[j - 1]), splat(q[j])}}, {Complex{last, e}});
+          totals.add({last, e});
+        }
+        last = e;
+      });
+      store(tile.scores[0] + c, sum);
+      keep(c, totals, last);
+    }
+  }
+
   const int64_t even_;
   RoughSums<Ramp> rough_;
   Buffer buffer_;
+  // Their alternating sums, sizes, odd last elements and plain sums.
   Matrix candidates_;
 };
 

@@ -3,6 +3,7 @@
 from typing import Unpack
 
 from .. import nn
+from ..nn.dropout import with_fused_dropout
 from .constraints import clamp_norm_, unit_norm_
 from .embedding import DefaultPenalty, EntityRelationEmbeddingModel, Options
 from .tables import Table, check_sizes, xavier
@@ -105,4 +106,6 @@ class TuckER(EntityRelationEmbeddingModel):
             embedding_dim, relation_dim, dropout_0, dropout_1, dropout_2, apply_batch_normalization
         )
         entities = Table(embedding_dim, xavier(0.1))
-        super().__init__(num_entities, num_relations, interaction, entities, relation_dim, **options)
+        super().__init__(
+            num_entities, num_relations, with_fused_dropout(interaction), entities, relation_dim, **options
+        )

@@ -6,9 +6,9 @@ from typing import Any, ClassVar, NamedTuple, TypedDict, Unpack
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from ..nn import Interaction, Rows
+from ..nn.dropout import dropout
 from ..ops.checks import COMPUTE_DTYPES
 from .constraints import constrain_all, constrain_updated
 from .ids import assert_range, columns
@@ -166,10 +166,9 @@ class EntityEmbeddingModel(Model):
     def dropped(self, names: Sequence[str], parts: Sequence[Rows], rate: float) -> Sequence[Rows]:
         if not (rate and self.training):
             return parts
-        gathered = [rows.gather() for rows in parts]
         return [
-            Rows(functional.dropout(rows, rate) if self.tables[name].dropout else rows)
-            for name, rows in zip(names, gathered, strict=True)
+            Rows(dropout(rows, rate) if self.tables[name].dropout else rows.gather())
+            for name, rows in zip(names, parts, strict=True)
         ]
 
     def penalty(self, hrt: Tensor) -> Tensor:

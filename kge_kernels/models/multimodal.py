@@ -6,11 +6,12 @@ from typing import Unpack
 
 import torch
 from torch import Tensor
-from torch.nn import Dropout, Linear, Sequential, Tanh
+from torch.nn import Linear, Sequential, Tanh
 
 from .. import nn
 from ..nn import Rows
 from ..nn.distinct import fewer_rows
+from ..nn.dropout import Dropout
 from ..nn.layers import run_layers
 from ..nn.rows import widen
 from ..nn.tracing import is_undecided

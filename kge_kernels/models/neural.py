@@ -5,6 +5,7 @@ from typing import Any, Unpack
 
 from .. import nn
 from ..nn.activations import Activation
+from ..nn.dropout import with_fused_dropout
 from .embedding import DefaultPenalty, EntityEmbeddingModel, EntityRelationEmbeddingModel, Options
 from .tables import Table, check_sizes, xavier
 
@@ -99,7 +100,9 @@ class ERMLPE(EntityRelationEmbeddingModel):
         **options: Unpack[Options],
     ) -> None:
         check_sizes(embedding_dim=embedding_dim)
-        interaction = nn.ERMLPEInteraction(embedding_dim, input_dropout, hidden_dim, hidden_dropout)
+        interaction = with_fused_dropout(
+            nn.ERMLPEInteraction(embedding_dim, input_dropout, hidden_dim, hidden_dropout)
+        )
         super().__init__(num_entities, num_relations, interaction, embedding_dim, embedding_dim, **options)
 
 
@@ -121,7 +124,9 @@ class ConvKB(EntityRelationEmbeddingModel):
         **options: Unpack[Options],
     ) -> None:
         check_sizes(embedding_dim=embedding_dim, num_filters=num_filters)
-        interaction = nn.ConvKBInteraction(hidden_dropout_rate, embedding_dim, num_filters)
+        interaction = with_fused_dropout(
+            nn.ConvKBInteraction(hidden_dropout_rate, embedding_dim, num_filters)
+        )
         super().__init__(num_entities, num_relations, interaction, embedding_dim, embedding_dim, **options)
 
 
@@ -164,4 +169,4 @@ class ConvE(EntityRelationEmbeddingModel):
             "entity_embeddings": Table(d, xavier(0.1)),
             "entity_biases": Table(1, _zeros, dropout=False),
         }
-        super().__init__(num_entities, num_relations, interaction, entities, d, **options)
+        super().__init__(num_entities, num_relations, with_fused_dropout(interaction), entities, d, **options)

@@ -3,15 +3,16 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from class_resolver import ClassResolver
 from torch import Tensor
 from torch.nn import functional
 
-from ..nn import Rows
-from ..nn.rows import widen
+from ..nn import Fused, Rows
+from ..nn.rows import widen, zeros
+from ..ops import Form
 
 if TYPE_CHECKING:
     from .embedding import EntityEmbeddingModel
@@ -29,6 +30,12 @@ class Regularizer(ABC):
         ``batch`` has each table's rows: ids ``(B, 2)`` for the heads and tails, and ``(B, 1)`` for the
         relations, or ``(B, 2)`` with their inverses.
         """
+
+
+def _norms(rows: Rows, p: float, power: bool, is_complex: bool = False) -> Tensor:
+    """Each row's distance from the origin, from one kernel that also gathers them."""
+    form = Form("complex_distance" if is_complex else "distance", "power" if power else "norm", float(p))
+    return -Fused(form, rows).paired([zeros(rows.size, rows)]).squeeze(1)
 
 
 def _entity_total(values: Tensor) -> Tensor:
@@ -49,6 +56,9 @@ class VectorRegularizer(Regularizer, ABC):
     penalise, by default all, and may name other parameters, such as ``"interaction.linear.weight"``.
     """
 
+    #: Whether the function is the p-th power of the p-norm, and not the norm.
+    power: ClassVar[bool]
+
     def __init__(self, p: float = 2, normalize: bool = False, on: Sequence[str] | None = None) -> None:
         if not 1 <= p < math.inf:
             raise ValueError(f"p of a regularizer must be finite and at least 1, got {p}")
@@ -57,8 +67,8 @@ class VectorRegularizer(Regularizer, ABC):
         self.p, self.normalize, self.on = p, normalize, None if on is None else list(on)
 
     @abstractmethod
-    def measure(self, x: Tensor) -> Tensor:
-        """Reduce the last dimension."""
+    def normalizer(self, size: int) -> float:
+        """What ``normalize`` divides by, for vectors of this size."""
 
     def check(self, model: "EntityEmbeddingModel") -> None:
         names = [*model.tables, *dict(model.interaction.named_parameters(prefix="interaction"))]
@@ -72,40 +82,44 @@ class VectorRegularizer(Regularizer, ABC):
             if name not in batch:
                 # Not get_parameter, which refuses the tensors that functional_call puts in place.
                 owner, _, attribute = name.rpartition(".")
-                weight = getattr(model.get_submodule(owner), attribute)
-                terms.append(self.measure(widen(torch.atleast_1d(weight))).mean())
+                weight = torch.atleast_2d(getattr(model.get_submodule(owner), attribute))
+                terms.append(self._measure(Rows(weight.flatten(0, -2)), is_complex=False).mean())
             elif name in model.entity_table_names:
-                terms.append(_entity_total(self._row_values(model, name, batch[name].gather())))
+                terms.append(_entity_total(self._row_values(model, name, batch[name].flat())))
             else:
-                values = self._row_values(model, name, batch[name].table)
+                values = self._row_values(model, name, Rows(batch[name].table))
                 terms.append(_relation_mean(values, batch[name].ids))
         return torch.stack(terms).sum()
 
-    def _row_values(self, model: "EntityEmbeddingModel", name: str, rows: Tensor) -> Tensor:
-        x = widen(rows)
-        if model.interaction.is_complex:
-            # The clamp makes the gradient at zero zero.
-            x = (x[:, 0::2].square() + x[:, 1::2].square()).clamp(min=torch.finfo(x.dtype).tiny).sqrt()
-        return self.measure(x.unflatten(1, (-1, model.tables[name].sizes[-1]))).mean(1)
+    def _row_values(self, model: "EntityEmbeddingModel", name: str, rows: Rows) -> Tensor:
+        is_complex, (*outer, size) = model.interaction.is_complex, model.tables[name].sizes
+        if not outer:
+            return self._measure(rows, is_complex)
+        vectors = Rows(rows.gather().reshape(-1, size * (2 if is_complex else 1)))
+        return self._measure(vectors, is_complex).view(-1, math.prod(outer)).mean(1)
+
+    def _measure(self, rows: Rows, is_complex: bool) -> Tensor:
+        values = _norms(rows, self.p, self.power, is_complex)
+        return values / self.normalizer(rows.width // (2 if is_complex else 1)) if self.normalize else values
 
 
 class LpRegularizer(VectorRegularizer):
     """``norm_p(x)``; ``normalize`` divides by about the norm of a standard normal vector."""
 
-    def measure(self, x: Tensor) -> Tensor:
-        norms = torch.linalg.vector_norm(x, self.p, dim=-1)
-        if not self.normalize:
-            return norms
+    power = False
+
+    def normalizer(self, size: int) -> float:
         moment = 2 ** (self.p / 2) * math.gamma((self.p + 1) / 2) / math.sqrt(math.pi)
-        return norms / (moment * x.shape[-1]) ** (1 / self.p)
+        return (moment * size) ** (1 / self.p)
 
 
 class PowerSumRegularizer(VectorRegularizer):
     """``sum(abs(x)^p)``; ``normalize`` makes the sum a mean."""
 
-    def measure(self, x: Tensor) -> Tensor:
-        powers = x.abs() ** self.p
-        return powers.mean(-1) if self.normalize else powers.sum(-1)
+    power = True
+
+    def normalizer(self, size: int) -> float:
+        return size
 
 
 class N3Regularizer(PowerSumRegularizer):
@@ -130,7 +144,7 @@ class OrthogonalityRegularizer(Regularizer):
     def __call__(self, model: "EntityEmbeddingModel", batch: dict[str, Rows]) -> Tensor:
         normals, translations = batch["relation_normals"], batch["relation_embeddings"]
         cosines = functional.cosine_similarity(widen(normals.table), widen(translations.table))
-        excess = (batch["entity_embeddings"].gather().square().sum(1) - 1).relu()
+        excess = (_norms(batch["entity_embeddings"].flat(), 2, power=True) - 1).relu()
         return _relation_mean((cosines.square() - self.epsilon).relu(), normals.ids) + _entity_total(excess)
 
 

@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.utils.parametrize import type_before_parametrizations
 
+from .dropout import Dropout
 from .rows import Rows, linear, no_autocast, widen
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -21,7 +22,7 @@ _LETTERS: dict[type, str] = {
     nn.Linear: "l",
     nn.ReLU: "r",
     **dict.fromkeys([nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm], "n"),
-    **dict.fromkeys([nn.Dropout, nn.Dropout2d, nn.Identity], ""),
+    **dict.fromkeys([Dropout, nn.Dropout, nn.Dropout2d, nn.Identity], ""),
 }
 _PLAIN_CONVOLUTION = ((1, 1), (1, 1), (0, 0), 1)
 

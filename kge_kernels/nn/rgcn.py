@@ -8,8 +8,10 @@ from torch.nn import functional
 
 from .. import ops
 from ..ops.library import runs_in_cpp
+from .dropout import dropout
 from .graph import BundledGraph
 from .layers import letter, run_layers
+from .rows import Rows
 
 
 class RGCNLayer(nn.Module):
@@ -67,9 +69,7 @@ class RGCNLayer(nn.Module):
         rate = self.self_loop_dropout
         if not (self.training and rate):
             return None
-        # On the CPU this takes a third of the time of torch's dropout.
-        kept = torch.rand(x.shape, dtype=dtype, device=x.device).ge_(rate)
-        return kept if rate == 1 else kept.mul_(1 / (1 - rate))
+        return dropout(Rows(x.new_ones((1, x.shape[1]), dtype=dtype).expand(x.shape)), rate)
 
     def extra_repr(self) -> str:
         return f"matrices={tuple(self.matrices.shape)}, self_loop_dropout={self.self_loop_dropout}"

@@ -7,8 +7,10 @@ from torch import Tensor, nn
 from ..ops import Form
 from .broadcast import Batch, Shape, select
 from .core_tensor import core_matrices, core_product
+from .distinct import distinct
+from .dropout import Dropout, dropped_product, fuses
 from .initializers import Initializer, make_initializer
-from .layers import can_fold, check_sizes, run_layers, scale_and_shift
+from .layers import can_fold, check_sizes, is_hooked, run_layers, scale_and_shift
 from .network import NetworkInteraction
 from .query import Fused, Query
 from .rows import Expression, Rows, concat, linear, relation_matmul, vector
@@ -68,12 +70,19 @@ class TuckERInteraction(NetworkInteraction):
         dtype = self.core_tensor.dtype
         heads = run_layers([self.head_batch_norm, self.head_dropout], h.rows.gather(), dtype)
         x = select(Batch(Rows(heads), h.shape), shape)
-        if not can_fold([self.relation_dropout], ""):
-            matrices = self.relation_dropout(core_matrices(self.core_tensor, select(r, r.shape)))
-            x = relation_matmul(x, select(Batch(Rows(matrices), r.shape), shape))
-        else:
-            x = core_product(self.core_tensor, x, select(r, shape))
-        return run_layers([self.head_relation_batch_norm, self.head_relation_dropout], x.table, dtype)
+        product = self._times_matrices(x, r, shape).gather()
+        return run_layers([self.head_relation_batch_norm, self.head_relation_dropout], product, dtype)
+
+    def _times_matrices(self, x: Rows, r: Batch, shape: Shape) -> Expression:
+        """Each row of ``r`` has one mask, whatever heads it meets."""
+        layer, core = self.relation_dropout, self.core_tensor
+        if can_fold([layer], ""):
+            return core_product(core, x, select(r, shape))
+        if type(layer) is Dropout and not is_hooked(layer) and fuses(layer.p, core) and r.shape == shape:
+            used, ids = distinct(r.rows.flat())
+            return dropped_product(x, Rows(core_matrices(core, used), ids), layer.p)
+        matrices = layer(core_matrices(core, select(r, r.shape)))
+        return relation_matmul(x, select(Batch(Rows(matrices), r.shape), shape))
 
     def fixed_network(self, h: Rows, r: Rows) -> Expression:
         self._check(h, r)

@@ -37,6 +37,8 @@ _STEPS = {
     "dynamic": _Signature(3, lambda e, e_p, r_p: e == e_p),
     "convolve": _Signature(2, lambda a, b: a == b),
     "correlate": _Signature(2, lambda a, b: a == b),
+    "dropout": _Signature(2, lambda keys, x: keys == 2, scalars=1),
+    "dropped_product": _Signature(3, lambda keys, matrix, x: keys == 2 and matrix == x * x, scalars=1),
 }
 
 
@@ -72,6 +74,8 @@ def parse(fold: str) -> tuple[tuple[Node, ...], int]:
             check_norm(scalars[0], power=False)
             if not 0 < scalars[1] < math.inf:
                 raise ValueError(f"the limit of clamp_norm must be finite and positive, got {scalars[1]}")
+        if step in ("dropout", "dropped_product") and not 0 <= scalars[0] < 1:
+            raise ValueError(f"the rate of {step} must be at least 0 and below 1, got {scalars[0]}")
         stack[-signature.arity :] = [Node(step, tuple(stack[-signature.arity :]), scalars)]
     return tuple(stack), operands
 

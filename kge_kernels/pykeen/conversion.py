@@ -121,7 +121,10 @@ def _torch_layers(interaction: nn.Module) -> dict[str, nn.Module]:
         for name, module in interaction.named_modules()
         if name
         and not any(module.children())
-        and not type(module).__module__.startswith(("pykeen.", "kge_kernels."))
+        and (
+            isinstance(module, nn.Dropout)
+            or not type(module).__module__.startswith(("pykeen.", "kge_kernels."))
+        )
     }
 
 
@@ -130,7 +133,8 @@ def check_layers(theirs: nn.Module, ours: nn.Module) -> None:
     for name in sorted(given | made):
         if repr(given.get(name)) != repr(made.get(name)):
             raise CannotConvert(f"interaction.{name} is {given.get(name)}, where ours is {made.get(name)}")
-        check_unchanged(f"interaction.{name}", given[name], type(made[name]))
+        kind = nn.Dropout if isinstance(made[name], nn.Dropout) else type(made[name])
+        check_unchanged(f"interaction.{name}", given[name], kind)
 
 
 def _copy_state(

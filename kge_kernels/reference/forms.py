@@ -57,6 +57,20 @@ def circular(a: Tensor, b: Tensor, sign: int) -> Tensor:
     return (a.unsqueeze(-2) * b[..., (k.unsqueeze(1) + sign * k) % len(k)]).sum(-1)
 
 
+def dropout(keys: Tensor, x: Tensor, rate: float) -> Tensor:
+    """An element stays if a 32-bit hash of its position and its row's two keys reaches the rate."""
+    low = 2**32 - 1
+    first, second = (keys.detach().float().view(torch.int32).long() & low).split(1, -1)
+    h = (torch.arange(x.shape[-1], device=x.device) * 0x9E3779B9 + first * 0x85EBCA6B) & low
+    h = ((h ^ h >> 16) * 0x21F0AAAD + second * 0xC2B2AE35) & low
+    h = ((h ^ h >> 15) * 0x735A2D97) & low
+    return x * ((h ^ h >> 15) >= int(rate * 2**32)) / (1 - rate)
+
+
+def dropped_product(keys: Tensor, matrix: Tensor, x: Tensor, rate: float) -> Tensor:
+    return (x.unsqueeze(-1) * dropout(keys, matrix, rate).unflatten(-1, (x.shape[-1], -1))).sum(-2)
+
+
 def hamilton(x: Tensor, y: Tensor) -> Tensor:
     """The product of quaternions, which are a last dimension of the parts 1, i, j and k."""
     (a, b, c, d), (e, f, g, h) = x.unbind(-1), y.unbind(-1)
@@ -95,6 +109,8 @@ STEPS: dict[str, Callable[..., Tensor]] = {
     "dynamic": dynamic,
     "convolve": lambda a, b: circular(a, b, -1),
     "correlate": lambda a, b: circular(a, b, 1),
+    "dropout": dropout,
+    "dropped_product": dropped_product,
 }
 
 

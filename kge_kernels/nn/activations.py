@@ -43,9 +43,10 @@ def fused_activation(name: str, slope: float) -> nn.Module:
 
 def fused_variant(activation: nn.Module) -> str | None:
     """Its name in the kernels, or None for one that must be called."""
-    if is_hooked(activation) or (isinstance(activation, nn.GELU) and activation.approximate != "none"):
+    variant = _FUSED.get(type(activation))
+    if variant is None or is_hooked(activation) or (variant == "gelu" and activation.approximate != "none"):
         return None
-    return _FUSED.get(type(activation))
+    return variant
 
 
 def activated_form(name: str, activation: nn.Module) -> Form | None:

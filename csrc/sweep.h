@@ -51,7 +51,7 @@ class Sweeper {
     const int64_t fitting = block_bytes / (sizeof(T) * std::max<int64_t>(1, width));
     // A single tile of queries reads each panel once, so it may as well stay in the first-level cache.
     const bool once = query_count_ <= kTileRows && candidates.width > 0 && !projection &&
-                      !(streams_ && candidates.in_place);
+                      !(streams_ && (candidates.in_place || words().data));
     block_size = once ? kPanel : std::clamp<int64_t>(fitting / kPanel * kPanel, kPanel, kMaxBlock);
   }
 
@@ -108,7 +108,13 @@ class Sweeper {
   template <class Height, class F>
   void for_tiles(Range range, const Height& height, const F& f) {
     for (int64_t first = range.begin; query_count_ && first < range.end; first += block_size) {
-      load({}, first, std::min(block_size, range.end - first), !streams_);
+      const int64_t count = std::min(block_size, range.end - first);
+      if (streams_ && words().data) {
+        block = {first, count, candidates.width, rows_.reserve(1, candidates.width)};
+        block.words = words().from_row(first);
+      } else {
+        load({}, first, count, !streams_);
+      }
       for (int64_t b = 0, end; b < query_count_; b = end) {
         end = std::min(b + height(), query_count_);
         block.upcoming = {queries_, end, std::min(end + height(), query_count_), prefetched_};
@@ -124,6 +130,13 @@ class Sweeper {
   Block block;
 
  private:
+  // The candidates as Block::words, if their rows are whole words.
+  Matrix words() const {
+    const Table& table = candidates.parts[0].table;
+    const bool whole = (table.width | table.stride | reinterpret_cast<uintptr_t>(table.data) / 2) % 2 == 0;
+    return table.dtype == Dtype::kBFloat16 && whole ? Matrix{matrix(table).data, table.stride / 2} : Matrix{};
+  }
+
   // The extra vector keeps the rows of a tile out of one another's cache sets.
   Tile tile(Matrix queries, int64_t count) {
     return {queries, count, block, scores_.reserve(count, block.padded() + kLanes)};

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from .known import Sets
 from .models import Model
@@ -18,6 +17,7 @@ from .nn.projections import MAY_WAIT
 from .nn.query import Reduction, reduce_given
 from .ops import Form
 from .ops.forms import projects
+from .progress import Progress
 from .targets import Target, entity_and_relation
 
 #: Queries folded at once. A sweep costs about as much as ten more queries.
@@ -38,8 +38,8 @@ _ESTIMATED: dict[str, tuple[str | int, ...]] = {
 }
 #: Fewer queries would take hardly less time, which then goes into reading the candidates.
 FEW = 12
-#: Seconds after which a run shows its progress unasked.
-PROGRESS_DELAY = 2.0
+#: Sorting the queries of a sweep with fewer scores takes longer than it saves.
+FEW_SCORES = 1 << 13
 
 #: Gets the arguments that all sweep ops start with, and the numbers of their queries. Returns whether a
 #: score was NaN, and keeps the other results itself.
@@ -114,7 +114,8 @@ class Driver:
         self, target: Target, pairs: Tensor, tables: Sequence[Tensor], step: Step, most: int | None = None
     ) -> None:
         """Call ``step`` until it has seen every pair's query once, ``most`` at a time or fewer."""
-        if 0 < len(pairs) <= (FEW if pairs.is_cpu else self.chunk):
+        few = max(FEW, FEW_SCORES // max(1, tables[0].shape[0])) if pairs.is_cpu else self.chunk
+        if 0 < pairs.shape[0] <= min(few, self.chunk):
             return self._reduce(target, pairs, tables, self._reduction(None, step, most or self.chunk))
         if target == "relation":
             order = torch.arange(len(pairs), device=self.device)
@@ -205,20 +206,8 @@ def _element_cost(form: Form) -> int:
 @contextmanager
 def driving(model: Model, description: str, queries: int, progress: bool | None) -> Iterator[Driver]:
     """A driver for this many queries. Leaving the block waits for the device, and raises on a NaN score."""
-    if progress not in (None, True, False):
-        raise TypeError(f"progress must be True, False or None, got {progress!r}")
-    with (
-        evaluating(model),
-        tqdm(
-            desc=description,
-            total=queries,
-            unit=" queries",
-            unit_scale=True,
-            disable=queries <= FEW if progress is None else not progress,
-            delay=0 if progress else PROGRESS_DELAY,
-        ) as bar,
-    ):
-        driver = Driver(model, bar.update)
+    with evaluating(model), Progress(description, queries, progress) as bar:
+        driver = Driver(model, bar.advance)
         token = MAY_WAIT.set(True)
         try:
             yield driver

@@ -125,7 +125,7 @@ def test_holds_no_scores_and_reads_nothing_back_between_chunks(call, setting, mo
 def test_progress(call, capsys, monkeypatch):
     model, triples = tying_model(), random_triples(100)
     for delay, progress, shown in ((1e9, None, False), (1e9, True, True), (0, None, True), (0, False, False)):
-        monkeypatch.setattr(driver, "PROGRESS_DELAY", delay)
+        monkeypatch.setattr("kge_kernels.progress.DELAY", delay)
         call(model, triples, progress=progress)
         out, err = capsys.readouterr()
         assert not out and ("100%" in err if shown else not err)

@@ -178,3 +178,9 @@ def test_a_subclass_s_tail_query_scores_its_triples_too(case):
     parent = case.make()
     triples = representations(parent, case.draw(parent, [(5,)] * 3))
     torch.testing.assert_close(Doubled(**case.arguments)(*triples), 2 * parent(*triples))
+
+
+@pytest.mark.parametrize("other", [2, torch.ones(3, 4)], ids=["number", "tensor"])
+def test_rows_combine_with_rows_only(other):
+    with pytest.raises(TypeError, match="wrap a tensor in Rows"):
+        Rows(torch.ones(3, 4)) * other

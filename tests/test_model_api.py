@@ -153,6 +153,7 @@ def test_models_are_found_by_name():
         ("TransE", {"relation_dropout": float("nan")}, ValueError, "relation_dropout must be .* got nan"),
         ("TransE", {"regularizer": "l9"}, ValueError, "one of lp, n3, .* got 'l9'"),
         ("TransE", {"regularizer": "orthogonality"}, ValueError, "relation_normals, got TransE"),
+        ("TransE", {"regularizer": nn.Identity()}, TypeError, "kk.models.Regularizer, got Identity"),
         ("TransE", {"regularizer_weight": 0.1}, ValueError, "no regularizer, but got regularizer_weight=0.1"),
         ("TransE", {"inverse": True}, TypeError, "unexpected keyword argument 'inverse'"),
         ("ComplEx", {"regularizer_weight": -1}, ValueError, "regularizer_weight must be .* got -1"),
@@ -199,3 +200,14 @@ def test_tables_must_fit_the_interaction():
         kk.models.EntityRelationEmbeddingModel(3, 2, kk.nn.NTNInteraction(), 4, 4)
     with pytest.raises(ValueError, match=r"one table must be named entity_embeddings, got \['nodes'\]"):
         kk.models.EntityEmbeddingModel(3, 2, kk.nn.UMInteraction(1), {"nodes": Table(4)})
+
+
+@pytest.mark.parametrize("interaction", [kk.nn.DistMultInteraction, nn.Bilinear(4, 4, 1)])
+def test_a_model_needs_one_of_our_interactions(interaction):
+    with pytest.raises(TypeError, match=r"interaction must be an instance of kk\.nn\.Interaction"):
+        kk.models.EntityRelationEmbeddingModel(3, 2, interaction, 4, 4)
+
+
+def test_a_named_table_may_be_just_its_size():
+    model = kk.models.EntityEmbeddingModel(3, 2, kk.nn.UMInteraction(1), {"entity_embeddings": 4})
+    assert model.entity_embeddings.weight.shape == (3, 4)

@@ -153,6 +153,17 @@ def test_a_query_has_the_same_scores_alone_as_in_a_batch(cpp_device, two_threads
     assert torch.equal(OPS.sweep(queries[:1], [table], *rest), OPS.sweep(queries, [table], *rest)[:1])
 
 
+@pytest.mark.parametrize("form", [DOT, L1, L2])
+@pytest.mark.parametrize(("stride", "start", "width"), [(70, 0, 70), (72, 2, 66), (72, 1, 66), (71, 0, 66)])
+def test_one_query_reads_a_view_of_bfloat16_rows_as_their_float32_copy(
+    cpp_device, form, stride, start, width
+):
+    queries, _, *rest = scored(form, cpp_device, Size(1, 1, width), torch.float32)
+    table = torch.randn(601, stride).bfloat16()[:, start : start + width]
+    table[::5] = queries * 1.01
+    assert torch.equal(OPS.sweep(queries, [table], *rest), OPS.sweep(queries, [table.float()], *rest))
+
+
 @pytest.mark.parametrize("form", sample(FORMS, L2))
 def test_rows_equal_to_the_query_tie_exactly(device, form):
     """The target must take the same exact path for near pairs as its copies do."""

@@ -26,6 +26,9 @@ struct Block {
   mutable Upcoming upcoming = {};
   // A bit for each panel whose rows are made only when `row` asks for one.
   mutable uint64_t unwritten = 0;
+  // A streamed block may stay in bfloat16, with two numbers in each element here. Then `rows` is one spare
+  // row.
+  Matrix words = {};
 
   // Tiles have this many columns; those past `count` hold copies of the last candidate.
   int64_t padded() const { return round_up(count, kPanel); }
@@ -35,8 +38,14 @@ struct Block {
   }
   // For the few candidates that score_tile reads as rows.
   KGE_INLINE const T* row(int64_t c) const {
+    if (words.data) return widen_words(c);
     if (unwritten >> c / kPanel & 1) write_rows(c / kPanel);
     return rows[c];
+  }
+
+  __attribute__((noinline)) const T* widen_words(int64_t c) const {
+    read_row(rows.data, {words[c], 1, width, 0, Dtype::kBFloat16}, 0);
+    return rows.data;
   }
 
   __attribute__((noinline)) void write_rows(int64_t panel) const {
@@ -161,8 +170,14 @@ KGE_INLINE void for_candidates(uint64_t bits, int64_t c, int64_t count, const F&
 // are transposed in registers, since one query would not repay storing them.
 template <class F>
 KGE_INLINE void stream_lines(const Block& block, int64_t c, int64_t depth, const F& add) {
-  const Matrix rows = block.rows.from_row(c);
-  rows_to_lanes(rows, block.count - c, depth, add, expect_rows<3>(rows, kLanes));
+  const auto transposed = [&](Matrix rows, int64_t columns, const auto& put) KGE_LAMBDA {
+    rows_to_lanes(rows, block.count - c, columns, put, expect_rows<3>(rows, kLanes));
+  };
+  if (KGE_DOUBLE || !block.words.data) return transposed(block.rows.from_row(c), depth, add);
+  transposed(block.words.from_row(c), depth / 2, [&](int64_t j, Vec both) KGE_LAMBDA {
+    add(2 * j, (Vec)((Mask)both << 16));
+    add(2 * j + 1, (Vec)((Mask)both & ~0xffff));
+  });
 }
 
 // out[i][c] = <queries[i], elements [0, depth) of candidate c>

@@ -18,7 +18,7 @@ from .tables import Table, check_sizes, compact, dwarfs, weight_of
 
 RegularizerHint = str | type[Regularizer] | Regularizer | None
 #: Tables by attribute name, in the order of the interaction's tuple. One table, or its size, needs no name.
-Tables = int | Table | Mapping[str, Table]
+Tables = int | Table | Mapping[str, int | Table]
 
 
 class Options(TypedDict, total=False):
@@ -56,7 +56,7 @@ class EntityEmbeddingModel(Model):
         num_relations: int,
         interaction: Interaction,
         entities: Tables,
-        relations: Mapping[str, Table] | None = None,
+        relations: Mapping[str, int | Table] | None = None,
         *,
         inverse_relations: bool = False,
         sparse: bool = False,
@@ -85,14 +85,15 @@ class EntityEmbeddingModel(Model):
         self._initialize()
 
     def _add_tables(
-        self, argument: str, tables: Mapping[str, Table], count: int, shapes: Sequence[str]
+        self, argument: str, tables: Mapping[str, int | Table], count: int, shapes: Sequence[str]
     ) -> tuple[str, ...]:
         if len(tables) != len(shapes):
             raise ValueError(
                 f"{argument} must be {len(shapes)} tables for {type(self.interaction).__name__}, "
                 f"got {list(tables)}"
             )
-        for name, table in tables.items():
+        for name, given in tables.items():
+            table = given if isinstance(given, Table) else Table(given)
             if name in self.tables:
                 raise ValueError(f"each table needs a name of its own, got {name!r} twice")
             for size in table.sizes:
@@ -124,6 +125,8 @@ class EntityEmbeddingModel(Model):
             raise ValueError(f"regularizer must be one of {choices}, default or None, got {hint!r}") from None
         self.regularizer_weight = float(default_weight if weight is None else weight)
         if self.regularizer is not None:
+            if not isinstance(self.regularizer, Regularizer):
+                raise TypeError(f"regularizer must be a name or a kk.models.Regularizer, got {hint!r}")
             self.regularizer.check(self)
 
     def reset_parameters(self) -> None:
@@ -217,9 +220,9 @@ class EntityRelationEmbeddingModel(EntityEmbeddingModel):
         super().__init__(num_entities, num_relations, interaction, entities, relations, **options)
 
 
-def _named(name: str, tables: Tables) -> Mapping[str, Table]:
+def _named(name: str, tables: Tables) -> Mapping[str, int | Table]:
     if not isinstance(tables, Mapping):
-        return {name: tables if isinstance(tables, Table) else Table(tables)}
+        return {name: tables}
     if name not in tables:
         raise ValueError(f"one table must be named {name}, got {list(tables)}")
     return tables

@@ -36,7 +36,9 @@ class Model(nn.Module, ABC):
     ) -> None:
         super().__init__()
         check_sizes(num_entities=num_entities, num_relations=num_relations)
-        if isinstance(interaction, Interaction) and type(interaction).forward is not Interaction.forward:
+        if not isinstance(interaction, Interaction):
+            raise TypeError(f"interaction must be an instance of kk.nn.Interaction, got {interaction!r}")
+        if type(interaction).forward is not Interaction.forward:
             raise TypeError(
                 f"{type(interaction).__name__} overrides forward, which a model never calls: "
                 "put its formula in tail_query and head_query"

@@ -89,6 +89,10 @@ class Rows(Expression):
 def concat(first: Expression, *others: Expression) -> Expression:
     program, operands, ids = first.program, first.operands, first.operand_ids
     for other in others:
+        if not isinstance(other, Expression):
+            raise TypeError(
+                f"rows combine with other rows, got a {type(other).__name__}; wrap a tensor in Rows"
+            )
         program, operands, ids = (
             f"{program} {other.program}",
             operands + other.operands,

@@ -8,6 +8,7 @@ from ..ops import Form
 from ..ops.library import runs_in_cpp
 from .broadcast import Batch, Shape, select
 from .conve_folds import FusedLayers, Halves, as_images
+from .conve_training import folds_training, training_features
 from .distinct import distinct
 from .grouped import Grouped
 from .image_shape import ConvEShapeInformation, resolve_image
@@ -82,8 +83,13 @@ class ConvEInteraction(NetworkInteraction):
     def network(self, h: Batch, r: Batch, shape: Shape) -> Tensor:
         dense: Any = self.hr1d[0]
         images = torch.cat([as_images(select(batch, shape), self.shape_info) for batch in (h, r)], 2)
-        features = run_layers(self.hr2d, images, dense.weight.dtype)
-        return run_layers(self.hr1d, features.flatten(1), dense.weight.dtype)
+        layers, dtype = list(self.hr2d), dense.weight.dtype
+        images = run_layers(layers[:-4], images, dtype)
+        if folds_training(layers[-4:], images):
+            features = training_features(layers[-4:], images)
+        else:
+            features = run_layers(layers[-4:], images, dtype).flatten(1)
+        return run_layers(self.hr1d, features, dtype)
 
     def fixed_network(self, h: Rows, r: Rows) -> Expression:
         # A single row would not repay the packing of the weights.

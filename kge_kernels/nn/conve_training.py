@@ -1,0 +1,65 @@
+"""ConvE's convolution, training BatchNorm, ReLU and channel dropout as one product, for the CPU.
+
+A convolution is linear in its patches, so their moments give BatchNorm's statistics before any feature
+exists. The normalisation and the masks then fold into the filters, and the features are written once.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..ops.library import runs_in_cpp
+from .layers import can_fold, is_hooked
+
+
+def folds_training(layers: Sequence[Any], images: Tensor) -> bool:
+    """Whether these are still ConvE's four layers, and their patches are smaller than their features."""
+    if not runs_in_cpp(images) or images.shape[0] < 2 or torch.is_autocast_enabled("cpu") or len(layers) != 4:
+        return False
+    convolution, norm, relu, dropout = layers
+    return (
+        (type(norm), type(dropout)) == (nn.BatchNorm2d, nn.Dropout2d)
+        and norm.training
+        and norm.track_running_stats
+        and norm.momentum is not None
+        and norm.bias is not None
+        and norm.bias.dtype == images.dtype
+        and not (is_hooked(norm) or is_hooked(dropout))
+        and can_fold([convolution, relu], "cr")
+        and convolution.in_channels * convolution.kernel_size[0] * convolution.kernel_size[1]
+        < convolution.out_channels
+    )
+
+
+def _patches(images: Tensor, kernel: Sequence[int]) -> Tensor:
+    """``(B, taps + 1, positions)``. Taps go by row, column and channel, and the last is 1."""
+    height, width = images.shape[2] - kernel[0] + 1, images.shape[3] - kernel[1] + 1
+    taps = [images[:, :, i : i + height, j : j + width] for i in range(kernel[0]) for j in range(kernel[1])]
+    return torch.cat([*taps, images.new_ones(()).expand(images.shape[0], 1, height, width)], 1).flatten(2)
+
+
+def training_features(layers: Sequence[Any], images: Tensor) -> Tensor:
+    """What the layers give, flat, with the same masks and running statistics."""
+    convolution, norm, _, dropout = layers
+    # Moments about the centre do not cancel.
+    centre = images.detach().mean((0, 2, 3), keepdim=True)
+    patches, weight = _patches(images - centre, convolution.kernel_size), convolution.weight.double()
+    count = patches.shape[0] * patches.shape[2]
+    moments = (patches @ patches.mT).sum(0, dtype=torch.float64) / count
+    filters, means = weight.permute(0, 2, 3, 1).flatten(1), moments[-1, :-1]
+    covariance = moments[:-1, :-1] - means.outer(means)
+    variance = (filters @ covariance * filters).sum(1).clamp_min(0)
+    # The bias cancels below, and so gets the gradient of zero that optimisers and DDP expect.
+    mean = filters @ means + convolution.bias
+    scale = norm.weight * (variance + norm.eps).rsqrt()
+    shift = norm.bias + (convolution.bias - mean) * scale
+    with torch.no_grad():
+        norm.running_mean.lerp_((mean + (weight * centre).sum((1, 2, 3))).to(images.dtype), norm.momentum)
+        norm.running_var.lerp_((variance * count / (count - 1)).to(images.dtype), norm.momentum)
+        norm.num_batches_tracked.add_(1)
+    folded = torch.cat([filters * scale.unsqueeze(1), shift.unsqueeze(1)], 1).to(images.dtype)
+    # No mask is negative, so it may come before ReLU.
+    masks = dropout(images.new_ones(images.shape[0], folded.shape[0], 1, 1)).squeeze(3)
+    return torch.bmm(masks * folded, patches).relu_().flatten(1)

@@ -180,6 +180,18 @@ def test_a_subclass_s_tail_query_scores_its_triples_too(case):
     torch.testing.assert_close(Doubled(**case.arguments)(*triples), 2 * parent(*triples))
 
 
+@each(["distmult", "complex", "hole", "simple", "transe"])
+def test_relations_are_swept_where_they_commute_with_heads(case, monkeypatch):
+    class Subclass(case.cls):
+        pass
+
+    interaction, sweep, swept = case.make(), ops.sweep, []
+    sides = representations(interaction, case.draw(interaction, [(5, 1), (1, 7), (5, 1)]))
+    monkeypatch.setattr(ops, "sweep", lambda *arguments: swept.append(1) or sweep(*arguments))
+    torch.testing.assert_close(interaction(*sides), Subclass(**case.arguments)(*sides))
+    assert len(swept) == 1, "a subclass may have another formula"
+
+
 @pytest.mark.parametrize("other", [2, torch.ones(3, 4)], ids=["number", "tensor"])
 def test_rows_combine_with_rows_only(other):
     with pytest.raises(TypeError, match="wrap a tensor in Rows"):

@@ -32,6 +32,9 @@ def fold_broadcast(
         return interaction.triple_scores(*rows).view(shapes[0])
     shape = broadcast_shapes(shapes)
     h, r, t = [[Batch(b.rows, _pad(b.shape, len(shape))) for b in side] for side in (h, r, t)]
+    if interaction.commutes and not (_own_dims(shape, (*r, *t)) or _own_dims(shape, (*h, *r))):
+        # Only the relations can be candidates.
+        h, r = r, h
     h, r, t = _aligned(h), _aligned(r) if interaction.joins_relation else r, _aligned(t)
 
     # Dimensions along which only the candidates vary share one folded query.

@@ -8,6 +8,7 @@ class ComplExInteraction(Interaction):
     """``Re(sum(h * r * conj(t)))`` on complex vectors (Trouillon et al., 2016)."""
 
     is_complex = True
+    commutes = True
 
     def tail_query(self, h: Rows, r: Rows) -> Dot:
         return Dot(h.complex_multiply(r))

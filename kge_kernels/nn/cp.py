@@ -10,6 +10,7 @@ class CPInteraction(DistMultInteraction):
 
     entity_shape = ("kd", "kd")
     relation_shape = ("kd",)
+    commutes = True
     _head_indices, _tail_indices = (0,), (1,)
 
 

@@ -12,6 +12,8 @@ from .score_ops import define_score_op
 class DistMAInteraction(Interaction):
     """The sum of the pairwise products, ``<h, r> + <r, t> + <h, t>`` (Shi and Xiao, 2019)."""
 
+    commutes = True
+
     def tail_query(self, h: Rows, r: Rows) -> Fused:
         return Fused(Form("dot", query_bias=True), concat(h + r, Rows(row_sums(h * r, r))))
 

@@ -7,6 +7,8 @@ from .score_ops import define_score_op
 class DistMultInteraction(Interaction):
     """Trilinear score ``sum(h * r * t)`` (Yang et al., 2015)."""
 
+    commutes = True
+
     def tail_query(self, h: Rows, r: Rows) -> Dot:
         return Dot(h * r)
 

@@ -19,6 +19,8 @@ _DIRECT_WIDTH = 384
 class HolEInteraction(Interaction):
     """``<r, h star t>`` with circular correlation (Nickel et al., 2016): ComplEx on the vectors' spectra."""
 
+    commutes = True
+
     def tail_query(self, h: Rows, r: Rows) -> Dot:
         check_widths(h.width, r)
         if _is_direct(h):

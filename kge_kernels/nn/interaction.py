@@ -33,12 +33,15 @@ class Interaction(nn.Module, ABC):
     is_complex: bool = False
     #: Whether the queries need a relation's tensors to have equal ids, even where only some broadcast.
     joins_relation = False
+    #: Whether ``h`` and ``r`` may swap places, so that relations are scored as heads are. Not inherited.
+    commutes = False
     #: Which of an entity's tensors a head or a tail uses; None for all.
     _head_indices: Sequence[int] | None = None
     _tail_indices: Sequence[int] | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        cls.commutes = vars(cls).get("commutes", False)
         # A parent's faster way for triples would keep the parent's formula.
         if "tail_query" in vars(cls) and "triple_scores" not in vars(cls):
             cls.triple_scores = Interaction.triple_scores  # type: ignore[method-assign]

@@ -8,6 +8,7 @@ class RotatEInteraction(NormBasedInteraction):
     """``-norm_p(h * r - t)`` on complex vectors (Sun et al., 2019); ``p=1`` is the paper's sum of moduli."""
 
     is_complex = True
+    commutes = True
 
     def __init__(self, p: float = 2, power_norm: bool = False) -> None:
         super().__init__(p, power_norm)

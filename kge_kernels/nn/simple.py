@@ -20,6 +20,7 @@ class SimplEInteraction(Interaction):
 
     entity_shape = ("d", "d")
     relation_shape = ("d", "d")
+    commutes = True
 
     def __init__(self) -> None:
         super().__init__()

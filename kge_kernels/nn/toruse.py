@@ -7,6 +7,8 @@ from .score_ops import define_score_op
 class TorusEInteraction(NormBasedInteraction):
     """``-norm_p(h + r - t)`` on a torus: each coordinate counts modulo 1 (Ebisu and Ichise, 2018)."""
 
+    commutes = True
+
     def __init__(self, p: float = 2, power_norm: bool = False) -> None:
         super().__init__(p, power_norm)
 

@@ -7,6 +7,8 @@ from .score_ops import define_score_op
 class TransEInteraction(NormBasedInteraction):
     """Translation ``-norm_p(h + r - t)`` (Bordes et al., 2013)."""
 
+    commutes = True
+
     def tail_query(self, h: Rows, r: Rows) -> Query:
         return self.distance(h + r)
 

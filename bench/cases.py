@@ -163,6 +163,8 @@ def build(case: Case, graph: Graph, dim: int) -> Any:
 def _randomise_layers(interaction: torch.nn.Module) -> None:
     """Zero biases, equal filters and identity BatchNorm would let a wrong formula pass the check."""
     for name, tensor in interaction.state_dict().items():
+        if name == "table":
+            continue  # QuatE's multiplication table is its formula.
         if tensor.ndim > 1:
             tensor.normal_(0, tensor[0].numel() ** -0.5)
         elif tensor.is_floating_point():

@@ -73,13 +73,14 @@ def _fit(job: Job, side: Side, triples: Tensor, budget: float, patience: float) 
     # A GPU takes other kernels for a sample, and is not filled by it.
     if not job.sweeps or job.small_graph or total <= 16 or triples.is_cuda:
         return Plan(triples, _warm_time(job, side, triples, budget))
-    first = plan = Plan(triples[:1], _warm_time(job, side, triples[:1], budget))
+    least = triples[: side.least_batch]
+    first = plan = Plan(least, _warm_time(job, side, least, budget))
     size = 16
     while True:
         sample = whole_relations(triples, size)
         plan = Plan(sample, _warm_time(job, side, sample, budget))
-        slope = max(plan.seconds - first.seconds, plan.seconds / 10) / max(1, len(sample) - 1)
-        plan.fixed = max(0.0, min(first.seconds, plan.seconds) - slope)
+        slope = max(plan.seconds - first.seconds, plan.seconds / 10) / max(1, len(sample) - len(least))
+        plan.fixed = max(0.0, min(first.seconds, plan.seconds) - slope * len(least))
         whole = plan.scale(plan.seconds, total)
         if whole <= patience or len(sample) == total:
             return Plan(triples, whole)
@@ -104,7 +105,8 @@ def _plan_expert(job: Job, side: Expert, triples: Tensor, allowed: tuple[str, ..
 
 def _batches(job: Job, side: Side, triples: Tensor, budget: float) -> Iterator[Plan]:
     """Growing batches, until the next would take too much time or memory, or larger ones get slower."""
-    size, best = len(triples) if job.small_graph else 1 if job.sweeps else -(-len(triples) // 64), np.inf
+    size = len(triples) if job.small_graph else side.least_batch if job.sweeps else -(-len(triples) // 64)
+    best = np.inf
     # Dense gradients are as large for any batch, and take as long.
     gradients = 3 * job.trains * sum(parameter.nbytes for parameter in side.parameters)
     while True:

@@ -2,8 +2,8 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterable
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -31,8 +31,23 @@ class Side:
         self.model: Any = source
         self.parameters: list[Tensor] = list(source.parameters())
 
+    @property
+    def least_batch(self) -> int:
+        """A training BatchNorm refuses a batch of one."""
+        return 2 if getattr(self.model, "training", False) else 1
+
     def context(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def in_mode(self, training: bool) -> Iterator[None]:
+        """Afterwards the model is in eval mode again, with the BatchNorm statistics that it had."""
+        buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
+        self.model.train(training)
+        yield
+        self.model.eval()
+        for buffer, values in buffers:
+            buffer.copy_(values)
 
     def launcher(self, call: Callable[[], Any]) -> Callable[[], Any]:
         """What is timed in place of ``call``."""
@@ -72,6 +87,13 @@ class Side:
         loss = self.loss(triples)
         loss.backward()
         return loss
+
+    def binary_loss(self, hr: Tensor) -> Callable[[], Tensor]:
+        """The mean binary loss against the known tails. Their labels are made before it is called."""
+        labels = torch.zeros(len(hr), self.source.num_entities, device=hr.device)
+        for row, pair in zip(labels, hr, strict=True):
+            row[self.known[(self.known[:, :2] == pair).all(1), 2]] = 1
+        return lambda: functional.binary_cross_entropy_with_logits(self.score_t(hr), labels)
 
 
 class PyKEEN(Side):
@@ -121,6 +143,9 @@ class Ours(Side):
 
     def loss(self, triples: Tensor) -> Tensor:
         return kk.losses.cross_entropy(self.model, triples)
+
+    def binary_loss(self, hr: Tensor) -> Callable[[], Tensor]:
+        return partial(kk.losses.binary_cross_entropy, self.model, hr, self.index)
 
 
 class _Traced(Ours):

@@ -81,17 +81,19 @@ def _figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:.3g}"
 
 
-def _ratio(value: float | None) -> str:
+def speedup_text(value: float | None) -> str:
     return "" if value is None else f"{_figure(value)}x"
+
+
+def duration(seconds: float) -> str:
+    unit, size = next((u, s) for u, s in (("s", 1), ("ms", 1e-3), ("us", 1e-6)) if seconds >= s or u == "us")
+    return f"{_figure(seconds / size)} {unit}"
 
 
 def _measurement(cell: Cell | None) -> str:
     if cell is None:
         return ""
-    unit, size = next(
-        (u, s) for u, s in (("s", 1), ("ms", 1e-3), ("us", 1e-6)) if cell["seconds"] >= s or u == "us"
-    )
-    time = f"{_figure(cell['seconds'] / size)} {unit}{'*' * (cell['sample'] < cell['size'])}"
+    time = duration(cell["seconds"]) + "*" * (cell["sample"] < cell["size"])
     memory = "" if cell.get("bytes") is None else f" {cell['bytes'] / 1e6:,.0f} MB,"
     return f"{time},{memory} {cell['error']:.0e}".replace("e-0", "e-").replace("0e+00", "0")
 
@@ -112,7 +114,7 @@ def job_table(results: Results, job: Job) -> str:
         line = [
             model,
             *(_measurement(row.get(side)) for side in sides),
-            *(_ratio(speedup(row, *ratio)) for ratio in ratios.values()),
+            *(speedup_text(speedup(row, *ratio)) for ratio in ratios.values()),
         ]
         if "ours" in row:
             goals = _goals(targets(job, model, on_cpu), peers)
@@ -123,7 +125,7 @@ def job_table(results: Results, job: Job) -> str:
         wanted = MEAN_TARGETS.get(job.name, {}) if on_cpu else {"expert": 2}
         met = [(means[peer] or 0) >= goal for peer, goal in wanted.items() if peer in means]
         judged = ["", _goals(dict(wanted), peers), "met" if all(met) else "short"] if met else [""] * 3
-        shown = [_ratio(mean_speedup(results, job.name, *ratio)) for ratio in ratios.values()]
+        shown = [speedup_text(mean_speedup(results, job.name, *ratio)) for ratio in ratios.values()]
         lines.append(["geometric mean", *[""] * len(sides), *shown, *judged])
     header = ["model", *(NAMES.get(side, side) for side in sides), *ratios]
     header += ["of limit", "target", "result"] if "ours" in sides else []
@@ -175,7 +177,7 @@ def sample_line(cell: Cell) -> list[str]:
         cell["model"],
         *(f"{cell[name]:,}" if isinstance(cell[name], int) else cell[name] for name in Point._fields),
         *(_measurement(cell.get(side)) for side in SAMPLE_SIDES),
-        *(_ratio(speedup(cell, peer)) for peer in SAMPLE_SIDES[1:]),
+        *(speedup_text(speedup(cell, peer)) for peer in SAMPLE_SIDES[1:]),
     ]
 
 
@@ -190,7 +192,7 @@ def _sample_sections(results: Results) -> Iterator[str]:
     )
     header = ["model", *Point._fields, "ours", "expert", "PyKEEN", "vs expert", "vs PyKEEN"]
     ratios = [list(filter(None, (speedup(cell, peer) for cell in cells))) for peer in SAMPLE_SIDES[1:]]
-    means = [_ratio(statistics.geometric_mean(some)) if some else "" for some in ratios]
+    means = [speedup_text(statistics.geometric_mean(some)) if some else "" for some in ratios]
     last = ["geometric mean", *[""] * (len(header) - 3), *means]
     yield _pipe_table([header, *map(sample_line, cells), last])
 

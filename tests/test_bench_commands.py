@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import kge_kernels as kk
-from bench import graphs, learning, memory, patched, published, rgcn, sparse_step
+from bench import features, graphs, learning, memory, patched, planning, published, rgcn, sparse_step
 from tests.model_cases import NAMES
 
 GRAPH = graphs.synthetic(30, 4, (200, 20, 20))
@@ -95,3 +95,15 @@ def test_the_patch_is_timed_for_each_job(capsys, monkeypatch, quick_epochs):
     patched.main(options.split())
     jobs = re.findall(r"\| TransE \| (\w+) \|", capsys.readouterr().out)
     assert jobs == ["evaluation", "slcwa", "lcwa", "nations"]
+
+
+def test_further_jobs_modes_and_models_agree_with_pykeen(capsys, monkeypatch):
+    monkeypatch.setattr(graphs, "load", lambda _: GRAPH)
+    monkeypatch.setattr(planning, "PYKEEN_SEARCH_SECONDS", 0)
+    features.main(["--models", "TuckER", "QuatE", "--dim", "4", "--budget", "0.0001"])
+    rows = [line for line in capsys.readouterr().out.splitlines() if line.endswith("x |")]
+    assert [(row.split()[1], row.count("x |")) for row in rows] == [
+        ("TuckER", 3),
+        ("TuckER", 3),
+        ("QuatE", 5),
+    ]

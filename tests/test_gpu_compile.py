@@ -287,7 +287,9 @@ SAMPLE = [
     (_rank(BIASED, option="+"), 90),
     # Other sweeps on tensor cores.
     (_rank(BIASED), 90),
-    *_spread([BATCH, SOME], _rank(SLICES), _rank(DOT), _rank(L2), _rank(DOT)),
+    *_spread([BATCH, SOME], _rank(DOT)),
+    *_spread([BATCH, SOME], _rank(SLICES), _rank(L2)),
+    (Case("sweep", COMPLEX._replace(parameter=2.0), only="sweep"), 90),
     (_rank(DOT, size=SOME, option="tf32"), 90),
     *_spread([BATCH], Case("sweep_loss", L2, option="sigmoid"), Case("sweep_topk", DOT, option="32")),
     *_spread([SOME], Case("sweep_topk", DOT, option="100")),
@@ -313,6 +315,7 @@ SAMPLE = [
     *_spread([SINGLE], Case("sweep_topk", L1, dtype=F64, option="32")),
     *_spread([BATCH], Case("sweep", L2, dtype=F64)),
     *_spread([RAGGED], _rank(L2, dtype=F64)),
+    *_spread([BATCH], _rank(DOT, dtype=F64)),
     *_spread([SINGLE], Case("sweep", L1, dtype=F64)),
     *_spread([SINGLE], _rank(L1, dtype=F64)),
     *_spread([SINGLE], _rank(HIDDEN, dtype=F64)),
@@ -328,12 +331,18 @@ SAMPLE = [
     *_spread(
         [BATCH, SINGLE], Case("paired", DOT, dtype=F64), Case("paired", L2, dtype=F64, option="deterministic")
     ),
+    *_spread([BATCH._replace(d=333)], Case("paired", DYNAMIC._replace(parameter=1.5), dtype=BF16)),
+    *_spread([RAGGED], Case("paired", cases.TORUS, dtype=F64)),
     (Case("paired", COMPLEX, dtype=BF16, option=ROTATION), 90),
+    (Case("paired", size=SINGLE, option="row row multiply row multiply"), 90),
     *((Case("fold", option=program), card) for program, card in zip(FOLDS, itertools.cycle(SHARED_BYTES))),
     # Products by relation.
     *_spread([BATCH], Case("relation_matmul")),
-    *_spread([SOME, SINGLE], Case("relation_matmul", dtype=BF16, option="transpose", only="relation_matmul")),
-    *_spread([BATCH], Case("relation_matmul", dtype=F64)),
+    *_spread(
+        [SOME, BATCH._replace(queries=1), RAGGED, SINGLE],
+        Case("relation_matmul", dtype=BF16, option="transpose", only="relation_matmul"),
+    ),
+    *_spread([BATCH, SINGLE], Case("relation_matmul", dtype=F64)),
     (Case("propagate", option="deterministic"), 80),
     (Case("propagate", dtype=BF16, option="blocks"), 86),
     (Case("propagate", size=SINGLE, dtype=F64, option="blocks"), 90),

@@ -37,6 +37,7 @@ _LIGHT = (
     Tile(16, 64, 8, 8, programs=16),
     Tile(2, 64, 32, programs=16),
 )
+_ROOMY_LIGHT = (Tile(256, 8, 4, programs=16), *_LIGHT[1:])
 _HEAVY = (Tile(128, 8, 4, programs=16), Tile(8, 32, 8, 8, programs=16), Tile(2, 64, 16, 8, programs=16))
 #: For each kind of work, its tiles from large to small, as timed on Hopper. ``halves`` and ``product`` work
 #: runs on tensor cores. Other formulas are ``light``, ``medium`` or ``heavy`` by the registers they take.
@@ -46,12 +47,12 @@ TILES = {
     "sweep distance halves": (Tile(128, 64, 32, 8, 3, programs=16),),
     "sweep heavy halves": (Tile(64, 32, 32, 4, 3, programs=16),),
     "sweep product": (Tile(64, 64, 32, 4, 3), Tile(16, 64, 32, 4, 3, programs=16)),
+    "sweep medium product": (Tile(64, 32, 32, 4, 3, programs=8), Tile(16, 64, 32, 4, 3, programs=16)),
     "sweep heavy product": (Tile(64, 32, 32, 4, 3, programs=8), Tile(16, 32, 32, 4, 3, programs=16)),
-    # Rows that do not load as vectors take a pointer for each element.
     "sweep ragged product": (Tile(16, 32, 16, 4, 3, programs=16),),
     "sweep light rank": (Tile(512, 16, 4, programs=16), *_LIGHT),
     "sweep light": _LIGHT,
-    "sweep light gradient": (Tile(256, 8, 4, programs=16), *_LIGHT[1:]),
+    "sweep light gradient": _ROOMY_LIGHT,
     "sweep medium": (Tile(256, 16, 4, programs=16), *_LIGHT[1:]),
     "sweep heavy": _HEAVY,
     # For the few that would spill as heavy work. The first tile has not been timed.
@@ -63,8 +64,10 @@ TILES = {
     "contraction sparse": (Tile(16, 2, 256, 8),),
     "triples": (Tile(4, 1, 64, 1),),
     "candidates": (Tile(1, 8, 64, 1),),
+    "crowded candidates": (Tile(1, 8, 32, 1),),
     "filter weights": (Tile(4, 16, 32, 8),),
     "relation matmul": (Tile(128, 128, 16, 8, 3), Tile(32, 128, 32, 4, 3), Tile(16, 64, 32, 4, 2)),
+    "ragged relation matmul": (Tile(64, 32, 16, 4, 3), Tile(16, 64, 32, 4, 2)),
     "relation outer": (Tile(64, 32, 64),),
     "bundles": (Tile(16, 1, 64),),
     "halves": (Tile(16, 1, 128),),
@@ -72,34 +75,37 @@ TILES = {
     "groups": (Tile(2048, 1, 1, 8),),
     "checks": (Tile(128, 1, 1, 1),),
 }
+_PRODUCTS = ("sweep product", "sweep medium product")
 #: Before Hopper, tensor cores take both operands from registers. These tiles fit, but have not been timed.
 AMPERE_TILES = TILES | {
     "sweep halves rank": (Tile(128, 32, 32, 8, 3, programs=16),),
-    "sweep halves": (Tile(128, 32, 32, 8, 3, programs=16),),
+    "sweep halves": (Tile(128, 32, 32, 8, 2, programs=16),),
     "sweep distance halves": (Tile(32, 32, 32, 4, 2, programs=16),),
     "sweep heavy halves": (Tile(32, 32, 32, 4, 2, programs=16),),
-    "sweep product": (Tile(128, 32, 16, 8, 3), Tile(16, 64, 32, 8, 2, programs=16)),
-    "sweep heavy product": (Tile(128, 32, 16, 8, 3), Tile(16, 64, 32, 8, 2, programs=16)),
+    **dict.fromkeys(_PRODUCTS, (Tile(128, 32, 16, 8, 3), Tile(16, 64, 32, 8, 2, programs=16))),
+    "sweep heavy product": (Tile(64, 32, 16, 8, 3), Tile(16, 64, 32, 8, 2, programs=16)),
     "sweep light rank": _LIGHT,
+    "sweep medium": _ROOMY_LIGHT,
     "contraction product": (Tile(64, 16, 64, 4, 3),),
     "triples": (Tile(16, 1, 64, 8),),
-    "candidates": (Tile(1, 16, 32, 2),),
+    **dict.fromkeys(["candidates", "crowded candidates"], (Tile(1, 16, 32, 2),)),
     "relation matmul": (Tile(64, 64, 16, 4, 3), Tile(16, 64, 32, 4, 2)),
 }
 #: A float64 takes two registers.
 FLOAT64_TILES = TILES | {
-    **{f"sweep {kind}": (Tile(16, 64, 16, 8),) for kind in ("product", "heavy product", "ragged product")},
+    **dict.fromkeys([*_PRODUCTS, "sweep heavy product", "sweep ragged product"], (Tile(16, 64, 16, 8),)),
     **{
         f"sweep {kind}": (Tile(8, 16, 8, 8),)
-        for kind in ("light rank", "light", "light gradient", "medium", "heavy", "crowded", "given")
+        for kind in ("light rank", "light", "light gradient", "medium", "given")
     },
-    "contraction product": (Tile(32, 16, 32),),
+    **dict.fromkeys(["sweep heavy", "sweep crowded"], (Tile(4, 16, 16, 8),)),
+    "contraction product": (Tile(16, 16, 64, 4, 2),),
     "contraction light": (Tile(16, 8, 32, 8),),
     "contraction sparse": (Tile(16, 8, 32, 8),),
     "contraction heavy": (Tile(8, 4, 32, 8),),
     "triples": (Tile(8, 1, 32, 8),),
-    "candidates": (Tile(1, 8, 32, 8),),
-    "relation matmul": (Tile(16, 32, 16),),
+    **dict.fromkeys(["candidates", "crowded candidates"], (Tile(1, 8, 32, 8),)),
+    **dict.fromkeys(["relation matmul", "ragged relation matmul"], (Tile(16, 32, 16),)),
     "relation outer": (Tile(32, 16, 32),),
 }
 
@@ -119,6 +125,11 @@ def choose_tile(kind: str, dtype: torch.dtype, rows: int = 0) -> Tile:
     """The largest tile that ``rows`` fill by more than half, or else the smallest."""
     tiles = (FLOAT64_TILES if dtype == torch.float64 else AMPERE_TILES if _before_hopper() else TILES)[kind]
     return next((tile for tile in tiles if 2 * rows > tile.rows), tiles[-1])
+
+
+def load_as_vectors(*tables: Tensor) -> bool:
+    """Other rows are *ragged*, and take a pointer for each element."""
+    return all([table.stride(0) % 4 == table.shape[1] % 4 == 0 for table in tables])
 
 
 def dot_precision(dtype: torch.dtype) -> str:

@@ -12,9 +12,12 @@ from . import forms
 from .fold import Planner, Stage, differentiate_stages, run_stages
 from .forms.filters import add_weights_gradient
 from .formula import Scoring
-from .launch import CHUNK_ELEMENTS, Tile, pieces
-from .pairs import batch_of, differentiate_pairs, paired_tile, score_pairs
+from .launch import CHUNK_ELEMENTS, choose_tile, pieces
+from .pairs import batch_of, differentiate_pairs, score_pairs
 from .tables import Table, widths, with_gradients
+
+#: From so many candidates each, a program holds one query.
+_MANY = 8
 
 
 class _Plan(NamedTuple):
@@ -31,8 +34,10 @@ def _plan(
     form: Form,
     filters: int,
     dtype: torch.dtype,
-    tile: Tile,
+    many: bool,
 ) -> _Plan:
+    crowded = forms.work_of(form) == "heavy" and any(width % 4 for width in candidate_widths)
+    tile = choose_tile("triples" if not many else "crowded candidates" if crowded else "candidates", dtype)
     planner = Planner(operand_widths, dtype)
     inputs: list[int] = []
     cuts = forms.query_cuts(form, folds.fold_width(program, operand_widths))
@@ -57,8 +62,8 @@ def _prepare(
         list(map(Table, rows, ids)),
         [Table(table, candidate_ids) for table in candidate_rows],
     )
-    filters, tile = 0 if weights is None else weights.shape[0], paired_tile(scores.shape[1], scores.dtype)
-    plan = _plan(program, widths(tables), widths(candidates), Form(*form), filters, scores.dtype, tile)
+    filters, many = 0 if weights is None else weights.shape[0], scores.shape[1] >= _MANY
+    plan = _plan(program, widths(tables), widths(candidates), Form(*form), filters, scores.dtype, many)
     return plan, tables, candidates, None if weights is None else weights.contiguous()
 
 

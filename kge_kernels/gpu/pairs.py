@@ -8,13 +8,12 @@ all of them. Backward recomputes the sums, then sends each column's gradient str
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .formula import Columns, Pairs, Scoring, columns, score, write_parts
-from .launch import Tile, blocks, choose_tile, launch
+from .launch import Tile, blocks, launch
 from .rows import select, write
 from .tables import Table, operands, sinks
 
@@ -37,10 +36,6 @@ class Places(NamedTuple):
 
 def batch_of(queries: int, count: int, ids: Tensor | None) -> Batch:
     return Batch(queries, count, *((count, 1) if ids is None else ids.stride()))
-
-
-def paired_tile(count: int, dtype: torch.dtype) -> Tile:
-    return choose_tile("candidates" if count >= 8 else "triples", dtype)
 
 
 @triton.jit

@@ -15,7 +15,7 @@ from torch import Tensor
 from .constant import Constant
 from .forms.dot import accumulate
 from .groups import Groups, bounds_of, group, relations_at, rows_at
-from .launch import Tile, blocks, choose_tile, dot_precision, launch
+from .launch import Tile, blocks, choose_tile, dot_precision, launch, load_as_vectors
 from .rows import Operand, load, select
 from .tables import Table
 
@@ -102,7 +102,8 @@ def relation_matmul(
         return
     groups, _ = group(relation_ids, relations, (x_ids, x.shape[0]))
     distinct = 1 if groups.stride == 0 else max(1, min(relations, count))
-    tile = choose_tile("relation matmul", out.dtype, count // distinct)
+    kind = "relation matmul" if load_as_vectors(x, out) else "ragged relation matmul"
+    tile = choose_tile(kind, out.dtype, count // distinct)
     d, wide = (out.shape[1], x.shape[1]) if transpose else (x.shape[1], out.shape[1])
     shape = _shape(d, wide // slices, wide, transpose, tile, dot_precision(out.dtype))
     row_blocks = blocks(count, tile.rows)

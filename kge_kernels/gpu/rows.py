@@ -137,7 +137,8 @@ def _merge_hub(ids: tl.tensor, valid: tl.tensor, grad: tl.tensor) -> tl.tuple:
     place = tl.arange(0, ids.shape[0])[:, None]
     # Counting only picks the hub, so ids may collide in 32 bits.
     keys = tl.where(valid, ids.to(tl.int32), -1 - place)
-    counts = tl.where(valid, tl.sum((keys == tl.trans(keys)).to(tl.int32), 1, keep_dims=True), 0)
+    # In integers, LLVM packs the comparisons of several tables into bits, by way of the stack.
+    counts = tl.where(valid, tl.sum(tl.where(keys == tl.trans(keys), 1.0, 0.0), 1, keep_dims=True), 0.0)
     most = tl.max(counts)
     if most > 2:
         leader = place == tl.min(tl.where(counts == most, place, ids.shape[0]))

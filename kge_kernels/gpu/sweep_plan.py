@@ -14,7 +14,7 @@ from ..ops.forms import Form
 from . import forms
 from .forms import distance, dot, expanded, slices
 from .formula import Formula, Pairs, Scoring, Side
-from .launch import THIN, Tile, choose_tile, dot_precision
+from .launch import THIN, Tile, choose_tile, dot_precision, load_as_vectors
 from .rows import Node, load
 
 #: What else the kernel must have registers for. ``gradient`` also needs a formula that has one.
@@ -68,7 +68,8 @@ def _scoring(
     def with_vectors(side: Side, row: Node, parts: int) -> Side:
         return dataclasses.replace(side, vectors=row.window(0, parts * side.parts[0].width))
 
-    direct = dataclasses.replace(scoring, tile=tile._replace(others=1, columns=16), sweep=False)
+    # Without halves, the pointers to both sides' rows leave fewer registers for the near pairs.
+    near = tile._replace(others=1, columns=16 if products else 8)
     return dataclasses.replace(
         scoring,
         formula=formula,
@@ -76,7 +77,9 @@ def _scoring(
         candidate=with_vectors(scoring.candidate, candidate, formula.parts[1]),
         precision=precision,
         products=products,
-        direct=direct if form.name.endswith("distance") else None,
+        direct=dataclasses.replace(scoring, tile=near, sweep=False)
+        if form.name.endswith("distance")
+        else None,
     )
 
 
@@ -95,7 +98,9 @@ def _kind(form: Form, formula: Formula | None, split: bool, vectors: bool, tf32:
     if not split:
         if not vectors and formula is not dot.PRODUCT:
             return "ragged product"
-        return "heavy product" if crowded or (use == "rank" and (tf32 or not vectors)) else "product"
+        if crowded or (use == "rank" and (tf32 or not vectors)):
+            return "heavy product"
+        return "product" if formula is dot.PRODUCT else "medium product"
     if selects or formula is expanded.DYNAMIC or (crowded and formula is not dot.PRODUCT):
         return "heavy halves"
     if formula is dot.PRODUCT and use == "rank" and not form.candidate_bias:
@@ -126,11 +131,10 @@ def plan_sweep(
     if split and formula is not None:
         # 16 bits fit the high half.
         products = 1 if precision == "tf32" else 3 if any(t.itemsize > 2 for t in candidates) else 2
-    vectors = all([table.stride(0) % 4 == table.shape[1] % 4 == 0 for table in (queries, *candidates)])
-    kind = _kind(form, formula, split, vectors, precision == "tf32", use)
+    kind = _kind(form, formula, split, load_as_vectors(queries, *candidates), precision == "tf32", use)
     tile = choose_tile(f"sweep {kind}", dtype, count)
     if use.endswith("top-k") and formula is not None and count > _FEW_QUERIES:
         tile = tile._replace(programs=_TOPK_PROGRAMS)
     filters = 0 if weights is None else weights.shape[0]
     scoring = _scoring(form, widths, filters, dtype, tile, formula, precision, products)
-    return scoring, forms.work_of(form) if formula is None else "product"
+    return scoring, forms.work_of(form) if formula is None else formula.work

@@ -14,7 +14,7 @@ import torch
 from kge_kernels.nn import chunks
 from kge_kernels.ops import cpu, library
 
-pytest.register_assert_rewrite("tests.accuracy")
+pytest.register_assert_rewrite("tests.accuracy", "tests.screening_cases")
 
 if torch.cuda.is_available():
     TRITON = ["cuda"]
@@ -64,6 +64,13 @@ def _seed():
     random.seed(0)
     np.random.seed(0)
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def use_deterministic():
+    """``torch.use_deterministic_algorithms``, until the test ends."""
+    yield torch.use_deterministic_algorithms
+    torch.use_deterministic_algorithms(False)
 
 
 def _mend_interpreter(patch):

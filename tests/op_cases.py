@@ -278,3 +278,38 @@ def named(name, args):
 
 def replace(name, args, **changes):
     return list((named(name, args) | changes).values())
+
+
+def on_a_grid(table, steps=64):
+    """Products are then exact, so that rounding puts no value on the other side of a kink."""
+    return (table * steps).round() / steps if table.is_floating_point() else table
+
+
+SELECTIONS = ["ids", "all_rows", "one_id", "one_row"]
+
+
+def operand(selection, rows, width, batch, device, dtype):
+    table = torch.randn({"all_rows": batch, "one_row": 1}.get(selection, rows), width).to(device, dtype)
+    count = {"ids": batch, "one_id": 1}.get(selection)
+    return table, count and random_ids(rows, count, device)
+
+
+def with_bad_value(name, argument, value, device):
+    args = arguments(name, device, DOT)
+    position = [a.name for a in getattr(OPS, name).default._schema.arguments].index(argument)
+    ids = args[position][0] if isinstance(args[position], list) else args[position]
+    ids.view(-1)[-1] = value
+    return args
+
+
+BAD_VALUES = [
+    ("fold", "ids"),
+    ("paired", "operand_ids"),
+    ("paired", "candidate_ids"),
+    ("relation_matmul", "x_ids"),
+    ("relation_matmul", "relation_ids"),
+    ("relation_outer", "y_ids"),
+    ("sweep_rank", "targets"),
+    ("sweep_topk", "spans"),
+    ("sweep_loss", "members"),
+]

@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from kge_kernels import ops
 from kge_kernels.ops import Form
 from kge_kernels.ops.checks import COMPUTE_DTYPES
 from kge_kernels.reference import forms
@@ -184,3 +185,12 @@ def _check_topk(args):
     for row in ids.tolist():
         assert len(set(row) - {-1}) == k - row.count(-1), f"an id is repeated in {row}"
     return results
+
+
+def check_loss_sum(args, frozen=()):
+    def plain(*args):
+        return sweep_loss(*args).sum()
+
+    runs = (ops.sweep_loss_sum, args), (plain, widen(args, torch.float64)), (plain, widen(args))
+    for results in zip(*(differentiate(function, x, frozen) for function, x in runs), strict=True):
+        assert_accurate(*results)

@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.op_cases import DOT, FILTERS, L1, L2, OP_NAMES, SLICES, Size, arguments, label, scored
+from tests.op_cases import BAD_VALUES, DOT, FILTERS, L1, L2, OP_NAMES, SLICES, Size, arguments, label, scored
 from tests.op_oracle import OPS, check, first, outcome, tables, trainable
-from tests.test_gpu_schedule import BAD_VALUES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
@@ -29,17 +28,10 @@ def forward_and_backward(name, args):
     return [result.detach(), *torch.autograd.grad(result, leaves, torch.ones_like(result))]
 
 
-@pytest.fixture
-def deterministic():
-    torch.use_deterministic_algorithms(True)
-    yield
-    torch.use_deterministic_algorithms(False)
-
-
 @pytest.mark.parametrize(("name", "argument"), BAD_VALUES)
 def test_a_bad_id_fails_an_assertion(name, argument):
     code = (
-        "import torch; from tests.test_gpu_schedule import outcome, with_bad_value; "
+        "import torch; from tests.op_cases import with_bad_value; from tests.op_oracle import outcome; "
         f"outcome({name!r}, with_bad_value({name!r}, {argument!r}, 2**40, 'cuda')); torch.cuda.synchronize()"
     )
     root = Path(__file__).parents[1]
@@ -56,10 +48,9 @@ def test_many_programs_agree_with_the_reference(name, form):
 
 @every_case
 @pytest.mark.parametrize("ordered", [False, True])
-def test_no_host_sync(request, name, form, ordered):
+def test_no_host_sync(use_deterministic, name, form, ordered):
     args = arguments(name, "cuda", form, SIZE)
-    if ordered:
-        request.getfixturevalue("deterministic")
+    use_deterministic(ordered)
     torch.cuda.set_sync_debug_mode("error")
     try:
         results = forward_and_backward(name, args)
@@ -87,7 +78,8 @@ def test_a_graph_replays_on_new_values(name, form):
 
 
 @every_case
-def test_deterministic_mode_repeats_every_bit(deterministic, name, form):
+def test_deterministic_mode_repeats_every_bit(use_deterministic, name, form):
+    use_deterministic(True)
     args = arguments(name, "cuda", form, SIZE)
     expected = outcome(name, args)
     for _ in range(5):

@@ -10,6 +10,7 @@ import torch
 from kge_kernels.ops import Form
 from tests.accuracy import assert_accurate
 from tests.op_cases import (
+    BAD_VALUES,
     DOT,
     FILTERS,
     GIVEN,
@@ -24,6 +25,7 @@ from tests.op_cases import (
     random_ids,
     replace,
     scored,
+    with_bad_value,
 )
 from tests.op_oracle import OPS, check, outcome, sweep, widen
 
@@ -51,11 +53,9 @@ def halves(device, monkeypatch):
 
 
 @pytest.fixture(params=[False, True], ids=["atomic", "deterministic"])
-def either_order(request):
+def either_order(request, use_deterministic):
     """In deterministic mode torch also fills empty tensors with NaN, which shows what is never written."""
-    torch.use_deterministic_algorithms(request.param)
-    yield
-    torch.use_deterministic_algorithms(False)
+    use_deterministic(request.param)
 
 
 @pytest.mark.parametrize(
@@ -211,27 +211,6 @@ def test_complex_steps_at_odd_columns(device, form, d):
     width = {"dot": 2 * d + 2, "hidden": d + 1, "slices": d - 1}[form.name]
     tables = [odd, a, b, odd], [torch.randn(5, width, device=device)]
     check("paired", [*tables, None, [None] * 4, None, "row row row complex_multiply row", *form])
-
-
-def with_bad_value(name, argument, value, device):
-    args = arguments(name, device, DOT)
-    position = [a.name for a in getattr(OPS, name).default._schema.arguments].index(argument)
-    ids = args[position][0] if isinstance(args[position], list) else args[position]
-    ids.view(-1)[-1] = value
-    return args
-
-
-BAD_VALUES = [
-    ("fold", "ids"),
-    ("paired", "operand_ids"),
-    ("paired", "candidate_ids"),
-    ("relation_matmul", "x_ids"),
-    ("relation_matmul", "relation_ids"),
-    ("relation_outer", "y_ids"),
-    ("sweep_rank", "targets"),
-    ("sweep_topk", "spans"),
-    ("sweep_loss", "members"),
-]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a failed assertion ends the process's use of the GPU")

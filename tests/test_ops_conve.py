@@ -5,9 +5,8 @@ import torch
 from torch.nn import functional
 
 from kge_kernels.ops.conve import Sizes
-from tests.op_cases import DTYPES, cover
+from tests.op_cases import DTYPES, SELECTIONS, cover, operand
 from tests.op_oracle import OPS, check_against, differentiate, select, trainable
-from tests.test_ops_relation_matmul import SELECTIONS, operand
 
 #: Channels, height and width of an image, and height and width of the kernel.
 IMAGES = [

@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from tests.op_cases import DTYPES, cover
+from tests.op_cases import DTYPES, SELECTIONS, cover, operand
 from tests.op_oracle import OPS, check_against, differentiate, select, trainable
-from tests.test_ops_relation_matmul import SELECTIONS, operand
 
 
 def oracle(x, relations, core, x_ids, relation_ids, transpose):

@@ -20,6 +20,7 @@ from tests.op_cases import (
     cover,
     every_form,
     label,
+    on_a_grid,
     sample,
     scored,
 )
@@ -77,11 +78,6 @@ def test_any_width(device, name, form, d):
 def test_tables_of_different_dtypes(device, form):
     queries, (left, right), weights, *_ = scored(form, device, split="halves")
     check("sweep", [queries, [left.bfloat16(), right.half()], weights, *form])
-
-
-def on_a_grid(table):
-    """Among millions of values, rounding would put some on the wrong side of a kink."""
-    return (table * 64).round() / 64 if table.is_floating_point() else table
 
 
 @pytest.mark.large

@@ -198,17 +198,11 @@ def test_the_incoming_gradient_is_not_changed(device, name):
     assert_identical(grad, before)
 
 
-@pytest.fixture
-def deterministic(device):
-    """CPU results repeat without being asked to."""
-    torch.use_deterministic_algorithms(device.type != "cpu")
-    yield
-    torch.use_deterministic_algorithms(False)
-
-
 @pytest.mark.large
 @pytest.mark.parametrize(("name", "form"), cover(OP_NAMES, [DOT, L1, FILTERS]))
-def test_repeats_are_bit_identical(device, two_threads, deterministic, name, form):
+def test_repeats_are_bit_identical(device, two_threads, use_deterministic, name, form):
+    # CPU results repeat without being asked to.
+    use_deterministic(device.type != "cpu")
     size = LARGE if name in SWEEPS else Size(301 if name == "paired" else 5001, 200, 41)
     args = arguments(name, device, form, size)
     expected = outcome(name, args)

@@ -1,5 +1,6 @@
 """The forms that project their candidates by each query's relation. Only the C++ back end has them."""
 
+import functools
 import math
 
 import pytest
@@ -19,12 +20,12 @@ from tests.op_cases import (
     arguments,
     cover,
     label,
+    on_a_grid,
     random_sets,
     scored,
 )
-from tests.op_oracle import OPS, check, map_tensors, outcome, trainable, widen
-from tests.test_ops_schedules import check_loss_sum
-from tests.test_ops_screening import INPUTS, assert_agrees_with_scores
+from tests.op_oracle import OPS, check, check_loss_sum, map_tensors, outcome, trainable, widen
+from tests.screening_cases import INPUTS, assert_agrees_with_scores
 
 SE, TRANSR = Form("matrix_distance", "norm", 1.0), Form("clamped_distance:0.9", "norm", 2.0)
 PROJE, ERMLPE = Form("activated_dot", "tanh", query_bias=True), Form("layer_hidden", "relu")
@@ -43,9 +44,7 @@ VARIANTS = [
 NAMES = ["paired", *SWEEPS]
 
 
-def on_a_grid(table):
-    """Products are then exact, so that rounding puts no value on the other side of a kink."""
-    return (table * 32).round() / 32 if table.is_floating_point() else table
+coarse = functools.partial(on_a_grid, steps=32)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +57,7 @@ def test_every_variant(cpp_device, name, form, dtype, split, size):
 
 @pytest.mark.parametrize(("name", "form"), cover(NAMES, MAIN))
 def test_several_blocks_and_tiles_on_two_threads(cpp_device, two_threads, name, form):
-    check(name, map_tensors(on_a_grid, arguments(name, cpp_device, form, Size(139, 1100, 10))))
+    check(name, map_tensors(coarse, arguments(name, cpp_device, form, Size(139, 1100, 10))))
 
 
 @pytest.mark.parametrize(
@@ -70,7 +69,7 @@ def test_frozen_tables(cpp_device, name, form, frozen):
 
 @pytest.mark.parametrize(("form", "size"), cover(MAIN, [SMALL, Size(301, 131, 5)]))
 def test_loss_with_its_gradients(cpp_device, two_threads, form, size):
-    check_loss_sum(map_tensors(on_a_grid, arguments("sweep_loss", cpp_device, form, size)))
+    check_loss_sum(map_tensors(coarse, arguments("sweep_loss", cpp_device, form, size)))
 
 
 @pytest.mark.parametrize("form", [SE._replace(parameter=2.0), TRANSR], ids=label)
@@ -89,7 +88,7 @@ def test_gradients_of_many_large_matrices_come_in_pieces(two_threads, form):
 def test_pairs_that_workers_share(cpp_device, two_threads, form, relations, shape):
     """Their stretches end inside a relation or a query. Without ids, each query has rows of its own."""
     size = Size(shape[0] if shape else 11, 2013, 19)
-    queries, tables, weights, *_ = map_tensors(on_a_grid, scored(form, "cpu", size, relations=relations))
+    queries, tables, weights, *_ = map_tensors(coarse, scored(form, "cpu", size, relations=relations))
     ids = torch.randint(size.candidates, shape) if shape else None
     check("paired", [[queries], tables, weights, [None], ids, "row", *form])
 
@@ -157,7 +156,7 @@ def test_estimates_change_no_result(cpp_device, two_threads, form, inputs):
 def test_candidates_close_to_the_query(cpp_device, p):
     form = SE._replace(parameter=p)
     queries, (table,), weights, *_ = scored(form, "cpu", Size(9, 201, 19))
-    table, weights = on_a_grid(table), on_a_grid(weights)
+    table, weights = coarse(table), coarse(weights)
     matrices = weights[queries[:, -1].long()].view(9, -1, 19)
     queries[:, :-1] = (matrices @ table[::23, :, None]).squeeze(2) + torch.randn_like(queries[:, :-1]) / 1e3
     args = [queries, [table], weights, *form]

@@ -3,18 +3,11 @@
 import pytest
 import torch
 
-from tests.op_cases import DTYPES, cover, random_ids, sample
+from tests.op_cases import DTYPES, SELECTIONS, cover, operand, sample
 from tests.op_oracle import OPS, check, check_against, relation_matmul
 
 #: d and e of a matrix.
 SHAPES = [(19, 19), (5, 70), (67, 3), (1, 1), (16, 32)]
-SELECTIONS = ["ids", "all_rows", "one_id", "one_row"]
-
-
-def operand(selection, rows, width, batch, device, dtype):
-    table = torch.randn({"all_rows": batch, "one_row": 1}.get(selection, rows), width).to(device, dtype)
-    count = {"ids": batch, "one_id": 1}.get(selection)
-    return table, count and random_ids(rows, count, device)
 
 
 def matmul_arguments(device, dtype, shape, slices, transpose, batch, rows="ids", relations="ids", count=4):

@@ -4,9 +4,22 @@ import pytest
 import torch
 
 from kge_kernels import ops
-from tests.accuracy import assert_accurate
-from tests.op_cases import DOT, FILTERS, FORMS, GIVEN, L1, L2, SLICES, SMALL, Size, arguments, label, scored
-from tests.op_oracle import OPS, check, differentiate, sweep_loss, trainable, widen
+from tests.op_cases import (
+    DOT,
+    FILTERS,
+    FORMS,
+    GIVEN,
+    L1,
+    L2,
+    SLICES,
+    SMALL,
+    Size,
+    arguments,
+    label,
+    on_a_grid,
+    scored,
+)
+from tests.op_oracle import OPS, check, check_loss_sum, trainable
 
 
 def skewed_ids(limit, shape, device):
@@ -46,8 +59,7 @@ def test_many_candidates_of_two_tables_beyond_the_cache(device, two_threads):
 def test_runs_of_one_candidate(cpp_device, two_threads, form, split):
     """Sorted by candidate, a hub's pairs fill several runs, and some queries come twice in one."""
     queries, candidates, *rest = scored(form, cpp_device, Size(37, 2702, 163), split=split)
-    # On a grid, so that rounding puts no value on the other side of a kink.
-    queries, *candidates = [(table * 256).round() / 256 for table in (queries, *candidates)]
+    queries, *candidates = [on_a_grid(table, 256) for table in (queries, *candidates)]
     ids = skewed_ids(2702, (37, 149), cpp_device)
     check("paired", [[queries], candidates, rest[0], [None], ids, "row", *rest[1:]])
 
@@ -82,15 +94,6 @@ def test_equal_neighbours_keep_their_own_targets_and_sets(device, form):
     check("sweep_rank", [queries[[0, 0, 0, 1, 2, 2, 0, 3, 3, 3, 3, 4, 4]], *rest])
 
 
-def check_loss_sum(args, frozen=()):
-    def plain(*args):
-        return sweep_loss(*args).sum()
-
-    runs = (ops.sweep_loss_sum, args), (plain, widen(args, torch.float64)), (plain, widen(args))
-    for results in zip(*(differentiate(function, x, frozen) for function, x in runs), strict=True):
-        assert_accurate(*results)
-
-
 @pytest.mark.parametrize("form", [DOT, L2, FILTERS], ids=label)
 @pytest.mark.parametrize("frozen", [(), (0,), (1,)], ids=label)
 def test_loss_with_its_gradients(fast_device, form, frozen):
@@ -102,8 +105,7 @@ def test_loss_with_its_gradients(fast_device, form, frozen):
 @pytest.mark.parametrize("form", [*FORMS, L1._replace(candidate_bias=True), GIVEN], ids=label)
 def test_loss_with_its_gradients_in_several_tiles(device, two_threads, form, link):
     queries, candidates, *rest = arguments("sweep_loss", device, form, Size(139, 331, 5), link=link)
-    # On a grid, so that rounding puts no value on the other side of a kink.
-    queries, *candidates = [(table * 64).round() / 64 for table in (queries, *candidates)]
+    queries, *candidates = map(on_a_grid, (queries, *candidates))
     check_loss_sum([queries, candidates, *rest])
 
 

@@ -58,11 +58,16 @@ def check_model(model: Model) -> None:
             f"model must be a kge_kernels model (kk.pykeen.convert makes one of a PyKEEN model), "
             f"got {type(model).__module__}.{type(model).__name__}"
         )
-    kind = type(getattr(model, "_orig_mod", model))
-    if (kind.score_t, kind.score_h, kind.score_r) != (Model.score_t, Model.score_h, Model.score_r):
+    _refuse_override(model, "score_t")
+    _refuse_override(model, "score_h")
+
+
+def _refuse_override(model: Model, method: str) -> None:
+    kind, ours = type(getattr(model, "_orig_mod", model)), getattr(Model, method)
+    if getattr(kind, method, ours) is not ours:
         raise TypeError(
-            f"{kind.__name__} overrides score_t, score_h or score_r, which ranking, top-k and the losses "
-            "never call: put its formula in its interaction"
+            f"{kind.__name__} overrides {method}, which ranking, top-k and the losses never call: "
+            "put its formula in its interaction"
         )
 
 
@@ -106,6 +111,7 @@ class Driver:
         """What ``run`` sweeps: the candidates' transformed rows, or for relations their ids."""
         if target != "relation":
             return self.model.shared_candidates(target == "head", self.select(candidates))
+        _refuse_override(self.model, "score_r")
         if candidates is None:
             return [torch.arange(self.model.num_relations, device=self.device)]
         return [candidates]

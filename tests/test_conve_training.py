@@ -1,6 +1,7 @@
 """ConvE's folded training layers, against calling them."""
 
 import copy
+import io
 
 import pytest
 import torch
@@ -67,6 +68,7 @@ def test_float32_is_as_accurate_as_the_layers(offset, folded):
 
 CHANGES = {
     "hook": lambda layers: layers[3].register_forward_hook(lambda _, __, x: x + 1),
+    "backward hook": lambda layers: layers[4].register_full_backward_hook(lambda *_: None),
     "cumulative": lambda layers: setattr(layers[3], "momentum", None),
     "untracked": lambda layers: setattr(layers[3], "track_running_stats", False),
     "frozen": lambda layers: layers[3].eval(),
@@ -89,3 +91,23 @@ def test_it_compiles_whole():
     expected = called(interaction, inputs)
     interaction.compile(fullgraph=True, dynamic=True, backend="aot_eager")
     torch.testing.assert_close(two_steps(interaction, inputs), expected)
+
+
+def test_an_exported_training_model_is_saved_and_loaded(folded):
+    model, hrt, file = kk.models.ConvE(30, 5, 16), torch.randint(5, (9, 3)), io.BytesIO()
+    torch.export.save(torch.export.export(copy.deepcopy(model), (hrt,)), file)
+    file.seek(0)
+    scores = []
+    for each in (torch.export.load(file).module(), model):
+        torch.manual_seed(0)
+        scores.append(each(hrt))
+    torch.testing.assert_close(*scores)
+    assert folded
+
+
+def test_a_training_call_leaves_an_earlier_call_s_gradient():
+    interaction, (h, r, t, bias) = make(), [x.double() for x in draw(24)]
+    scores, scale = interaction.eval()(h, r, (t, bias)).sum(), interaction.hr2d[3].weight
+    expected = torch.autograd.grad(scores, scale, retain_graph=True)
+    interaction.train()(h, r, (t, bias))
+    torch.testing.assert_close(torch.autograd.grad(scores, scale), expected)

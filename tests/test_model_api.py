@@ -204,7 +204,7 @@ def test_tables_must_fit_the_interaction():
 
 @pytest.mark.parametrize("interaction", [kk.nn.DistMultInteraction, nn.Bilinear(4, 4, 1)])
 def test_a_model_needs_one_of_our_interactions(interaction):
-    with pytest.raises(TypeError, match=r"interaction must be an instance of kk\.nn\.Interaction"):
+    with pytest.raises(TypeError, match="interaction must be an interaction of kge_kernels"):
         kk.models.EntityRelationEmbeddingModel(3, 2, interaction, 4, 4)
 
 

@@ -210,7 +210,7 @@ def test_writing_to_a_computed_table_raises(method, change):
 def test_layers_that_are_never_called_refuse_hooks(name, change):
     model = make(name)
     change(model)
-    with pytest.raises(ValueError, match=r"must be a plain nn\..* with a forward hook"):
+    with pytest.raises(ValueError, match=r"must be a plain nn\..* with a hook"):
         model(triples())
 
 
@@ -248,9 +248,49 @@ def test_overrides_that_would_be_ignored_raise():
 
     with pytest.raises(TypeError, match="Shifted overrides forward"):
         kk.models.EntityRelationEmbeddingModel(5, 2, Shifted(), 4, 4)
+    with pytest.raises(TypeError, match="Shifted overrides forward"):
+        kk.nn.MonotonicAffineTransformationInteraction(Shifted())
     for call in (kk.losses.cross_entropy, kk.evaluate):
         with pytest.raises(TypeError, match="Tempered overrides score_t"):
             call(Tempered(ENTITIES, RELATIONS), triples())
+
+
+def test_an_overridden_score_r_only_bars_ranking_relations():
+    class Negated(kk.models.DistMult):
+        def score_r(self, ht, relations=None):
+            return -super().score_r(ht, relations)
+
+    model = Negated(ENTITIES, RELATIONS)
+    assert kk.evaluate(model, triples()).mrr > 0
+    with pytest.raises(TypeError, match="Negated overrides score_r"):
+        kk.rank(model, triples(), "relation")
+
+
+@pytest.mark.parametrize("change", ["hook", "padding_idx", "max_norm"])
+def test_a_called_table_is_asked_for_the_batch_s_rows_only(change):
+    model, hrt = make("DistMult", sparse=True), torch.tensor([[2, 0, 5], [5, 1, 7]])
+    table = model.entity_embeddings
+    TABLE_CHANGES[change](table)
+    others = table.weight[8:].clone()
+    model(hrt).sum().backward()
+    assert table.weight.grad.coalesce().indices().tolist() == [[2, 5, 7]]
+    assert torch.equal(table.weight[8:], others)
+
+
+def test_relations_can_be_added():
+    model, relations = make("DistMult"), nn.Embedding(RELATIONS + 2, 12).double()
+    model.relation_embeddings, model.num_relations = relations, RELATIONS + 2
+    h, t = model.entity_embeddings.weight[:2]
+    assert_close(model.score_r(torch.tensor([[0, 1]]))[0], relations.weight @ (h * t))
+
+
+def test_a_dropout_rate_may_be_a_tensor():
+    model, scores = make("ERMLPE").train(), []
+    for rate in (0.25, torch.tensor(0.25)):
+        model.interaction.mlp[0].p = rate
+        torch.manual_seed(0)
+        scores.append(model(triples()))
+    assert_close(*scores)
 
 
 def test_an_index_made_in_inference_mode_serves_training():

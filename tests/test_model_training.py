@@ -146,6 +146,26 @@ def test_penalties_have_zero_gradient_at_zero(name, regularizer):
     assert not any(grad.any() for grad in gradients([model.penalty(triples())], model.parameters()))
 
 
+@pytest.mark.parametrize("name", ["DistMult", "ComplEx"])
+def test_a_high_norm_of_small_weights_does_not_underflow(name):
+    exact, hrt, results = make(name, regularizer="lp", regularizer_kwargs={"p": 10}), triples(), []
+    for table in exact.parameters():
+        table.detach().mul_(1e-5)[0] = 0
+    for model in (exact, copy.deepcopy(exact).float()):
+        penalty = model.penalty(hrt)
+        results.append([x.double() for x in (penalty * 1e5, *gradients([penalty], model.parameters()))])
+    assert_close(*results, rtol=1e-4, atol=1e-7)
+    x = exact.entity_vectors()[hrt[:, ::2]]
+    on_entities = make(
+        name,
+        regularizer="lp",
+        regularizer_kwargs={"p": 10, "on": ["entity_embeddings"]},
+        regularizer_weight=1,
+    )
+    on_entities.load_state_dict(exact.state_dict())
+    assert_close(on_entities.penalty(hrt), 2 * x.abs().norm(10, dim=2).mean(), rtol=1e-9, atol=0)
+
+
 def test_transh_penalises_its_soft_constraints():
     model, hrt = make("TransH"), triples()
     h, r, t = hrt.T

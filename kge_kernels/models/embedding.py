@@ -14,7 +14,7 @@ from .constraints import constrain_all, constrain_updated
 from .ids import assert_range, columns
 from .model import Model
 from .regularizers import Regularizer, regularizer_resolver
-from .tables import Table, check_sizes, compact, dwarfs, weight_of
+from .tables import Table, all_rows, any_weight, can_read, check_sizes, compact, dwarfs, source_of
 
 RegularizerHint = str | type[Regularizer] | Regularizer | None
 #: Tables by attribute name, in the order of the interaction's tuple. One table, or its size, needs no name.
@@ -74,7 +74,6 @@ class EntityEmbeddingModel(Model):
         self.entity_dropout, self.relation_dropout = float(entity_dropout), float(relation_dropout)
 
         self.tables: dict[str, Table] = {}
-        self.num_relation_rows = self.num_relations * (2 if inverse_relations else 1)
         self.entity_table_names = self._add_tables(
             "entities", _named("entity_embeddings", entities), self.num_entities, interaction.entity_shape
         )
@@ -83,6 +82,10 @@ class EntityEmbeddingModel(Model):
         )
         self._set_regularizer(regularizer, regularizer_kwargs, regularizer_weight)
         self._initialize()
+
+    @property
+    def num_relation_rows(self) -> int:
+        return self.num_relations * (2 if self.inverse_relations else 1)
 
     def _add_tables(
         self, argument: str, tables: Mapping[str, int | Table], count: int, shapes: Sequence[str]
@@ -150,21 +153,34 @@ class EntityEmbeddingModel(Model):
         names = self.relation_table_names
         return self.dropped(names, self.lookup(names, [rows])[0], self.relation_dropout) if names else []
 
+    def _sources(self, names: Sequence[str]) -> tuple[list[Tensor | nn.Module], int]:
+        """The named tables, which are the entities' or the relations', and their number of rows."""
+        rows = self.num_entities if names and names[0] in self.entity_table_names else self.num_relation_rows
+        return [source_of(name, self._modules[name], rows) for name in names], rows
+
     def weights(self, names: Sequence[str]) -> list[Tensor]:
-        """All rows of the named tables, which are the entities' or the relations'."""
-        rows = self.num_entities if names == self.entity_table_names else self.num_relation_rows
-        return [weight_of(name, self._modules[name], rows) for name in names]
+        sources, rows = self._sources(names)
+        return [all_rows(source, rows) for source in sources]
 
     def lookup(self, names: Sequence[str], ids: Sequence[Tensor | None]) -> list[list[Rows]]:
         """For each tensor of ids, its rows of the named tables, before dropout."""
-        tables = self.weights(names)
+        sources, rows = self._sources(names)
         if self.sparse:
             _refuse_compilation()
         given = [some for some in ids if some is not None]
-        only_some = torch.is_grad_enabled() and len(given) == len(ids)
-        if only_some and (self.sparse or (names == self.entity_table_names and dwarfs(tables[0], given))):
-            tables, ids = compact(tables, given, self.sparse)
+        if len(given) == len(ids) and self._compacts(names, sources, given):
+            tables, ids = compact(sources, given, self.sparse)
+        else:
+            tables = [all_rows(source, rows) for source in sources]
         return [[Rows(table, some) for table in tables] for some in ids]
+
+    def _compacts(self, names: Sequence[str], sources: Sequence[Any], ids: Sequence[Tensor]) -> bool:
+        training = torch.is_grad_enabled()
+        if training and self.sparse:
+            return True
+        if not all([isinstance(source, Tensor) for source in sources]):
+            return can_read(ids)
+        return training and names == self.entity_table_names and dwarfs(sources[0], ids)
 
     def dropped(self, names: Sequence[str], parts: Sequence[Rows], rate: float) -> Sequence[Rows]:
         if not (rate and self.training):
@@ -183,7 +199,7 @@ class EntityEmbeddingModel(Model):
         assert_range("hrt", "entity", entities, self.num_entities)
         assert_range("hrt", "relation", r, self.num_relations)
         if self.regularizer is None or not self.regularizer_weight:
-            weight = next(self.entity_embeddings.parameters())
+            weight = any_weight(self.entity_embeddings)
             return weight.new_zeros((), dtype=COMPUTE_DTYPES[weight.dtype])
         relations = torch.stack([2 * r, 2 * r + 1], dim=1) if self.inverse_relations else r.unsqueeze(1)
         batch: dict[str, Rows] = {}

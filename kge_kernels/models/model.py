@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..nn import Fused, Interaction, Query, Rows
 from ..nn.broadcast import Batch
+from ..nn.interaction import check_interaction
 from ..ops.checks import COMPUTE_DTYPES
 from .config import plain_config, snapshot
 from .ids import assert_range, check_candidates, check_range, columns
@@ -36,13 +37,7 @@ class Model(nn.Module, ABC):
     ) -> None:
         super().__init__()
         check_sizes(num_entities=num_entities, num_relations=num_relations)
-        if not isinstance(interaction, Interaction):
-            raise TypeError(f"interaction must be an instance of kk.nn.Interaction, got {interaction!r}")
-        if type(interaction).forward is not Interaction.forward:
-            raise TypeError(
-                f"{type(interaction).__name__} overrides forward, which a model never calls: "
-                "put its formula in tail_query and head_query"
-            )
+        check_interaction("interaction", interaction)
         self.num_entities, self.num_relations = int(num_entities), int(num_relations)
         self.interaction, self.inverse_relations = interaction, bool(inverse_relations)
 

@@ -17,6 +17,9 @@ from ..ops import Form
 if TYPE_CHECKING:
     from .embedding import EntityEmbeddingModel
 
+#: Higher powers of small weights underflow in float32.
+_LARGEST_UNSCALED_P = 4
+
 
 class Regularizer(ABC):
     @abstractmethod
@@ -35,7 +38,12 @@ class Regularizer(ABC):
 def _norms(rows: Rows, p: float, power: bool, is_complex: bool = False) -> Tensor:
     """Each row's distance from the origin, from one kernel that also gathers them."""
     form = Form("complex_distance" if is_complex else "distance", "power" if power else "norm", float(p))
-    return -Fused(form, rows).paired([zeros(rows.size, rows)]).squeeze(1)
+    if power or p <= _LARGEST_UNSCALED_P:
+        return -Fused(form, rows).paired([zeros(rows.size, rows)]).squeeze(1)
+    x = widen(rows.gather())
+    scale = x.detach().abs().amax(1, keepdim=True).clamp_min(torch.finfo(x.dtype).eps ** 2)
+    scaled = Rows(x / scale)
+    return -(Fused(form, scaled).paired([zeros(rows.size, scaled)]) * scale).squeeze(1)
 
 
 def _entity_total(values: Tensor) -> Tensor:

@@ -44,18 +44,32 @@ def check_sizes(**sizes: int) -> None:
     layers.check_sizes(**sizes)
 
 
-def weight_of(name: str, layer: Any, rows: int) -> Tensor:
-    """All rows of a table. One with hooks, options or a ``forward`` of its own is called for them."""
-    if layers.letter(layer) == "e":
-        weight = layer.weight
-    elif getattr(layer, "scale_grad_by_freq", False):
+def source_of(name: str, layer: Any, rows: int) -> Tensor | nn.Module:
+    """A table's weight; or the layer itself, if it has hooks, options or a ``forward`` of its own."""
+    plain = layers.letter(layer) == "e"
+    if not plain and getattr(layer, "scale_grad_by_freq", False):
         raise ValueError(f"{name} must not have scale_grad_by_freq, which the kernels do not apply")
-    else:
-        rows_held = getattr(layer, "num_embeddings", rows)
-        weight = layer(torch.arange(rows_held, device=next(layer.parameters()).device))
-    if weight.shape[0] != rows:
-        raise ValueError(f"{name} must have the model's {rows} rows, got {weight.shape[0]}")
-    return weight
+    source = layer.weight if plain else layer
+    held = source.shape[0] if plain else getattr(layer, "num_embeddings", rows)
+    if held != rows:
+        raise ValueError(f"{name} must have the model's {rows} rows, got {held}")
+    return source
+
+
+def any_weight(layer: Any) -> Tensor:
+    """For the layer's dtype and device."""
+    return layer.weight if hasattr(layer, "weight") else next(layer.parameters())
+
+
+def all_rows(source: Tensor | nn.Module, rows: int) -> Tensor:
+    return (
+        source if isinstance(source, Tensor) else source(torch.arange(rows, device=any_weight(source).device))
+    )
+
+
+def can_read(ids: Sequence[Tensor]) -> bool:
+    """Whether their values are at hand, without a wait."""
+    return all([x.is_cpu and has_values(x) for x in ids])
 
 
 def dwarfs(table: Tensor, ids: Sequence[Tensor]) -> bool:
@@ -65,17 +79,19 @@ def dwarfs(table: Tensor, ids: Sequence[Tensor]) -> bool:
     """
     if not (has_values(table) and table.is_cpu and table.requires_grad and table.numel() >= HUGE_TABLE):
         return False
-    return all([x.is_cpu and has_values(x) for x in ids]) and 32 * sum([x.numel() for x in ids]) <= len(table)
+    return can_read(ids) and 32 * sum([x.numel() for x in ids]) <= len(table)
 
 
 def compact(
-    tables: Sequence[Tensor], ids: Sequence[Tensor], sparse: bool
+    tables: Sequence[Tensor | nn.Module], ids: Sequence[Tensor], sparse: bool
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Tables of just the distinct rows that ``ids`` name, and ids into those."""
     distinct, inverse = torch.unique(torch.cat([some.flatten() for some in ids]), return_inverse=True)
     parts = inverse.split([some.numel() for some in ids])
 
-    def gather(table: Tensor) -> Tensor:
+    def gather(table: Tensor | nn.Module) -> Tensor:
+        if not isinstance(table, Tensor):
+            return table(distinct)
         # Our kernel fills a dense gradient faster, but only in 32 bits or more.
         if sparse or table.itemsize < 4:
             return functional.embedding(distinct, table, sparse=sparse and table.is_leaf)

@@ -55,10 +55,11 @@ def training_features(layers: Sequence[Any], images: Tensor) -> Tensor:
     mean = filters @ means + convolution.bias
     scale = norm.weight * (variance + norm.eps).rsqrt()
     shift = norm.bias + (convolution.bias - mean) * scale
-    with torch.no_grad():
-        norm.running_mean.lerp_((mean + (weight * centre).sum((1, 2, 3))).to(images.dtype), norm.momentum)
-        norm.running_var.lerp_((variance * count / (count - 1)).to(images.dtype), norm.momentum)
-        norm.num_batches_tracked.add_(1)
+    # Not under no_grad, with which an exported program would not load.
+    true_mean, unbiased = mean + (weight * centre).sum((1, 2, 3)), variance * count / (count - 1)
+    norm.running_mean.lerp_(true_mean.detach().to(images.dtype), norm.momentum)
+    norm.running_var.lerp_(unbiased.detach().to(images.dtype), norm.momentum)
+    norm.num_batches_tracked.add_(1)
     folded = torch.cat([filters * scale.unsqueeze(1), shift.unsqueeze(1)], 1).to(images.dtype)
     # No mask is negative, so it may come before ReLU.
     masks = dropout(images.new_ones(images.shape[0], folded.shape[0], 1, 1)).squeeze(3)

@@ -27,12 +27,12 @@ def dropout(rows: Rows, rate: float) -> Tensor:
     if not fuses(rate, rows.table):
         return functional.dropout(rows.gather(), rate)
     rows = rows.flat()
-    return _keys(rows.size, rows.table).then(f"dropout:{literal(rate)}", rows).evaluate()
+    return _keys(rows.size, rows.table).then(f"dropout:{literal(float(rate))}", rows).evaluate()
 
 
 def dropped_product(x: Rows, matrices: Rows, rate: float) -> Expression:
     """``x dropout(M)`` for square matrices, which are not copied. It needs ``fuses``."""
-    return _keys(x.size, x.table).then(f"dropped_product:{literal(rate)}", matrices, x)
+    return _keys(x.size, x.table).then(f"dropped_product:{literal(float(rate))}", matrices, x)
 
 
 class Dropout(nn.Dropout):

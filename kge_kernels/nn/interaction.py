@@ -229,6 +229,17 @@ class NormBasedInteraction(Interaction, ABC):
         return f"p={self.p}, power_norm={self.power_norm}"
 
 
+def check_interaction(name: str, interaction: Any) -> None:
+    """For one that a model or a wrapper scores by its queries."""
+    if not isinstance(interaction, Interaction):
+        raise TypeError(f"{name} must be an interaction of kge_kernels.nn, got {interaction!r}")
+    if type(interaction).forward is not Interaction.forward:
+        raise TypeError(
+            f"{type(interaction).__name__} overrides forward, which models and wrappers never call: "
+            "put its formula in tail_query and head_query"
+        )
+
+
 def unpack(rows: Sequence[Rows]) -> Rows | tuple[Rows, ...]:
     return rows[0] if len(rows) == 1 else tuple(rows)
 

@@ -47,7 +47,9 @@ def is_dynamic(layer: nn.Module | None) -> bool:
 
 
 def is_hooked(layer: nn.Module) -> bool:
-    return bool(layer._forward_pre_hooks or layer._forward_hooks)
+    return bool(
+        layer._forward_pre_hooks or layer._forward_hooks or layer._backward_pre_hooks or layer._backward_hooks
+    )
 
 
 def letter(layer: nn.Module) -> str:
@@ -79,7 +81,7 @@ def check_plain(kind: type[nn.Module], **layers: nn.Module) -> None:
         if not can_fold([layer], _LETTERS[kind]):
             raise ValueError(
                 f"{name} must be a plain nn.{kind.__name__} with a bias, since the kernels only read its "
-                f"weights; got {layer}{' with a forward hook' if is_hooked(layer) else ''}. "
+                f"weights; got {layer}{' with a hook' if is_hooked(layer) else ''}. "
                 "torch.nn.utils.parametrize can change those weights"
             )
 
@@ -151,7 +153,8 @@ def scale_and_shift(norm: nn.Module | None, like: Tensor, channels: int) -> tupl
         return ones, torch.zeros_like(ones)
     assert norm.running_mean is not None and norm.running_var is not None
     scale = norm.weight * (widen(norm.running_var) + norm.eps).rsqrt()
-    return scale, torch.addcmul(norm.bias, norm.running_mean, scale, value=-1)
+    # A training call may update the mean before this one's backward reads it.
+    return scale, torch.addcmul(norm.bias, norm.running_mean.clone(), scale, value=-1)
 
 
 def fold_norm(weight: Tensor, bias: Tensor, norm: nn.Module | None) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from class_resolver import ClassResolver
 from torch import Tensor
 
 from .broadcast import Batch
-from .interaction import Interaction
+from .interaction import Interaction, check_interaction
 from .query import Mapped, Query
 from .rows import Rows
 
@@ -20,8 +20,7 @@ def make_base(base: Base, kwargs: Mapping[str, Any] | None = None) -> Interactio
     if isinstance(base, str):
         base = ClassResolver.from_subclasses(Interaction).lookup(base)  # type: ignore[type-abstract]
     made = base(**(kwargs or {})) if isinstance(base, type) else base
-    if not isinstance(made, Interaction):
-        raise TypeError(f"base must be an interaction of kge_kernels.nn, got {type(made)}")
+    check_interaction("base", made)
     return made
 
 

@@ -83,7 +83,8 @@ SAMPLE = [
     # Sweeps of halves.
     *_spread([BATCH], _rank(DOT, option="+")),
     (_rank(DOT, size=RAGGED, dtype=BF16, option="+"), 90),
-    *_spread([BATCH], Case("sweep", BIASED, option="+"), _rank(SLICES, option="+")),
+    *_spread([BATCH], Case("sweep", BIASED, option="+"), Case("sweep", DOT, option="+", only="sweep")),
+    *_spread([BATCH], _rank(SLICES, option="+")),
     *_spread(
         [BATCH],
         _rank(L2, option="+"),
@@ -103,7 +104,9 @@ SAMPLE = [
     *_spread([BATCH, SOME], _rank(SLICES), _rank(L2)),
     (Case("sweep", COMPLEX._replace(parameter=2.0), only="sweep"), 90),
     (_rank(DOT, size=SOME, option="tf32"), 90),
-    *_spread([BATCH], Case("sweep_loss", L2, option="sigmoid"), Case("sweep_topk", DOT, option="32")),
+    *_spread([BATCH], Case("sweep_loss", L2, option="sigmoid")),
+    *_spread([SOME], Case("sweep", SLICES, only="sweep")),
+    *_spread([BATCH], Case("sweep_topk", DOT, option="32")),
     *_spread([SOME], Case("sweep_topk", DOT, option="100")),
     *_spread([SINGLE], Case("sweep_topk", SLICES, dtype=F16, option="10"), _rank(SLICES)),
     # Elementwise sweeps.
@@ -128,6 +131,7 @@ SAMPLE = [
     *_spread([BATCH], Case("sweep", L2, dtype=F64)),
     *_spread([RAGGED], _rank(L2, dtype=F64)),
     *_spread([BATCH], _rank(DOT, dtype=F64)),
+    *_spread([BATCH], Case("sweep_topk", DOT, dtype=F64, option="32")),
     *_spread([SINGLE], Case("sweep", L1, dtype=F64)),
     *_spread([SINGLE], _rank(L1, dtype=F64)),
     *_spread([SINGLE], _rank(HIDDEN, dtype=F64)),

@@ -39,23 +39,25 @@ _LIGHT = (
 )
 _ROOMY_LIGHT = (Tile(256, 8, 4, programs=16), *_LIGHT[1:])
 _HEAVY = (Tile(128, 8, 4, programs=16), Tile(8, 32, 8, 8, programs=16), Tile(2, 64, 16, 8, programs=16))
-#: For each kind of work, its tiles from large to small, as timed on Hopper. ``halves`` and ``product`` work
-#: runs on tensor cores. Other formulas are ``light``, ``medium`` or ``heavy`` by the registers they take.
+#: For each kind of work, its tiles from large to small; docs/gpu.md says which were timed. ``halves`` and
+#: ``product`` work runs on tensor cores. Work is ``light``, ``medium``, ``heavy`` or ``crowded`` by the
+#: registers that it takes.
 TILES = {
     "sweep halves rank": (Tile(128, 64, 32, 4, 3, programs=16),),
+    "sweep halves scores": (Tile(64, 64, 32, 4, 2, programs=16),),
     "sweep halves": (Tile(64, 64, 32, 4, 3, programs=16),),
     "sweep distance halves": (Tile(128, 64, 32, 8, 3, programs=16),),
     "sweep heavy halves": (Tile(64, 32, 32, 4, 3, programs=16),),
     "sweep product": (Tile(64, 64, 32, 4, 3), Tile(16, 64, 32, 4, 3, programs=16)),
     "sweep medium product": (Tile(64, 32, 32, 4, 3, programs=8), Tile(16, 64, 32, 4, 3, programs=16)),
     "sweep heavy product": (Tile(64, 32, 32, 4, 3, programs=8), Tile(16, 32, 32, 4, 3, programs=16)),
+    "sweep crowded product": (Tile(64, 32, 16, 4, 3, programs=8), Tile(16, 32, 32, 4, 3, programs=16)),
     "sweep ragged product": (Tile(16, 32, 16, 4, 3, programs=16),),
     "sweep light rank": (Tile(512, 16, 4, programs=16), *_LIGHT),
     "sweep light": _LIGHT,
     "sweep light gradient": _ROOMY_LIGHT,
     "sweep medium": (Tile(256, 16, 4, programs=16), *_LIGHT[1:]),
     "sweep heavy": _HEAVY,
-    # For the few that would spill as heavy work. The first tile has not been timed.
     "sweep crowded": (Tile(64, 8, 4, programs=16), *_HEAVY[1:]),
     "sweep given": (Tile(16, 64, 8, programs=16), Tile(2, 64, 8, programs=16)),
     "contraction product": (Tile(32, 32, 128, 4, 3, programs=8),),
@@ -76,14 +78,15 @@ TILES = {
     "checks": (Tile(128, 1, 1, 1),),
 }
 _PRODUCTS = ("sweep product", "sweep medium product")
+_HEAVY_PRODUCTS = ("sweep heavy product", "sweep crowded product")
 #: Before Hopper, tensor cores take both operands from registers. These tiles fit, but have not been timed.
 AMPERE_TILES = TILES | {
     "sweep halves rank": (Tile(128, 32, 32, 8, 3, programs=16),),
-    "sweep halves": (Tile(128, 32, 32, 8, 2, programs=16),),
+    **dict.fromkeys(["sweep halves scores", "sweep halves"], (Tile(128, 32, 32, 8, 2, programs=16),)),
     "sweep distance halves": (Tile(32, 32, 32, 4, 2, programs=16),),
     "sweep heavy halves": (Tile(32, 32, 32, 4, 2, programs=16),),
     **dict.fromkeys(_PRODUCTS, (Tile(128, 32, 16, 8, 3), Tile(16, 64, 32, 8, 2, programs=16))),
-    "sweep heavy product": (Tile(64, 32, 16, 8, 3), Tile(16, 64, 32, 8, 2, programs=16)),
+    **dict.fromkeys(_HEAVY_PRODUCTS, (Tile(64, 32, 16, 8, 3), Tile(16, 64, 32, 8, 2, programs=16))),
     "sweep light rank": _LIGHT,
     "sweep medium": _ROOMY_LIGHT,
     "contraction product": (Tile(64, 16, 64, 4, 3),),
@@ -93,12 +96,12 @@ AMPERE_TILES = TILES | {
 }
 #: A float64 takes two registers.
 FLOAT64_TILES = TILES | {
-    **dict.fromkeys([*_PRODUCTS, "sweep heavy product", "sweep ragged product"], (Tile(16, 64, 16, 8),)),
+    **dict.fromkeys([*_PRODUCTS, *_HEAVY_PRODUCTS, "sweep ragged product"], (Tile(16, 64, 16, 8),)),
     **{
         f"sweep {kind}": (Tile(8, 16, 8, 8),)
         for kind in ("light rank", "light", "light gradient", "medium", "given")
     },
-    **dict.fromkeys(["sweep heavy", "sweep crowded"], (Tile(4, 16, 16, 8),)),
+    **dict.fromkeys(["sweep heavy", "sweep crowded"], (Tile(4, 8, 16, 8),)),
     "contraction product": (Tile(16, 16, 64, 4, 2),),
     "contraction light": (Tile(16, 8, 32, 8),),
     "contraction sparse": (Tile(16, 8, 32, 8),),

@@ -90,7 +90,7 @@ def _kind(form: Form, formula: Formula | None, split: bool, vectors: bool, tf32:
     if formula is None:
         if use == "long top-k" or (use == "gradient" and forms.work_of(form) == "heavy" and not vectors):
             return "crowded"
-        if selects or forms.work_of(form) == "heavy":
+        if selects or forms.work_of(form) == "heavy" or (crowded and form.variant == "leaky_relu"):
             return "heavy"
         if use != "gradient" and forms.formula_of(form) is not distance.PLAIN:
             return "medium"
@@ -98,6 +98,8 @@ def _kind(form: Form, formula: Formula | None, split: bool, vectors: bool, tf32:
     if not split:
         if not vectors and formula is not dot.PRODUCT:
             return "ragged product"
+        if use == "gradient" and formula is not dot.PRODUCT:
+            return "crowded product"
         if crowded or (use == "rank" and (tf32 or not vectors)):
             return "heavy product"
         return "product" if formula is dot.PRODUCT else "medium product"
@@ -105,6 +107,8 @@ def _kind(form: Form, formula: Formula | None, split: bool, vectors: bool, tf32:
         return "heavy halves"
     if formula is dot.PRODUCT and use == "rank" and not form.candidate_bias:
         return "halves rank"
+    if formula is dot.PRODUCT and use == "scores":
+        return "halves scores"
     return "distance halves" if form.name.endswith("distance") else "halves"
 
 

@@ -51,7 +51,7 @@ TILES = {
     "sweep product": (Tile(64, 64, 32, 4, 3), Tile(16, 64, 32, 4, 3, programs=16)),
     "sweep medium product": (Tile(64, 32, 32, 4, 3, programs=8), Tile(16, 64, 32, 4, 3, programs=16)),
     "sweep heavy product": (Tile(64, 32, 32, 4, 3, programs=8), Tile(16, 32, 32, 4, 3, programs=16)),
-    "sweep crowded product": (Tile(64, 32, 16, 4, 3, programs=8), Tile(16, 32, 32, 4, 3, programs=16)),
+    "sweep crowded product": (Tile(64, 32, 32, 8, 3, programs=8), Tile(16, 32, 32, 4, 3, programs=16)),
     "sweep ragged product": (Tile(16, 32, 16, 4, 3, programs=16),),
     "sweep light rank": (Tile(512, 16, 4, programs=16), *_LIGHT),
     "sweep light": _LIGHT,

@@ -78,11 +78,11 @@ def _sigmoid(state: tl.tuple, tile: Scored, loss: _Loss, block: Block, F: tl.con
     largest, exponentials, terms = state
     # softplus(s) = max(s, 0) + log1p(exp(-|s|)), and the label's term joins the first before either is large.
     slope = (tile.scores > 0).to(F.dtype) - _labels(tile, loss, F)
-    small = decay(tile.scores)
+    terms += _row_sums(slope * tile.scores, tile.pairs.live & (slope != 0))
+    small = decay(tl.where(tile.pairs.live, tile.scores, _INFINITY))
     rounded = (1 + small) - 1
     log1p = tl.where(rounded == 0, small, tl.log(1 + small) * (small / rounded))
-    softplus = tl.where(slope == 0, 0.0, slope * tile.scores) + log1p
-    return largest, exponentials, terms + _row_sums(softplus, tile.pairs.live)
+    return largest, exponentials, terms + tl.sum(log1p, 1, keep_dims=True).to(tl.float64)
 
 
 @triton.jit

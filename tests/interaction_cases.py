@@ -93,11 +93,17 @@ class Case:
         """
         after = settings.pop("after", interaction)
         leaves = [x for side in sides for x in side]
-        upstream = torch.randn(scores.shape).to(leaves[0].dtype)
+        # A lone number's error is luck, on plain PyTorch's side too, so its gradient is taken several times.
+        lone = any(x.numel() == 1 for x in after.parameters())
+        upstreams = torch.randn(8 if lone else 1, *scores.shape).to(leaves[0].dtype)
 
         def results(scores, leaves, state):
             inputs = dict(enumerate(leaves)) | {key: x for key, x in state.items() if x.requires_grad}
-            grads = torch.autograd.grad(scores, list(inputs.values()), upstream.to(scores))
+            draws = [
+                torch.autograd.grad(scores, list(inputs.values()), upstream.to(scores), retain_graph=lone)
+                for upstream in upstreams
+            ]
+            grads = [torch.stack(draws_of_one) for draws_of_one in zip(*draws, strict=True)]
             found = {f"gradient {key}": x for key, x in zip(inputs, grads, strict=True)}
             if settings.get("training"):
                 # BatchNorm cancels the gradients of the weights before it, down to the others' rounding.

@@ -55,18 +55,10 @@ class Filters final : public Form {
       }
       for (int64_t c = 0; c < tile.block.count; c += kPanel) {
         Vec totals[kTileVectors] = {};
-        for (int64_t j = 0; j < d_; ++j) {
-          const T *line = tile.block.line(c, j), *w = weights_.data, *known = offsets.data + j;
-          Vec sums[kTileVectors] = {};
-          // One step is so short that its speed would depend on where its instructions lie.
-#pragma GCC unroll 4
-          for (int64_t f = 0; f < filters_; ++f, w += weights_.stride, known += offsets.stride) {
-            unroll<kTileVectors>([&](auto n) KGE_LAMBDA {
-              const Vec input = fma(splat(w[d_ + 2]), load(line + n * kLanes), splat(*known));
-              sums[n] = fma(splat(w[j]), max(Vec{}, input), sums[n]);
-            });
-          }
-          unroll<kTileVectors>([&](auto n) KGE_LAMBDA { totals[n] += sums[n]; });
+        for (int64_t j = 0; j < d_; j += kPositions) {
+          with_constant<kPositions>(std::min<int64_t>(kPositions, d_ - j), [&](auto J) KGE_LAMBDA {
+            add_positions<J>(totals, tile.block.line(c, j), offsets.from_column(j), j);
+          });
         }
         unroll<kTileVectors>([&](auto n) KGE_LAMBDA { store(tile.scores[i] + c + n * kLanes, totals[n]); });
       }
@@ -76,13 +68,38 @@ class Filters final : public Form {
   void set_weight_gradient(Matrix grad) override { weight_grad_ = grad; }
 
  private:
+  // Enough for four sums at once, which hide the latency of a multiply-add.
+  static constexpr int kPositions = 4 / kTileVectors;
+
+  // Adds the terms of all filters at J positions from `first` on, for a panel of candidates.
+  template <int J>
+  KGE_INLINE void add_positions(Vec (&totals)[kTileVectors], const T* lines, Matrix offsets,
+                                int64_t first) const {
+    constexpr int N = kTileVectors;
+    const T *w = weights_.data, *known = offsets.data;
+    Vec sums[J * N] = {};
+    // One step is so short that its speed would depend on where its instructions lie.
+#pragma GCC unroll 4
+    for (int64_t f = 0; f < filters_; ++f, w += weights_.stride, known += offsets.stride) {
+      unroll<J * N>([&](auto k) KGE_LAMBDA {
+        const Vec input = fma(splat(w[d_ + 2]), load(lines + k * kLanes), splat(known[k / N]));
+        sums[k] = fma(splat(w[first + k / N]), max(Vec{}, input), sums[k]);
+      });
+    }
+    unroll<J * N>([&](auto k) KGE_LAMBDA { totals[k % N] += sums[k]; });
+  }
+
   void backward_query(const T* q, Matrix e, int64_t count, const T* g, T* dq, Matrix de) {
     constexpr int kAtOnce = kRegisters / 8;
-    T* own = query_grad_.zeros(1, 2 * d_).data;
+    // Summing the filters on their own keeps the rounding error from growing with their number.
+    T* own_dq = query_grad_.zeros(1, 2 * d_).data;
+    const Matrix own_de = candidate_grads_.zeros(count, d_);
     int64_t f = 0;
-    for (; f + kAtOnce <= filters_; f += kAtOnce) backward_filters<kAtOnce>(f, q, e, count, g, own, de);
-    for (; f < filters_; ++f) backward_filters<1>(f, q, e, count, g, own, de);
-    add_row(dq, own, 2 * d_);
+    for (; f + kAtOnce <= filters_; f += kAtOnce)
+      backward_filters<kAtOnce>(f, q, e, count, g, own_dq, own_de);
+    for (; f < filters_; ++f) backward_filters<1>(f, q, e, count, g, own_dq, own_de);
+    add_row(dq, own_dq, 2 * d_);
+    for (int64_t c = 0; c < count; ++c) add_row(de[c], own_de[c], d_);
   }
 
   // All gradients but the candidates' follow from two sums over the candidates at which a unit is active: of
@@ -101,16 +118,15 @@ class Filters final : public Form {
         slope[n] = factor[n] * at.load(w);
       });
       for (int64_t c = 0; c < count; ++c) {
-        const Vec z = at.load(e.data + c * e.stride), weight = splat(g[c]), weighted = weight * z;
-        Vec total_slope{};
+        const Vec z = at.load(e.data + c * e.stride), weight = splat(g[c]);
+        Vec dz{};
         unroll<N>([&](auto n) KGE_LAMBDA {
-          const Vec input = fma(factor[n], z, known[n]);
-          of_g[n] = input <= 0 ? of_g[n] : of_g[n] + weight;
-          of_ge[n] = input <= 0 ? of_ge[n] : of_ge[n] + weighted;
-          total_slope = input <= 0 ? total_slope : total_slope + slope[n];
+          const Vec passed = fma(factor[n], z, known[n]) <= 0 ? Vec{} : weight;
+          of_g[n] += passed;
+          of_ge[n] = fma(passed, z, of_ge[n]);
+          dz = fma(passed, slope[n], dz);
         });
-        T* to = de.data + c * de.stride;
-        at.store(to, fma(weight, total_slope, at.load(to)));
+        at.add(de.data + c * de.stride, dz);
       }
       Vec dx{}, dy{};
       unroll<N>([&](auto n) KGE_LAMBDA {
@@ -137,7 +153,7 @@ class Filters final : public Form {
   }
 
   const int64_t filters_, d_;
-  Buffer weight_buffer_, offsets_, query_grad_;
+  Buffer weight_buffer_, offsets_, query_grad_, candidate_grads_;
   const Matrix weights_;
   Matrix weight_grad_;
 };

@@ -120,7 +120,10 @@ def _sigmoid_gradient(
     return state
 
 
-_LOSSES = {"softmax": Reduction(_softmax, _start, _finish), "sigmoid": Reduction(_sigmoid, _start, _finish)}
+_LOSSES = {
+    "softmax": Reduction(_softmax, _start, _finish),
+    "sigmoid": Reduction(_sigmoid, _start, _finish, costly=True),
+}
 _GRADIENTS = {"softmax": Reduction(_softmax_gradient), "sigmoid": Reduction(_sigmoid_gradient)}
 
 

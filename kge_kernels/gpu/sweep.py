@@ -23,6 +23,8 @@ from .sets import as_mask, mark, marked, narrow, only
 from .sweep_plan import Use, plan_sweep
 from .tables import Table, operands
 
+_WARP = tl.constexpr(32)
+
 
 class Block(NamedTuple):
     """A program's ``(queries, 1)`` positions, and which of them exist."""
@@ -76,6 +78,8 @@ class Reduction(Constant):
     targets: bool = False
     #: Whether ``consume`` looks at the scores.
     scores: bool = True
+    #: Whether it takes many instructions for each of them.
+    costly: bool = False
 
 
 @triton.jit(do_not_specialize=["count", "end", "tiles", "leading"])
@@ -129,7 +133,11 @@ def sweep_kernel(
             origin = tl.where(block.leading, _target(arguments, own) - own_lane, position)
         members = narrow(tl.full((1, 1), 0, tl.int32), LANES)
         if words is not None:
-            members = marked(words, own, position - begin, end - begin, LANES)
+            askers = own
+            if REDUCTION.costly and F.tile.rows < _WARP:
+                # Given a column of words, Triton 3.6 has every thread of a warp work through a whole row.
+                askers += tl.full((1, LANES), 0, tl.int32)
+            members = marked(words, askers, position - begin, end - begin, LANES)
         e = select(candidates, ids, tl.full(lane.shape, 1, tl.int1))
         rows = None if split_rows is None else halves.at_rows(split_rows, first_query, place, F)
         pairs = Pairs(q, e, as_mask(live, LANES), weights, candidates, origin, rows)

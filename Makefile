@@ -57,7 +57,7 @@ gpu-sanitize: setup
 	for tool in memcheck racecheck; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 			--kernel-name 'regex=^[a-z_]*_kernel$$' $(PYTHON) -m pytest -m "gpu and not exhaustive" \
-			tests/test_gpu_schedule.py tests/test_ops_propagate.py $(ARGS) || exit 1; \
+			tests/gpu/test_schedule.py tests/ops/test_propagate.py $(ARGS) || exit 1; \
 	done
 
 # Python itself is not instrumented, so the sanitizer's run time and the library that throws are preloaded.
@@ -68,7 +68,7 @@ sanitize: $(ENVIRONMENT)
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 \
 	$(PYTHON) -m pytest -o pythonpath="build/sanitize/lib ." --capture=sys \
-		-m "not (interpreted or gpu or exhaustive)" tests/test_ops*.py $(ARGS)
+		-m "not (interpreted or gpu or exhaustive)" tests/ops $(ARGS)
 
 check-install:
 	bash .ci/check-install

@@ -37,7 +37,7 @@ def measure(device: torch.device, dtype: torch.dtype) -> Limits:
     target = torch.empty_like(source)
     bandwidth = 2 * len(source) / best(lambda: target.copy_(source))
     if device.type == "cpu":
-        from kge_kernels.ops import cpu
+        from kge_kernels import cpu
 
         return Limits(max(cpu.fma_peak() for _ in range(3)), bandwidth)
     matrix = torch.randn(8192, 8192, device=device, dtype=dtype)

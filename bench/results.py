@@ -12,7 +12,7 @@ import torch
 
 from bench.graphs import Graph
 from bench.settings import Settings
-from kge_kernels.ops import cpu
+from kge_kernels import cpu
 
 Cell = dict[str, Any]
 Results = dict[str, Any]

@@ -1,9 +1,9 @@
 """Fused kernels to train, rank and serve knowledge-graph embeddings in PyTorch."""
 
 from . import distributed, init, losses, models, nn, ops, pykeen
+from .evaluation.prediction import TopK, TopTriples, topk, topk_triples
+from .evaluation.ranking import Evaluation, Metrics, Ranks, evaluate, rank
 from .known import KnownTriples
-from .prediction import TopK, TopTriples, topk, topk_triples
-from .ranking import Evaluation, Metrics, Ranks, evaluate, rank
 
 __all__ = [
     "Evaluation",

@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 import torch
 
-from kge_kernels.nn import chunks
-from kge_kernels.ops import cpu, library
+from kge_kernels import cpu
+from kge_kernels.ops import library
+from kge_kernels.query import chunks
 
-pytest.register_assert_rewrite("tests.accuracy", "tests.screening_cases")
+pytest.register_assert_rewrite("tests.support.accuracy", "tests.support.screening_cases")
 
 if torch.cuda.is_available():
     TRITON = ["cuda"]

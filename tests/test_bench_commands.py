@@ -7,7 +7,7 @@ import torch
 
 import kge_kernels as kk
 from bench import features, graphs, learning, memory, patched, planning, published, rgcn, sparse_step
-from tests.model_cases import NAMES
+from tests.support.model_cases import NAMES
 
 GRAPH = graphs.synthetic(30, 4, (200, 20, 20))
 

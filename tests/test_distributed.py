@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.several_processes import CHECKS
+from tests.support.several_processes import CHECKS
 
 pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
 
@@ -32,7 +32,7 @@ def torchrun(processes, module, *arguments):
 
 @pytest.mark.parametrize("processes", [2, 3])
 def test_uneven_shards_and_data_parallel_training_equal_one_process(processes):
-    assert re.findall(r"check_\w+", torchrun(processes, "tests.several_processes")) == list(CHECKS)
+    assert re.findall(r"check_\w+", torchrun(processes, "tests.support.several_processes")) == list(CHECKS)
 
 
 def test_the_example_learns():

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch import distributed as dist
 
 from .. import ops
-from ..losses import Reduction, Side, check_options, reduced
+from ..losses.one_vs_all import Reduction, Side, check_options, reduced
 from ..ops.library import gradient_slots
 from ..ops.losses import sweep_loss_backward
 from ..targets import entity_and_relation, layout

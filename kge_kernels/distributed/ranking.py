@@ -11,12 +11,12 @@ from torch import distributed as dist
 from torch.nn.functional import pad
 
 from .. import ops
-from ..driver import Driver, Step, driving, sets_of
+from ..evaluation.driver import Driver, Step, driving, sets_of
+from ..evaluation.prediction import TopK, checked_k
+from ..evaluation.ranking import Evaluation, Ranks, check_evaluated, evaluation
 from ..known import KnownTriples, Sets, as_known, filter_sets
-from ..losses import Side, check_side
+from ..losses.one_vs_all import Side, check_side
 from ..nn import Rows
-from ..prediction import TopK, checked_k
-from ..ranking import Evaluation, Ranks, check_evaluated, evaluation
 from ..targets import entity_and_relation, layout
 from .collectives import stacked, summed
 from .model import ShardedModel, checked_batch

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..ops import folds
+from ..definitions import folds
 from .formula import Columns, Formula, Pairs, Scoring, Side, read_parts
 from .launch import blocks, choose_tile, launch
 from .pairs import batch_of, differentiate_pairs

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..ops import folds
-from ..ops.forms import Form
+from ..definitions import folds
+from ..definitions.forms import Form
 from . import forms
 from .fold import Planner, Stage, differentiate_stages, run_stages
 from .forms.filters import add_weights_gradient

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..ops.forms import Form
+from ..definitions.forms import Form
 from . import halves
 from .constant import Constant
 from .formula import Pairs, score

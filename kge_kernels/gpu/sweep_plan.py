@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..ops.forms import Form
+from ..definitions.forms import Form
 from . import forms
 from .forms import distance, dot, expanded, slices
 from .formula import Formula, Pairs, Scoring, Side

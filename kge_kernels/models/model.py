@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ..nn import Fused, Interaction, Query, Rows
-from ..nn.broadcast import Batch
 from ..nn.interaction import check_interaction
 from ..ops.checks import COMPUTE_DTYPES
+from ..query.broadcast import Batch
 from .config import plain_config, snapshot
 from .ids import assert_range, check_candidates, check_range, columns
 from .modes import evaluating

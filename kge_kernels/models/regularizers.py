@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..nn import Fused, Rows
-from ..nn.rows import widen, zeros
 from ..ops import Form
+from ..query.rows import widen, zeros
 
 if TYPE_CHECKING:
     from .embedding import EntityEmbeddingModel

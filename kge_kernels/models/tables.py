@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from ..init import embedding_xavier_uniform_
 from ..nn import Rows, layers
-from ..nn.tracing import has_values
+from ..query.tracing import has_values
 from .constraints import Constraint
 
 HUGE_TABLE = 1 << 23

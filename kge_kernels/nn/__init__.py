@@ -1,5 +1,10 @@
 """Interactions: drop-in modules for PyKEEN's, and the parts that new ones are made of."""
 
+from ..query.grouped import Grouped
+from ..query.projections import Projection, projection
+from ..query.query import Dot, Fused, Mapped, Query, Unfused, row_sums
+from ..query.rows import Rows, concat, linear, relation_matmul, vector
+from ..query.summed import Summed
 from .autosf import AutoSFInteraction
 from .boxe import BoxEInteraction
 from .clamped import ClampedInteraction
@@ -13,7 +18,6 @@ from .distma import DistMAInteraction
 from .distmult import DistMultInteraction
 from .ermlp import ERMLPInteraction
 from .ermlpe import ERMLPEInteraction
-from .grouped import Grouped
 from .hole import HolEInteraction
 from .interaction import Interaction, NormBasedInteraction
 from .kg2e import KG2EInteraction
@@ -24,16 +28,12 @@ from .mure import MuREInteraction
 from .ntn import NTNInteraction
 from .pairre import PairREInteraction
 from .proje import ProjEInteraction
-from .projections import Projection, projection
 from .quate import QuatEInteraction
-from .query import Dot, Fused, Mapped, Query, Unfused, row_sums
 from .rescal import RESCALInteraction
 from .rotate import RotatEInteraction
-from .rows import Rows, concat, linear, relation_matmul, vector
 from .score_ops import op_weights
 from .se import SEInteraction
 from .simple import SimplEInteraction
-from .summed import Summed
 from .toruse import TorusEInteraction
 from .transd import TransDInteraction
 from .transe import TransEInteraction

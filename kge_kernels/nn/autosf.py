@@ -6,9 +6,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from ..query.query import Dot, Query, Reduction, row_sums
+from ..query.rows import Expression, Rows, concat, constant
 from .interaction import Interaction
-from .query import Dot, Query, Reduction, row_sums
-from .rows import Expression, Rows, concat, constant
 from .score_ops import define_score_op
 
 #: Which vectors of head, relation and tail are multiplied, and the sign of their product.

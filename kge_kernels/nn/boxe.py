@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..query.joint import distinct_parts
+from ..query.query import Query
+from ..query.rows import Rows, widen
+from ..query.summed import Summed
 from .interaction import NormBasedInteraction
-from .joint import distinct_parts
-from .query import Query
-from .rows import Rows, widen
 from .score_ops import define_score_op
-from .summed import Summed
 
 
 class BoxEInteraction(NormBasedInteraction):

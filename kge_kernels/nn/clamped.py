@@ -3,7 +3,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .query import Query
+from ..query.query import Query
 from .wrapper import Base, ScoreWrapper, make_base
 
 Bounds = tuple[float | None, float | None]

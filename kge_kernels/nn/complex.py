@@ -1,6 +1,6 @@
+from ..query.query import Dot
+from ..query.rows import Rows
 from .interaction import Interaction
-from .query import Dot
-from .rows import Rows
 from .score_ops import define_score_op
 
 

@@ -2,10 +2,10 @@ import torch
 from torch import Tensor, nn
 
 from ..ops import Form
+from ..query.query import Fused, Query, Unfused
+from ..query.rows import Rows, concat, vector, widen
 from .interaction import Interaction
 from .layers import can_fold, check_plain, check_sizes, check_widths
-from .query import Fused, Query, Unfused
-from .rows import Rows, concat, vector, widen
 from .score_ops import define_score_op
 
 

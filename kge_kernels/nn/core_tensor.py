@@ -4,10 +4,10 @@ from torch import Tensor
 
 from .. import ops
 from ..ops.library import runs_in_cpp
-from . import chunks
-from .distinct import distinct, merge_copies
-from .rows import Rows, no_autocast, relation_matmul, split_rows, vector, widen
-from .tracing import has_values
+from ..query import chunks
+from ..query.distinct import distinct, merge_copies
+from ..query.rows import Rows, no_autocast, relation_matmul, split_rows, vector, widen
+from ..query.tracing import has_values
 
 #: Gathered relations that turn out to be few get their matrices at once, up to this many chunks of them.
 _CHUNKS_OF_MATRICES = 8

@@ -5,16 +5,16 @@ import torch
 from torch import Tensor, nn
 
 from ..ops import Form
+from ..query.broadcast import Batch, broadcast_shapes, select
+from ..query.grouped import Grouped
+from ..query.joint import distinct_parts
+from ..query.projections import Projection, projection
+from ..query.query import Dot, Query, Unfused
+from ..query.rows import Expression, Rows, concat, literal, vector
 from .activations import Activation, activate, activated, activated_form, fused_activation, make_activation
-from .broadcast import Batch, broadcast_shapes, select
-from .grouped import Grouped
 from .interaction import Interaction
-from .joint import distinct_parts
 from .layers import can_fold, check_sizes, check_widths
 from .network import PRODUCTS, EachPair
-from .projections import Projection, projection
-from .query import Dot, Query, Unfused
-from .rows import Expression, Rows, concat, literal, vector
 from .score_ops import define_score_op
 
 

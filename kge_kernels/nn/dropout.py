@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from ..ops.checks import COMPUTE_DTYPES
 from ..ops.library import runs_in_cpp
-from .rows import Expression, Rows, literal
+from ..query.rows import Expression, Rows, literal
 
 Module = TypeVar("Module", bound=nn.Module)
 

@@ -3,12 +3,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..query.distinct import distinct
+from ..query.query import Query
+from ..query.rows import Rows, linear, vector
 from .activations import Activation, fused_activation, hidden_query, make_activation
-from .distinct import distinct
 from .interaction import Interaction
 from .layers import check_plain, check_sizes
-from .query import Query
-from .rows import Rows, linear, vector
 from .score_ops import define_score_op
 
 

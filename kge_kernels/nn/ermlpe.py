@@ -4,16 +4,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..ops import Form
-from .broadcast import Batch, Shape, select
-from .distinct import distinct
-from .grouped import Grouped
+from ..query.broadcast import Batch, Shape, select
+from ..query.distinct import distinct
+from ..query.grouped import Grouped
+from ..query.projections import Projection, projection
+from ..query.query import Query
+from ..query.rows import Expression, Rows, concat, linear, vector
+from ..query.tracing import has_values
 from .layers import can_fold, check_sizes, check_widths, fold_norm, run_layers
 from .network import NetworkInteraction
-from .projections import Projection, projection
-from .query import Query
-from .rows import Expression, Rows, concat, linear, vector
 from .score_ops import define_score_op
-from .tracing import has_values
 
 #: From this many rows, folding BatchNorm into the weights costs less than it saves a processor.
 _ROWS_TO_FOLD = 1024

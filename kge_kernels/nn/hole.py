@@ -5,11 +5,11 @@ from torch import Tensor
 
 from .. import ops
 from ..ops.library import runs_in_cpp
-from .distinct import distinct
+from ..query.distinct import distinct
+from ..query.query import Dot
+from ..query.rows import Expression, Rows, stack, unstack, widen
 from .interaction import Interaction
 from .layers import check_widths
-from .query import Dot
-from .rows import Expression, Rows, stack, unstack, widen
 from .score_ops import define_score_op
 
 #: Up to this width, the C++ kernels sum their d^2 terms sooner than torch's FFTs run.

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..definitions.forms import check_norm
 from ..ops import Form
-from ..ops.forms import check_norm
-from .broadcast import Batch, fold_broadcast
-from .distinct import distinct
-from .query import Fused, Query
-from .rows import Expression, Rows, concat, zeros
+from ..query.broadcast import Batch, fold_broadcast
+from ..query.distinct import distinct
+from ..query.query import Fused, Query
+from ..query.rows import Expression, Rows, concat, zeros
 
 Representation = Tensor | Sequence[Tensor]
 

@@ -6,9 +6,9 @@ from class_resolver import ClassResolver
 from torch import nn
 
 from ..ops import Form
+from ..query.query import Fused, Query
+from ..query.rows import Expression, Rows, concat, constant
 from .interaction import Interaction
-from .query import Fused, Query
-from .rows import Expression, Rows, concat, constant
 from .score_ops import define_score_op
 
 Gaussian = tuple[Rows, Rows]

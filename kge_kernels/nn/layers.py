@@ -11,8 +11,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.utils.parametrize import type_before_parametrizations
 
+from ..query.rows import Rows, linear, no_autocast, widen
 from .dropout import Dropout
-from .rows import Rows, linear, no_autocast, widen
 
 Module = TypeVar("Module", bound=nn.Module)
 #: The layers that can be folded, each as a letter. Some do nothing once they are fixed.

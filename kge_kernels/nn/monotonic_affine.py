@@ -3,8 +3,8 @@ import math
 import torch
 from torch import Tensor, nn
 
+from ..query.rows import widen
 from .interaction import Interaction
-from .rows import widen
 from .wrapper import ScoreWrapper, make_base
 
 

@@ -1,11 +1,11 @@
 import torch
 from torch import nn
 
+from ..query.query import Dot
+from ..query.rows import Rows
 from .core_tensor import core_product
 from .interaction import Interaction
 from .layers import check_sizes
-from .query import Dot
-from .rows import Rows
 from .score_ops import define_score_op
 
 

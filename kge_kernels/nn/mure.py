@@ -1,7 +1,7 @@
 from ..ops import Form
+from ..query.query import Fused
+from ..query.rows import Expression, Rows, concat
 from .interaction import NormBasedInteraction
-from .query import Fused
-from .rows import Expression, Rows, concat
 from .score_ops import define_score_op
 
 Pair = tuple[Rows, Rows]

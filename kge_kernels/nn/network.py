@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..ops import Form
-from .broadcast import Batch, Shape, broadcast_shapes
+from ..query.broadcast import Batch, Shape, broadcast_shapes
+from ..query.query import Fused, Query, Reduction, candidates_each
+from ..query.rows import Expression, Rows, concat
 from .interaction import Interaction
 from .layers import is_dynamic
-from .query import Fused, Query, Reduction, candidates_each
-from .rows import Expression, Rows, concat
 
 
 class NetworkInteraction(Interaction, ABC):

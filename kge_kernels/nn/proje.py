@@ -6,6 +6,9 @@ from torch import Tensor, nn
 
 from ..ops import Form
 from ..ops.library import runs_in_cpp
+from ..query.distinct import distinct
+from ..query.query import Fused, Mapped, Projecting, Query
+from ..query.rows import Rows, concat, vector, zeros
 from .activations import (
     Activation,
     activate,
@@ -16,12 +19,9 @@ from .activations import (
     hidden_query,
     make_activation,
 )
-from .distinct import distinct
 from .initializers import Initializer, make_initializer, xavier_uniform_
 from .interaction import Interaction
 from .layers import check_sizes
-from .query import Fused, Mapped, Projecting, Query
-from .rows import Rows, concat, vector, zeros
 from .score_ops import define_score_op
 
 _BIASED_DOT = Form("dot", query_bias=True)

@@ -3,9 +3,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..query.query import Dot
+from ..query.rows import Rows, constant
 from .interaction import Interaction
-from .query import Dot
-from .rows import Rows, constant
 from .score_ops import define_score_op
 
 #: Among 1, i, j and k, the product of the units a and b is this sign times the unit ``a ^ b``.

@@ -1,6 +1,6 @@
+from ..query.query import Query
+from ..query.rows import Rows
 from .interaction import NormBasedInteraction
-from .query import Query
-from .rows import Rows
 from .score_ops import define_score_op
 
 

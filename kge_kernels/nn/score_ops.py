@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..ops.library import LIBRARY
-from .broadcast import Batch, broadcast_shapes
+from ..query.broadcast import Batch, broadcast_shapes
+from ..query.rows import Rows
 from .interaction import Interaction
 from .layers import with_weights
-from .rows import Rows
 
 
 def define_score_op(

@@ -2,11 +2,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .grouped import Grouped
+from ..query.grouped import Grouped
+from ..query.projections import Projection, projection
+from ..query.query import Query
+from ..query.rows import Rows, relation_matmul
 from .interaction import NormBasedInteraction
-from .projections import Projection, projection
-from .query import Query
-from .rows import Rows, relation_matmul
 from .score_ops import define_score_op
 
 

@@ -3,10 +3,10 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ..ops.library import runs_in_cpp
+from ..query.query import Dot
+from ..query.rows import Rows, concat, constant
 from .distmult import DistMultInteraction
 from .interaction import Interaction
-from .query import Dot
-from .rows import Rows, concat, constant
 from .score_ops import define_score_op
 
 Pair = tuple[Rows, Rows]

@@ -3,9 +3,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ..ops import Form
+from ..query.query import Fused, row_sums
+from ..query.rows import Rows, concat
 from .interaction import Interaction
-from .query import Fused, row_sums
-from .rows import Rows, concat
 from .score_ops import define_score_op
 
 _BIASED_DOT = Form("dot", query_bias=True)

@@ -3,9 +3,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ..ops.library import runs_in_cpp
+from ..query.query import Query
+from ..query.rows import Rows
 from .interaction import NormBasedInteraction
-from .query import Query
-from .rows import Rows
 from .score_ops import define_score_op
 
 

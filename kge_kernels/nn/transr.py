@@ -3,11 +3,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .grouped import Grouped
+from ..query.grouped import Grouped
+from ..query.projections import Projection, projection
+from ..query.query import Query
+from ..query.rows import Expression, Rows, literal, relation_matmul, stack, unstack
 from .interaction import NormBasedInteraction
-from .projections import Projection, projection
-from .query import Query
-from .rows import Expression, Rows, literal, relation_matmul, stack, unstack
 from .score_ops import define_score_op
 
 

@@ -1,5 +1,5 @@
+from ..query.rows import Expression, Rows, constant
 from .lineare import LineaREInteraction
-from .rows import Expression, Rows, constant
 from .score_ops import define_score_op
 
 

@@ -5,15 +5,15 @@ import torch
 from torch import Tensor, nn
 
 from ..ops import Form
-from .broadcast import Batch, Shape, select
+from ..query.broadcast import Batch, Shape, select
+from ..query.distinct import distinct
+from ..query.query import Fused, Query
+from ..query.rows import Expression, Rows, concat, linear, relation_matmul, vector
 from .core_tensor import core_matrices, core_product
-from .distinct import distinct
 from .dropout import Dropout, dropped_product, fuses
 from .initializers import Initializer, make_initializer
 from .layers import can_fold, check_sizes, is_hooked, run_layers, scale_and_shift
 from .network import NetworkInteraction
-from .query import Fused, Query
-from .rows import Expression, Rows, concat, linear, relation_matmul, vector
 from .score_ops import define_score_op
 
 

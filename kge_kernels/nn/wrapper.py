@@ -7,10 +7,10 @@ from typing import Any
 from class_resolver import ClassResolver
 from torch import Tensor
 
-from .broadcast import Batch
+from ..query.broadcast import Batch
+from ..query.query import Mapped, Query
+from ..query.rows import Rows
 from .interaction import Interaction, check_interaction
-from .query import Mapped, Query
-from .rows import Rows
 
 #: The name, the class or an instance of one of this package's interactions.
 Base = str | type[Interaction] | Interaction

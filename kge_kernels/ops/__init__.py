@@ -1,11 +1,10 @@
 """The shared custom ops, ``torch.ops.kge_kernels.*``: schemas, checks, fake tensors and autograd."""
 
-from . import cpu
+from ..definitions.forms import Form
 from .conve import conve_layers
 from .core_product import core_product
 from .distinct import distinct
 from .fold import fold
-from .forms import Form
 from .losses import sweep_loss, sweep_loss_sum
 from .paired import paired
 from .propagate import convolve_graph, propagate
@@ -18,7 +17,6 @@ __all__ = [
     "conve_layers",
     "convolve_graph",
     "core_product",
-    "cpu",
     "distinct",
     "fold",
     "paired",

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import cpu
+from .. import cpu
 from .checks import batch_size, broadcast_ids, check_like, check_tables, dense_rows
 from .library import allocate_gradients, define, differentiable, no_second_derivative
 

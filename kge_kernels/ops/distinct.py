@@ -6,7 +6,7 @@ It sorts only where the table has many rows for each id.
 import torch
 from torch import Tensor
 
-from . import cpu
+from .. import cpu
 from .checks import check_ids
 from .library import LIBRARY
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..definitions.folds import fold_width
 from .checks import batch_size, broadcast_ids, check_like, check_tables, dense_rows
-from .folds import fold_width
 from .library import allocate_gradients, backend, define, differentiable, no_second_derivative
 
 _Ids = list[Tensor | None]

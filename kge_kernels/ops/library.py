@@ -17,7 +17,7 @@ Backward = Callable[[tuple[Any, ...], tuple[Tensor, ...], tuple[Tensor, ...], li
 
 
 #: The module of kernels for CPU tensors and for GPU tensors. Tests put interpreted Triton in the CPU's place.
-BACKENDS = {"cpu": "kge_kernels.ops.cpu", "cuda": "kge_kernels.gpu"}
+BACKENDS = {"cpu": "kge_kernels.cpu", "cuda": "kge_kernels.gpu"}
 _load = cache(importlib.import_module)
 
 

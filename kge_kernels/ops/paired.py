@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..definitions.folds import fold_width
+from ..definitions.forms import SCHEMA, Form, check_form
 from .checks import batch_size, broadcast_ids, check_ids, check_like, check_tables, dense_rows
-from .folds import fold_width
-from .forms import SCHEMA, Form, check_form
 from .library import allocate_gradients, backend, define, differentiable, no_second_derivative, optional
 
 

@@ -21,7 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import cpu
+from .. import cpu
 from .checks import check_ids, check_like, check_tables, dense_rows
 from .library import allocate_gradients, backend, define, differentiable, no_second_derivative, optional
 

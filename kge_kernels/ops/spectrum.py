@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from . import cpu
+from .. import cpu
 from .checks import batch_size, check_tables, dense_rows
 from .fold import fold_backward
 from .library import define, differentiable, no_second_derivative

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..definitions.forms import SCHEMA, Form, check_form
 from .checks import check_ids, check_like, check_tables, dense_rows
-from .forms import SCHEMA, Form, check_form
 from .library import (
     allocate_gradients,
     backend,

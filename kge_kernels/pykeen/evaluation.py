@@ -12,10 +12,10 @@ from pykeen.inverse import DefaultRelationInverter
 from pykeen.nn import Embedding
 from torch import Tensor
 
+from ..evaluation.ranking import rank
 from ..known import KnownTriples
 from ..models import Model
 from ..nn import Rows
-from ..ranking import rank
 from ..targets import layout
 from .inspection import CannotConvert, is_foreign
 from .lookups import check_fixed_rows, look_up

@@ -10,12 +10,12 @@ from pykeen.utils import estimate_cost_of_sequence
 from torch import Tensor, nn
 
 from .. import nn as ours
+from ..definitions.forms import check_norm
 from ..nn import Interaction, Query, Rows
-from ..nn.broadcast import Batch
 from ..nn.image_shape import ConvEShapeInformation
 from ..nn.quate import is_multiplication_table
 from ..nn.wrapper import ScoreWrapper
-from ..ops.forms import check_norm
+from ..query.broadcast import Batch
 from .arguments import norm_order, similarity_arguments
 from .inspection import CannotConvert, check_unchanged, checked
 from .layers import check_foldable

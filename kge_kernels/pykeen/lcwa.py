@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from ..known import Sets
-from ..losses import query_losses
+from ..losses.one_vs_all import query_losses
 from ..nn import Fused, Query, Rows
 from .inspection import CannotConvert, check_unchanged, is_foreign
 from .scoring import Scorer, current_method, scorer_of

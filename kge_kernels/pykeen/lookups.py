@@ -14,8 +14,8 @@ from torch.nn import functional
 
 from ..nn import Fused, Rows
 from ..nn.layers import is_dynamic
-from ..nn.rows import zeros
 from ..ops import Form
+from ..query.rows import zeros
 from .inspection import CannotConvert, check_unchanged
 
 

@@ -9,7 +9,7 @@ from pykeen.models import ERModel
 from pykeen.nn import Embedding
 from torch import Tensor
 
-from ..nn.broadcast import Batch, Shape
+from ..query.broadcast import Batch, Shape
 from .formulas import size_term, view_of
 from .inspection import EQUIVALENTS, CannotConvert, check_unchanged
 from .lookups import Lookup, look_up

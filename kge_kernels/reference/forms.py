@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..ops.folds import Node, parse
-from ..ops.forms import Form, projects
+from ..definitions.folds import Node, parse
+from ..definitions.forms import Form, projects
 
 
 def as_complex(x: Tensor) -> Tensor:

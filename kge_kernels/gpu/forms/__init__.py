@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ...ops.forms import Form
+from ...definitions.forms import Form
 from ..activations import ACTIVATIONS
 from ..formula import Formula, Scoring, cut
 from ..launch import Tile

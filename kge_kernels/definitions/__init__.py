@@ -1,0 +1,1 @@
+"""What the ops and both back ends share. It imports nothing else of the package."""

@@ -1,0 +1,1 @@
+"""Ranking, top-k, and the driver that they share."""

@@ -1,0 +1,223 @@
+"""What ranking and top-k share: eval mode, entities encoded once, queries in chunks, and one NaN check."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..definitions.forms import projects
+from ..known import Sets
+from ..models import Model
+from ..models.ids import check_id_tensor, columns
+from ..models.modes import evaluating
+from ..nn import Rows
+from ..ops import Form
+from ..query.projections import MAY_WAIT
+from ..query.query import Reduction, reduce_given
+from ..targets import Target, entity_and_relation
+from .progress import Progress
+
+#: Queries folded at once. A sweep costs about as much as ten more queries.
+CHUNK = 8192
+#: A GPU takes so many chunks at once, to outlast their launches.
+GPU_CHUNKS = 4
+#: Estimated multiply-adds for each thread in one call of a CPU kernel, which Ctrl-C cannot stop: about a
+#: second. Each call reads and rounds the whole table, which shorter ones would not repay.
+CALL_WORK = 3 << 36
+#: The forms whose scores the CPU estimates in 16 bits, each with the activations or norms for which it does.
+_ESTIMATED: dict[str, tuple[str | int, ...]] = {
+    "dot": ("",),
+    "slices": ("tanh",),
+    "hidden": ("relu",),
+    "scaled_distance": (1,),
+    **dict.fromkeys(["distance", "matrix_distance", "clamped_distance"], (1, 2)),
+    **dict.fromkeys(["complex_distance", "hyperplane_distance", "dynamic_distance"], (2,)),
+}
+#: Fewer queries would take hardly less time, which then goes into reading the candidates.
+FEW = 12
+#: Sorting the queries of a sweep with fewer scores takes longer than it saves.
+FEW_SCORES = 1 << 13
+
+#: Gets the arguments that all sweep ops start with, and the numbers of their queries. Returns whether a
+#: score was NaN, and keeps the other results itself.
+Step = Callable[[tuple[Any, ...], slice | Tensor], Tensor]
+
+
+def check_model(model: Model) -> None:
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        raise TypeError(
+            "model must not be a DistributedDataParallel, which averages the gradients of its forward only: "
+            "wrap a module whose forward computes the loss, and rank with the model itself"
+        )
+    # Not isinstance, which would turn away the wrapper that torch.compile returns.
+    if not hasattr(model, "shared_candidates"):
+        raise TypeError(
+            f"model must be a kge_kernels model (kk.pykeen.convert makes one of a PyKEEN model), "
+            f"got {type(model).__module__}.{type(model).__name__}"
+        )
+    _refuse_override(model, "score_t")
+    _refuse_override(model, "score_h")
+
+
+def _refuse_override(model: Model, method: str) -> None:
+    kind, ours = type(getattr(model, "_orig_mod", model)), getattr(Model, method)
+    if getattr(kind, method, ours) is not ours:
+        raise TypeError(
+            f"{kind.__name__} overrides {method}, which ranking, top-k and the losses never call: "
+            "put its formula in its interaction"
+        )
+
+
+def checked_batch(model: Model, name: str, batch: Tensor, kinds: str) -> Tensor:
+    check_model(model)
+    columns(name, batch, len(kinds))
+    model.check_ids(name, batch, kinds)
+    return batch.long()
+
+
+def checked_subset(model: Model, name: str, ids: Tensor | None, kind: str) -> Tensor | None:
+    """The distinct ids in increasing order, so that a lower place among them is a lower id."""
+    if ids is None:
+        return None
+    check_id_tensor(name, ids)
+    if ids.ndim != 1:
+        raise ValueError(f"{name} must have shape (K,), got {tuple(ids.shape)}")
+    model.check_ids(name, ids, kind)
+    return ids.long().unique()
+
+
+def sets_of(sets: Sets | None, queries: slice | Tensor) -> tuple[Tensor | None, Tensor | None]:
+    return (None, None) if sets is None else (sets.spans[queries], sets.members)
+
+
+class Driver:
+    """Runs queries against one encoding of a model's entities. ``driving`` makes it."""
+
+    def __init__(self, model: Model, advance: Callable[[int], Any]) -> None:
+        self.model, self.advance = model, advance
+        (self.entities,) = model.entity_rows(None)
+        self.device = self.entities[0].table.device
+        self.chunk = CHUNK if self.device.type == "cpu" else GPU_CHUNKS * CHUNK
+        self.dtype = torch.promote_types(self.entities[0].table.dtype, torch.float32)
+        self.nan = torch.zeros((), dtype=torch.bool, device=self.device)
+
+    def select(self, ids: Tensor | None) -> Sequence[Rows]:
+        return [Rows(rows.table, ids) for rows in self.entities]
+
+    def tables(self, target: Target, candidates: Tensor | None) -> Sequence[Tensor]:
+        """What ``run`` sweeps: the candidates' transformed rows, or for relations their ids."""
+        if target != "relation":
+            return self.model.shared_candidates(target == "head", self.select(candidates))
+        _refuse_override(self.model, "score_r")
+        if candidates is None:
+            return [torch.arange(self.model.num_relations, device=self.device)]
+        return [candidates]
+
+    def run(
+        self, target: Target, pairs: Tensor, tables: Sequence[Tensor], step: Step, most: int | None = None
+    ) -> None:
+        """Call ``step`` until it has seen every pair's query once, ``most`` at a time or fewer."""
+        few = max(FEW, FEW_SCORES // max(1, tables[0].shape[0])) if pairs.is_cpu else self.chunk
+        if 0 < pairs.shape[0] <= min(few, self.chunk):
+            return self._reduce(target, pairs, tables, self._reduction(None, step, most or self.chunk))
+        if target == "relation":
+            order = torch.arange(len(pairs), device=self.device)
+        else:
+            # Models that project the candidates by relation then do so about once for each, and the CPU
+            # kernel ranks equal neighbours from one row of scores.
+            entities, relations = entity_and_relation(target, pairs)
+            order = (relations * self.model.num_entities + entities).argsort(stable=True)
+        for start in range(0, len(pairs), self.chunk):
+            numbers = order[start : start + self.chunk]
+            self._reduce(target, pairs[numbers], tables, self._reduction(numbers, step, most or self.chunk))
+
+    def _reduce(self, target: Target, pairs: Tensor, tables: Sequence[Tensor], reduction: Reduction) -> None:
+        if target == "relation":
+
+            def scores(chunk: slice | Tensor) -> Tensor:
+                heads, tails = pairs[chunk].unbind(1)
+                return self.model.relation_scores(self.select(heads), self.select(tails), tables[0])
+
+            reduce_given(len(pairs), len(tables[0]), scores, reduction, pairs)
+        else:
+            entities, relations = entity_and_relation(target, pairs)
+            self.model.query(target == "head", self.select(entities), relations).reduce(tables, reduction)
+
+    def _reduction(self, numbers: Tensor | None, step: Step, most: int) -> Reduction:
+        """Without ``numbers`` the queries are in their own order, and slices spare the indexing."""
+
+        def reduction(arguments: tuple[Any, ...], positions: slice | Tensor) -> tuple[Tensor, ...]:
+            queries, own = arguments[0], positions if numbers is None else numbers[positions]
+            for start, stop in _calls(most, *arguments):
+                if isinstance(own, slice):
+                    some: slice | Tensor = slice((own.start or 0) + start, (own.start or 0) + stop)
+                else:
+                    some = own[start:stop]
+                self.nan |= step((queries[start:stop], *arguments[1:]), some)
+                self.advance(stop - start)
+            return ()
+
+        return reduction
+
+
+def _calls(
+    most: int, queries: Tensor, candidates: list[Tensor], weights: Tensor | None, *fields: Any
+) -> list[tuple[int, int]]:
+    """Where each kernel call's queries start and stop.
+
+    Estimated from the arguments and not by the clock, so that the same call always does the same sums.
+    """
+    stops, size, form = [len(queries)], GPU_CHUNKS * CHUNK, Form(*fields)
+    if queries.is_cpu and candidates:
+        work = CALL_WORK * torch.get_num_threads() // max(1, len(candidates[0]))
+        if weights is not None and projects(form):
+            stops = _stops_by_relation(queries, weights, form, work)
+        else:
+            pair = _element_cost(form) * (queries.shape[1] if weights is None else weights.numel())
+            size = max(FEW, work // max(1, pair) // FEW * FEW)
+    size = min(size, most)
+    return [
+        (start, min(start + size, stop))
+        for first, stop in pairwise([0, *stops])
+        for start in range(first, stop, size)
+    ]
+
+
+def _stops_by_relation(queries: Tensor, weights: Tensor, form: Form, work: int) -> list[int]:
+    """Cut sorted queries into calls of about ``work`` multiply-adds for each candidate."""
+    pair = _element_cost(form) * queries.shape[1]
+    projection = 2 * weights.shape[1] * (queries.shape[1] // 2 if form.name == "layer_hidden" else 1)
+    # A relation's queries in two calls project twice.
+    work = max(work, 4 * projection, FEW * pair)
+    if len(queries) * (pair + projection) <= work:
+        return [len(queries)]
+    opens = queries[:, -1].diff(prepend=queries.new_full((1,), -1)) != 0
+    calls = (opens * projection + pair).cumsum(0) // work
+    return calls.unique_consecutive(return_counts=True)[1].cumsum(0).tolist()
+
+
+def _element_cost(form: Form) -> int:
+    """Roughly how many estimated multiply-adds take as long as one element of a query and a candidate."""
+    is_distance = "distance" in form.name
+    if (form.parameter if is_distance else form.variant) in _ESTIMATED.get(form.name.partition(":")[0], ()):
+        return 1
+    any_power = is_distance and form.parameter not in (1, 2, torch.inf)
+    slow_activation = form.variant in ("tanh", "sigmoid", "gelu") and form.name != "slices"
+    return 96 if any_power or slow_activation else 6
+
+
+@contextmanager
+def driving(model: Model, description: str, queries: int, progress: bool | None) -> Iterator[Driver]:
+    """A driver for this many queries. Leaving the block waits for the device, and raises on a NaN score."""
+    with evaluating(model), Progress(description, queries, progress) as bar:
+        driver = Driver(model, bar.advance)
+        token = MAY_WAIT.set(True)
+        try:
+            yield driver
+        finally:
+            MAY_WAIT.reset(token)
+        if driver.nan:
+            raise ValueError("the model gave a NaN score, which has no rank; look for NaN in its weights")

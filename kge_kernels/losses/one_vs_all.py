@@ -1,0 +1,135 @@
+"""Losses over all entities, computed tile by tile with no ``B x N`` array, forward or backward."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from .. import ops
+from ..evaluation.driver import check_model
+from ..known import KnownTriples, Sets, as_known
+from ..models import Model
+from ..models.ids import assert_range, columns
+from ..nn import Fused, Query
+from ..targets import entity_and_relation, layout
+
+Side = Literal["head", "tail"]
+Reduction = Literal["mean", "sum", "none"]
+
+
+def cross_entropy(
+    model: Model,
+    triples: Tensor,
+    target: Side = "tail",
+    label_smoothing: float = 0.0,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """Softmax cross-entropy of the tails, or heads, of ``(B, 3)`` triples among all entities.
+
+    For tails it equals ``torch.nn.functional.cross_entropy(model.score_t(triples[:, :2]), triples[:, 2])``
+    with the same ``label_smoothing`` and ``reduction``.
+    """
+    check_model(model)
+    check_options(target, label_smoothing, reduction)
+    columns("triples", triples, 3)
+    pairs, answers = layout(target).split(triples)
+    # A GPU's kernel asserts this itself.
+    if not answers.is_cuda:
+        assert_range("triples", "entity", answers, model.num_entities)
+    starts = torch.arange(triples.shape[0], device=triples.device)
+    positives = Sets(torch.stack([starts, starts + 1], dim=1), answers.long())
+    try:
+        return _losses(model, target, pairs, positives, "softmax", label_smoothing, reduction)
+    except IndexError:
+        model.check_ids("triples", triples, "ere")
+        raise
+
+
+def binary_cross_entropy(
+    model: Model,
+    pairs: Tensor,
+    known: KnownTriples | Tensor,
+    target: Side = "tail",
+    label_smoothing: float = 0.0,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """Binary cross-entropy of every entity's score as a logit, with label 1 where ``known`` has the triple.
+
+    ``(B, 2)`` pairs are (h, r) for tails and (r, t) for heads. Smoothing by s turns a label y into
+    ``(1 - s) y + s / N``. "mean" and "sum" go over all ``B x N`` terms; "none" gives each pair's mean.
+    """
+    check_model(model)
+    check_options(target, label_smoothing, reduction)
+    columns("pairs", pairs, 2)
+    known = as_known(known, model)
+    if known.device != pairs.device:
+        raise ValueError(f"known is on {known.device}, but pairs are on {pairs.device}; use known.to(device)")
+    try:
+        return _losses(
+            model, target, pairs, known.answers(target, pairs), "sigmoid", label_smoothing, reduction
+        )
+    except IndexError:
+        model.check_ids("pairs", pairs, layout(target).pair_kinds)
+        raise
+
+
+def check_side(target: Side) -> None:
+    if target not in ("head", "tail"):
+        raise ValueError(f"target must be 'head' or 'tail', got {target!r}")
+
+
+def check_options(target: Side, label_smoothing: float, reduction: Reduction) -> None:
+    check_side(target)
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be between 0 and 1, got {label_smoothing}")
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
+
+
+def _losses(
+    model: Model,
+    target: Side,
+    pairs: Tensor,
+    positives: Sets,
+    link: str,
+    smoothing: float,
+    reduction: Reduction,
+) -> Tensor:
+    off = smoothing / model.num_entities
+    query, tables = model.query_and_tables(target == "head", *entity_and_relation(target, pairs), None)
+    terms = model.num_entities if link == "sigmoid" and reduction != "sum" else 1
+    return query_losses(query, tables, positives, link, 1 - smoothing + off, off, reduction, terms)
+
+
+def query_losses(
+    query: Query,
+    tables: Sequence[Tensor],
+    positives: Sets,
+    link: str,
+    on: float,
+    off: float,
+    reduction: Reduction,
+    divisor: int = 1,
+) -> Tensor:
+    """Each query's loss, summed over the candidates and divided, then reduced over the queries.
+
+    The label is ``on`` for positives and ``off`` for other candidates.
+    """
+
+    def reduce(arguments: tuple[Any, ...], positions: slice | Tensor) -> tuple[Tensor]:
+        spans = positives.spans[positions]
+        return (ops.sweep_loss(*arguments, spans, positives.members, link, on, off)[0],)
+
+    # Queries that come in parts recompute each in backward, and must not hold their gradients until then.
+    if reduction != "none" and isinstance(query, Fused) and positives.spans.shape[0]:
+        divisor *= positives.spans.shape[0] if reduction == "mean" else 1
+        return ops.sweep_loss_sum(*query.arguments(tables), *positives, link, on, off, divisor=divisor)
+    losses = reduced(query.reduce(tables, reduce)[0], reduction)
+    return losses if divisor == 1 else losses / divisor
+
+
+def reduced(losses: Tensor, reduction: Reduction) -> Tensor:
+    if reduction == "none":
+        return losses
+    return losses.mean() if reduction == "mean" else losses.sum()

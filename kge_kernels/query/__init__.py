@@ -1,0 +1,1 @@
+"""How an interaction reaches the ops: rows, queries, broadcasting and chunks."""

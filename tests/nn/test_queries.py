@@ -1,0 +1,199 @@
+"""Reductions of queries, which ranks and losses are made of."""
+
+import math
+
+import pytest
+import torch
+
+import kge_kernels as kk
+from kge_kernels import ops
+from kge_kernels.nn import Mapped, Projection, Rows
+from kge_kernels.query import chunks
+from tests.support import model_cases
+from tests.support.graphs import random_triples
+from tests.support.interaction_cases import CASES, MAIN, SIZES, each, flat, representations
+
+
+def query_and_candidates(interaction, sides, heads, entity_ids, relation_ids):
+    h, r, t = [list(map(flat, side)) for side in sides]
+    known, candidates = (t, h) if heads else (h, t)
+    query = interaction.query(heads, [Rows(x, entity_ids) for x in known], [Rows(x, relation_ids) for x in r])
+    return query, interaction.shared_candidates(heads, [Rows(x) for x in candidates])
+
+
+@each(CASES)
+@pytest.mark.parametrize("heads", [True, False], ids=["heads", "tails"])
+def test_a_reduction_sees_each_query_s_own_scores(case, heads, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 100)
+    interaction, size = case.make(), 50
+    sides = case.draw(interaction, [(11,), (3,), (11,)])
+    leaves = [x for side in sides for x in side] + list(interaction.parameters())
+    ids, factors = (torch.randint(11, (size,)), torch.randint(3, (size,))), torch.randn(size, 11).double()
+
+    query, candidates = query_and_candidates(interaction, sides, heads, *ids)
+    expected = (query.sweep(candidates) * factors).sum(1)
+    query, candidates = query_and_candidates(interaction, sides, heads, *ids)
+    actual, numbers = query.reduce(
+        candidates,
+        lambda arguments, at: ((ops.sweep(*arguments) * factors[at]).sum(1), torch.arange(size)[at]),
+    )
+    assert numbers.tolist() == list(range(size))
+    torch.testing.assert_close(*[(x, torch.autograd.grad(x.sin().sum(), leaves)) for x in (actual, expected)])
+
+
+@each(CASES)
+def test_no_queries(case):
+    interaction, none = case.make(), torch.zeros(0, dtype=torch.int64)
+    for heads in (True, False):
+        query, candidates = query_and_candidates(
+            interaction, case.draw(interaction, [(4,)] * 3), heads, none, none
+        )
+        assert query.sweep(candidates).shape == (0, 4)
+        assert query.reduce(candidates, lambda arguments, _: (ops.sweep(*arguments),))[0].shape == (0, 4)
+
+
+@each(MAIN)
+def test_equal_candidates_tie(case, fast_device, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 1000)
+    interaction = case.make(torch.float32, fast_device)
+    h, r, t = case.draw(interaction, [(1,), (2,), (1,)], torch.float32, fast_device)
+    h, t = [[torch.cat([x] * 77) for x in side] for side in (h, t)]
+    ids = torch.arange(5, device=fast_device) % 2
+    for heads in (True, False):
+        query, candidates = query_and_candidates(interaction, [h, r, t], heads, ids, ids)
+        scores = query.sweep(candidates)
+        if case.name in ("conve", "transformer") and scores.is_cuda:
+            # Its layers are torch's there, and their products round by the size of the batch.
+            torch.testing.assert_close(scores, scores[:, :1].expand_as(scores))
+        else:
+            assert torch.equal(scores, scores[:, :1].expand_as(scores))
+
+
+def project_between_kernels(monkeypatch):
+    """As on a GPU, whose kernels have no forms that project."""
+    monkeypatch.setattr(kk.query.grouped, "runs_in_cpp", lambda _: False)
+
+
+@each(["transr", "se", "ermlpe", "conve"])
+def test_the_table_is_projected_once_for_each_distinct_relation(case, monkeypatch):
+    project_between_kernels(monkeypatch)
+    calls, project = [], Projection.table
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 1000)
+    monkeypatch.setattr(Projection, "table", lambda *args: calls.append(1) or project(*args))
+    interaction, ids = case.make(), torch.tensor([4, 1, 4, 4, 1, 0, 4])
+    sides = case.draw(interaction, [(7,), (6,), (7,)])
+    query, candidates = query_and_candidates(interaction, sides, True, None, ids)
+    expected = query.sweep(candidates)
+    assert len(calls) == 3
+
+    gathered = representations(interaction, [sides[0], [x[ids] for x in sides[1]], sides[2]])
+    torch.testing.assert_close(interaction.score_h(*gathered), expected)
+    assert len(calls) == 6
+
+
+@pytest.mark.parametrize(
+    ("queries", "elements"), [(7, 2**22), (7, 20), (300, 2**10)], ids=["pairs", "each", "slots"]
+)
+@pytest.mark.parametrize("name", ["SE", "TransR", "ERMLPE"])
+def test_groups_found_without_waiting_score_alike(monkeypatch, name, queries, elements):
+    """How a GPU groups queries by relation."""
+    model, hrt = model_cases.make(name), model_cases.triples(queries)
+    hrt[: queries // 2, 1] = 1
+
+    def outcome():
+        outputs = [model.score_h(hrt[:, 1:]), kk.losses.cross_entropy(model, hrt, "head")]
+        return outputs, model_cases.gradients(outputs, model.parameters())
+
+    expected = outcome()
+    project_between_kernels(monkeypatch)
+    monkeypatch.setattr(kk.query.chunks, "CHUNK_ELEMENTS", elements)
+    monkeypatch.setattr(kk.query.grouped.Grouped, "_fits", lambda *_: False)
+    for module in (kk.query.grouped, kk.query.grouped_ops):
+        monkeypatch.setattr(module, "may_wait", lambda _: False)
+    torch.testing.assert_close(outcome(), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "module"), [("ConvE", "conve"), ("HolE", "hole"), ("TuckER", "core_tensor")]
+)
+def test_the_way_without_cpp_layers_scores_alike(monkeypatch, name, module):
+    """The way of a GPU, and of HolE's long rows."""
+    model, hrt, known = model_cases.make(name), model_cases.triples(20), model_cases.triples(90)
+
+    def outcome():
+        outputs = model_cases.scores_and_losses(model, hrt, kk.KnownTriples(known))
+        return outputs, model_cases.gradients(outputs, model.parameters())
+
+    expected = outcome()
+    monkeypatch.setattr(getattr(kk.nn, module), "runs_in_cpp", lambda _: False)
+    monkeypatch.setattr(kk.nn.conve, "_ROWS_TO_FOLD", 1)
+    torch.testing.assert_close(outcome(), expected)
+
+
+@pytest.mark.parametrize("name", ["TransR", "ConvE"])
+def test_groups_projected_together_score_alike(monkeypatch, name):
+    """How the drivers group queries on a GPU."""
+    model, hrt = model_cases.make(name), model_cases.triples(60)
+    expected = kk.topk(model, hrt[:, 1:], 5, "head")
+    project_between_kernels(monkeypatch)
+    monkeypatch.setattr(kk.query.grouped.Grouped, "_fits", lambda *_: False)
+    monkeypatch.setattr(kk.query.grouped, "_joins_groups", lambda _: True)
+    for room in (2**9, 2**11, 2**22):
+        monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", room)
+        torch.testing.assert_close(kk.topk(model, hrt[:, 1:], 5, "head"), expected)
+
+
+@each(["autosf", "boxe", "cp", "crosse", "mure-affine", "quate", "transformer", "transe-average"])
+@pytest.mark.parametrize("target", ["head", "tail"])
+def test_in_a_model_of_one_s_own(case, target, fast_device, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 40)
+    interaction = case.make()
+    sizes = SIZES | dict(interaction.fixed_sizes)
+    entities, relations = [
+        {
+            f"{kind}_{i or 'embeddings'}": kk.models.Table(math.prod(sizes[c] for c in letters))
+            for i, letters in enumerate(shapes)
+        }
+        for kind, shapes in (("entity", interaction.entity_shape), ("relation", interaction.relation_shape))
+    ]
+    model = kk.models.EntityRelationEmbeddingModel(11, 3, interaction, entities, relations)
+    model = model.to(fast_device, torch.float64).eval()
+    hrt = random_triples(9, 11, 3).to(fast_device)
+    pairs, true = (hrt[:, 1:], hrt[:, 0]) if target == "head" else (hrt[:, :2], hrt[:, 2])
+    scores = model.score_h(pairs) if target == "head" else model.score_t(pairs)
+    torch.testing.assert_close(scores.gather(1, true[:, None]), model.score_hrt(hrt))
+    above = (scores > scores.gather(1, true[:, None])).sum(1)
+    assert torch.equal(kk.rank(model, hrt, target).optimistic, above + 1)
+    assert torch.equal(kk.topk(model, pairs, 3, target)[1], scores.topk(3).indices)
+    losses = kk.losses.cross_entropy(model, hrt, target), torch.nn.functional.cross_entropy(scores, true)
+    leaves = list(model.parameters())
+    torch.testing.assert_close(*[(x, torch.autograd.grad(x, leaves, materialize_grads=True)) for x in losses])
+
+
+@each(["hole", "se", "simple", "transh", "transr"])
+def test_a_subclass_s_tail_query_scores_its_triples_too(case):
+    class Doubled(case.cls):
+        def tail_query(self, h, r):
+            return Mapped(super().tail_query(h, r), lambda scores: 2 * scores)
+
+    parent = case.make()
+    triples = representations(parent, case.draw(parent, [(5,)] * 3))
+    torch.testing.assert_close(Doubled(**case.arguments)(*triples), 2 * parent(*triples))
+
+
+@each(["distmult", "complex", "hole", "simple", "transe"])
+def test_relations_are_swept_where_they_commute_with_heads(case, monkeypatch):
+    class Subclass(case.cls):
+        pass
+
+    interaction, sweep, swept = case.make(), ops.sweep, []
+    sides = representations(interaction, case.draw(interaction, [(5, 1), (1, 7), (5, 1)]))
+    monkeypatch.setattr(ops, "sweep", lambda *arguments: swept.append(1) or sweep(*arguments))
+    torch.testing.assert_close(interaction(*sides), Subclass(**case.arguments)(*sides))
+    assert len(swept) == 1, "a subclass may have another formula"
+
+
+@pytest.mark.parametrize("other", [2, torch.ones(3, 4)], ids=["number", "tensor"])
+def test_rows_combine_with_rows_only(other):
+    with pytest.raises(TypeError, match="wrap a tensor in Rows"):
+        Rows(torch.ones(3, 4)) * other

@@ -1,0 +1,199 @@
+"""Compile the kernels that an op would launch on a card that is not there.
+
+A worker process, away from the interpreter, calls the ops on CPU tensors. Its Triton driver names the card,
+and each launch only compiles.
+"""
+
+import contextlib
+import functools
+import re
+import subprocess
+import sys
+import tempfile
+import types
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from kge_kernels.ops import Form, library
+from kge_kernels.ops.checks import COMPUTE_DTYPES
+from tests.support import op_cases as cases
+from tests.support.op_cases import DOT, Size
+from tests.support.op_oracle import outcome
+
+triton = pytest.importorskip("triton")
+
+#: A batch that takes the largest tiles, with rows that load as vectors, and one query with rows that do not.
+BATCH, SINGLE = Size(300, 200, 200), Size(1, 1, 51)
+
+
+class Case(NamedTuple):
+    op: str
+    form: Form = DOT
+    size: Size = BATCH
+    dtype: torch.dtype = torch.float32
+    #: A loss's link, a k, a fold program, ``transpose``, ``tf32`` or ``deterministic``.
+    #: With a leading ``+``, the sweep is as if large enough for halves.
+    option: str = ""
+    #: Leaves out the kernels whose names start otherwise.
+    only: str = ""
+
+
+class Kernel(NamedTuple):
+    name: str
+    shared_bytes: int
+    spills: int
+    matrix_instructions: int
+    asserts: bool
+    stores_planes: bool
+
+
+def _arguments(case):
+    op, form, size, dtype, option, _ = case._replace(option=case.option.removeprefix("+"))
+    if op == "propagate":
+        widths = size.d, size.d * (5 if option == "blocks" else size.d)
+        edge = [torch.tensor(ids) for ids in ([0], [0, 1, 2], [0, 1])]
+        tables = [torch.randn(2, width).to(dtype) for width in widths]
+        return [*tables, None, *edge, torch.ones(2, dtype=COMPUTE_DTYPES[dtype]), 1]
+    split = "last_column" if form.candidate_bias else "whole"
+    link = "sigmoid" if option == "sigmoid" else "softmax"
+    args = cases.arguments(op, "cpu", form, size, dtype, split, link)
+    if form.name == "slices" and op != "paired":
+        # With four slices, a query loads as vectors wherever a candidate does.
+        args[0] = torch.randn(size.queries, 4 * (size.d + 2)).to(dtype)
+    rows, ids = torch.randn(size.candidates, size.d).to(dtype), torch.zeros(size.queries, dtype=torch.int32)
+    if option.startswith("row"):
+        count = option.split().count("row")
+        if op == "fold":
+            return [[rows] * count, [ids] * count, option]
+        return [[rows] * count, [rows], None, [ids] * count, ids, option, *form]
+    if option.isdigit():
+        return cases.replace(op, args, k=int(option), floor=torch.zeros((), dtype=COMPUTE_DTYPES[dtype]))
+    if op == "relation_matmul":
+        return [rows, torch.randn(1, 2 * size.d**2).to(dtype), ids, ids, 1, option == "transpose"]
+    return args
+
+
+@functools.cache
+def _inspect(compiled):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
+        )
+    ptx = compiled.asm["ptx"]
+    return Kernel(
+        compiled.name,
+        compiled.metadata.shared,
+        int(re.search(r"STACK:(\d+)", usage)[1]),
+        len(re.findall(r"\bw?g?mma\.(?:sync|mma_async)", ptx)),
+        "__assertfail" in ptx,
+        "store_planes" in compiled.asm["source"],
+    )
+
+
+@contextlib.contextmanager
+def _card(case, architecture, on_launch):
+    """In the worker: the ops see this card, and call ``on_launch(kernel, arguments, options)`` to launch."""
+    from triton.backends.compiler import GPUTarget
+
+    from kge_kernels.gpu import launch
+
+    driver = types.SimpleNamespace(
+        get_current_device=lambda: architecture,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+
+    def run(kernel, *args, grid, warmup, **options):
+        if kernel.__name__.startswith(case.only):
+            on_launch(kernel, args, options)
+
+    torch.set_float32_matmul_precision("high" if case.option.endswith("tf32") else "highest")
+    torch.use_deterministic_algorithms(case.option == "deterministic")
+    # These plans hold the tiles of the last card.
+    for module in ("fold", "paired"):
+        sys.modules[f"kge_kernels.gpu.{module}"]._plan.cache_clear()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(triton.JITFunction, "run", run)
+        patch.setitem(library.BACKENDS, "cpu", library.BACKENDS["cuda"])
+        if case.option.startswith("+"):
+            patch.setattr("kge_kernels.gpu.sweep_plan.HALVES_WORK", 0)
+        patch.setattr(launch, "_before_hopper", lambda: architecture < 90)
+        # No kernel has run to fill the ids that this would read.
+        patch.setattr(torch.Tensor, "index_add_", lambda self, *_: self)
+        yield patch
+
+
+def compile_case(case, architecture):
+    """Run the case forward and backward, and describe each kernel that it would launch."""
+    kernels, run = {}, triton.JITFunction.run
+
+    def only_compile(kernel, args, options):
+        compiled = run(kernel, *args, grid=None, warmup=True, **options)
+        kernels[compiled.hash] = compiled
+
+    with _card(case, architecture, only_compile):
+        outcome(case.op, _arguments(case))
+    return [_inspect(compiled) for compiled in kernels.values()]
+
+
+def _entries(table):
+    return {(kind, tile) for kind, tiles in table.items() for tile in tiles}
+
+
+def entries_left_out(some_cases, architecture):
+    """Those of this card's launch tables with which none of the cases launches a kernel. Compiles nothing."""
+    from kge_kernels.gpu import launch
+
+    own, chosen = launch.TILES if architecture >= 90 else launch.AMPERE_TILES, {}
+    left = _entries(own) | (_entries(launch.FLOAT64_TILES) - _entries(launch.TILES))
+    choose_tile, launch_kernel, launching = launch.choose_tile, launch.launch, []
+
+    def shape(tile):
+        # A plan may change the rest.
+        return tile.rows, tile.others, tile.warps
+
+    def choose(kind, *args):
+        tile = choose_tile(kind, *args)
+        chosen[shape(tile)] = kind, tile
+        return tile
+
+    def start(kernel, programs, tile, *args, **options):
+        # Some kernels have one tile for every card, and do not choose.
+        fixed = [(kind, tile) for kind, tiles in own.items() if len(tiles) == 1 and tiles[0] is tile]
+        launching[:] = fixed or [chosen[shape(tile)]]
+        launch_kernel(kernel, programs, tile, *args, **options)
+
+    for case in some_cases:
+        with _card(case, architecture, lambda *_: left.difference_update(launching)) as patch:
+            for module in [
+                module for name, module in sys.modules.items() if name.startswith(launch.__package__)
+            ]:
+                for name, old, new in (
+                    ("choose_tile", choose_tile, choose),
+                    ("launch", launch_kernel, start),
+                ):
+                    if vars(module).get(name) is old:
+                        patch.setattr(module, name, new)
+            outcome(case.op, _arguments(case))
+    return left
+
+
+def redundant_cases(some_cases, architecture):
+    """Those that launch only the very kernels of earlier ones. Compiles nothing."""
+    seen, redundant = set(), []
+
+    def note(kernel, args, options):
+        bind = kernel.device_caches[architecture][-1]
+        seen.add(repr((kernel.__name__, bind(*args, **options)[1:])))
+
+    for case in some_cases:
+        before = len(seen)
+        with _card(case, architecture, note):
+            outcome(case.op, _arguments(case))
+        redundant += [case] * (len(seen) == before)
+    return redundant

@@ -5,6 +5,7 @@ from .conve import conve_layers
 from .core_product import core_product
 from .distinct import distinct
 from .fold import fold
+from .library import traits
 from .losses import sweep_loss, sweep_loss_sum
 from .paired import paired
 from .propagate import convolve_graph, propagate
@@ -28,4 +29,5 @@ __all__ = [
     "sweep_loss_sum",
     "sweep_rank",
     "sweep_topk",
+    "traits",
 ]

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..definitions.backends import TRAITS, Traits
+
 LIBRARY = torch.library.Library("kge_kernels", "DEF")
 _DEVICE_KEYS = (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
-_KERNELS: dict[Any, Callable[..., Any]] = {}
+_KERNELS: dict[Any, tuple[Callable[..., Any], Callable[..., Any] | None]] = {}
 
 #: Gets the op's arguments, its statistics, its results' gradients and ``slots``; returns a gradient per slot.
 Backward = Callable[[tuple[Any, ...], tuple[Tensor, ...], tuple[Tensor, ...], list[int]], Sequence[Tensor]]
@@ -26,16 +28,27 @@ def backend(tensor: Tensor) -> Any:
     return _load(BACKENDS["cpu" if tensor.is_cpu else "cuda"])
 
 
+def traits(tensor: Tensor) -> Traits:
+    """What its back end lacks, and what work costs there."""
+    return TRAITS[BACKENDS["cpu" if tensor.is_cpu else "cuda"]]
+
+
 def runs_in_cpp(tensor: Tensor) -> bool:
     """Whether it goes to the C++ back end, which alone has the projecting forms and whole layers."""
     return tensor.is_cpu and BACKENDS["cpu"] != BACKENDS["cuda"]
 
 
-def define(schema: str, allocate: Callable[..., Any], launch: Callable[..., None]) -> Any:
+def define(
+    schema: str,
+    allocate: Callable[..., Any],
+    launch: Callable[..., None],
+    portable: Callable[..., Any] | None = None,
+) -> Any:
     """Define an op from its two halves.
 
     ``allocate(*args)`` checks the arguments and returns empty results; it is also the fake kernel.
-    ``launch(results, *args)`` fills them.
+    ``launch(results, *args)`` fills them. ``portable(*args)`` comes first: it returns the results, made by
+    other ops that autograd follows, or None to leave the call to the kernel.
     """
 
     def kernel(*args: Any) -> Any:
@@ -43,12 +56,16 @@ def define(schema: str, allocate: Callable[..., Any], launch: Callable[..., None
         launch(results, *args)
         return results
 
+    def portable_or_kernel(*args: Any) -> Any:
+        results = portable and portable(*args)
+        return kernel(*args) if results is None else results
+
     name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     for key in _DEVICE_KEYS:
-        LIBRARY.impl(name, kernel, key.name)
+        LIBRARY.impl(name, portable_or_kernel, key.name)
     torch.library.register_fake(f"kge_kernels::{name}", allocate, lib=LIBRARY)
     op = getattr(torch.ops.kge_kernels, name).default
-    _KERNELS[op] = kernel
+    _KERNELS[op] = kernel, portable
     return op
 
 
@@ -72,7 +89,7 @@ def differentiable(op: Any, tables: int, backward: Backward, statistics: bool = 
     batch's kernels, and cannot return None for a list of optional ids.
     """
 
-    plain = _KERNELS[op]
+    plain, portable = _KERNELS[op]
 
     def below_autograd(keyset: torch.DispatchKeySet, args: tuple[Any, ...]) -> Any:
         below = keyset & torch._C._after_autograd_keyset
@@ -109,6 +126,8 @@ def differentiable(op: Any, tables: int, backward: Backward, statistics: bool = 
     def kernel(keyset: torch.DispatchKeySet, *args: Any) -> Any:
         if torch.autograd.forward_ad._current_level >= 0:
             raise NotImplementedError("kge_kernels' ops have no forward-mode derivative")
+        if portable and (results := portable(*args)) is not None:
+            return results
         if torch.is_grad_enabled():
             distinct, slots = gradient_slots(args[:tables])
             if distinct:

@@ -12,8 +12,7 @@ import pytest
 import torch
 
 from kge_kernels import cpu
-from kge_kernels.ops import library
-from kge_kernels.query import chunks
+from kge_kernels.ops import chunks, library
 
 pytest.register_assert_rewrite("tests.support.accuracy", "tests.support.screening_cases")
 

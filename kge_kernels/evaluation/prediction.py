@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from .. import ops
 from ..known import KnownTriples, as_known, filter_sets
 from ..models import Model
-from ..query import chunks
+from ..ops import chunks
 from ..targets import Target, layout
 from .driver import Driver, check_model, checked_batch, checked_subset, driving, sets_of
 

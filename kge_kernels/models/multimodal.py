@@ -11,10 +11,10 @@ from torch.nn import Linear, Sequential, Tanh
 from .. import nn
 from ..nn import Rows
 from ..nn.dropout import Dropout
-from ..nn.layers import run_layers
+from ..ops.tracing import is_undecided
 from ..query.distinct import fewer_rows
+from ..query.layers import run_layers
 from ..query.rows import widen
-from ..query.tracing import is_undecided
 from .embedding import EntityRelationEmbeddingModel, Options, Tables
 from .encoder import EncoderModel
 from .tables import check_sizes

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any, Unpack
 
 from .. import nn
-from ..nn.activations import Activation
 from ..nn.dropout import with_fused_dropout
+from ..query.activations import Activation
 from .embedding import DefaultPenalty, EntityEmbeddingModel, EntityRelationEmbeddingModel, Options
 from .tables import Table, check_sizes, xavier
 

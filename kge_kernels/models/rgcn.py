@@ -12,10 +12,10 @@ from class_resolver import ClassResolver
 from torch import Tensor
 
 from .. import nn
-from ..nn.activations import Activation, make_activation
 from ..nn.graph import EDGE_WEIGHTINGS, BundledGraph
 from ..nn.rgcn import RGCNLayer
 from ..ops.checks import COMPUTE_DTYPES
+from ..query.activations import Activation, make_activation
 from .embedding import Options
 from .encoder import EncoderModel
 from .ids import columns

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..nn import Rows
-from ..query.tracing import has_values
+from ..ops.tracing import has_values
 
 #: From this size, zeroing and adding a second gradient takes longer than avoiding it.
 _LARGE_TABLE = 1 << 18

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..init import embedding_xavier_uniform_
-from ..nn import Rows, layers
-from ..query.tracing import has_values
+from ..nn import Rows
+from ..ops.tracing import has_values
+from ..query import layers
 from .constraints import Constraint
 
 HUGE_TABLE = 1 << 23

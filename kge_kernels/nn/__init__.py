@@ -4,6 +4,7 @@ from ..query.grouped import Grouped
 from ..query.projections import Projection, projection
 from ..query.query import Dot, Fused, Mapped, Query, Unfused, row_sums
 from ..query.rows import Rows, concat, linear, relation_matmul, vector
+from ..query.score_ops import op_weights
 from ..query.summed import Summed
 from .autosf import AutoSFInteraction
 from .boxe import BoxEInteraction
@@ -31,7 +32,6 @@ from .proje import ProjEInteraction
 from .quate import QuatEInteraction
 from .rescal import RESCALInteraction
 from .rotate import RotatEInteraction
-from .score_ops import op_weights
 from .se import SEInteraction
 from .simple import SimplEInteraction
 from .toruse import TorusEInteraction

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..query.query import Dot, Query, Reduction, row_sums
 from ..query.rows import Expression, Rows, concat, constant
+from ..query.score_ops import define_score_op
 from .interaction import Interaction
-from .score_ops import define_score_op
 
 #: Which vectors of head, relation and tail are multiplied, and the sign of their product.
 Block = tuple[int, int, int, int]

@@ -7,9 +7,9 @@ from torch.nn import functional
 from ..query.joint import distinct_parts
 from ..query.query import Query
 from ..query.rows import Rows, widen
+from ..query.score_ops import define_score_op
 from ..query.summed import Summed
 from .interaction import NormBasedInteraction
-from .score_ops import define_score_op
 
 
 class BoxEInteraction(NormBasedInteraction):

@@ -6,19 +6,19 @@ from torch import Tensor, nn
 
 from ..ops import Form
 from ..ops.library import runs_in_cpp
+from ..ops.tracing import has_values
 from ..query.broadcast import Batch, Shape, select
+from ..query.conve_training import folds_training, training_features
 from ..query.distinct import distinct
 from ..query.grouped import Grouped
+from ..query.layers import can_fold, run_layers
 from ..query.projections import Projection
 from ..query.query import Query
 from ..query.rows import Expression, Rows, concat
-from ..query.tracing import has_values
+from ..query.score_ops import define_score_op
 from .conve_folds import FusedLayers, Halves, as_images
-from .conve_training import folds_training, training_features
 from .image_shape import ConvEShapeInformation, resolve_image
-from .layers import can_fold, run_layers
 from .network import NetworkInteraction
-from .score_ops import define_score_op
 
 #: From this many rows, the many small launches of ``Halves`` cost a GPU less than they save.
 _ROWS_TO_FOLD = 16384

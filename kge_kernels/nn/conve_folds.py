@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .. import ops
-from ..query import chunks
+from ..ops import chunks
 from ..query.distinct import distinct
+from ..query.layers import check_widths, convolve, fold_norm, letter, scale_and_shift
 from ..query.projections import projection
 from ..query.rows import Expression, Rows, linear, split_rows, vector, widen
 from .image_shape import ConvEShapeInformation
-from .layers import check_widths, convolve, fold_norm, letter, scale_and_shift
 
 if TYPE_CHECKING:
     from .conve import ConvEInteraction

@@ -2,11 +2,11 @@ import torch
 from torch import Tensor, nn
 
 from ..ops import Form
+from ..query.layers import can_fold, check_plain, check_sizes, check_widths
 from ..query.query import Fused, Query, Unfused
 from ..query.rows import Rows, concat, vector, widen
+from ..query.score_ops import define_score_op
 from .interaction import Interaction
-from .layers import can_fold, check_plain, check_sizes, check_widths
-from .score_ops import define_score_op
 
 
 class ConvKBInteraction(Interaction):

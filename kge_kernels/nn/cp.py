@@ -1,5 +1,5 @@
+from ..query.score_ops import define_score_op
 from .distmult import DistMultInteraction
-from .score_ops import define_score_op
 
 
 class CPInteraction(DistMultInteraction):

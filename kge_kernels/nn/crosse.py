@@ -5,17 +5,24 @@ import torch
 from torch import Tensor, nn
 
 from ..ops import Form
+from ..query.activations import (
+    Activation,
+    activate,
+    activated,
+    activated_form,
+    fused_activation,
+    make_activation,
+)
 from ..query.broadcast import Batch, broadcast_shapes, select
 from ..query.grouped import Grouped
 from ..query.joint import distinct_parts
+from ..query.layers import can_fold, check_sizes, check_widths
 from ..query.projections import Projection, projection
 from ..query.query import Dot, Query, Unfused
 from ..query.rows import Expression, Rows, concat, literal, vector
-from .activations import Activation, activate, activated, activated_form, fused_activation, make_activation
+from ..query.score_ops import define_score_op
 from .interaction import Interaction
-from .layers import can_fold, check_sizes, check_widths
 from .network import PRODUCTS, EachPair
-from .score_ops import define_score_op
 
 
 @projection

@@ -3,13 +3,13 @@ from typing import Any
 
 from torch import Tensor
 
-from ..query import chunks
+from ..ops import chunks
 from ..query.broadcast import Batch
+from ..query.layers import is_dynamic
 from ..query.query import Query
 from ..query.rows import Rows
 from ..query.summed import Summed
 from .interaction import Interaction
-from .layers import is_dynamic
 from .wrapper import Base, make_base
 
 

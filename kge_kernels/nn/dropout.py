@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from ..ops.checks import COMPUTE_DTYPES
 from ..ops.library import runs_in_cpp
+from ..query.layers import LETTERS
 from ..query.rows import Expression, Rows, literal
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -42,6 +43,9 @@ class Dropout(nn.Dropout):
         if not (self.training and fuses(self.p, input)):
             return super().forward(input)
         return dropout(Rows(torch.atleast_2d(input).flatten(0, -2)), self.p).view(input.shape).to(input.dtype)
+
+
+LETTERS[Dropout] = LETTERS[nn.Dropout]
 
 
 def with_fused_dropout(module: Module) -> Module:

@@ -3,13 +3,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..query.activations import Activation, fused_activation, hidden_query, make_activation
 from ..query.distinct import distinct
+from ..query.layers import check_plain, check_sizes
 from ..query.query import Query
 from ..query.rows import Rows, linear, vector
-from .activations import Activation, fused_activation, hidden_query, make_activation
+from ..query.score_ops import define_score_op
 from .interaction import Interaction
-from .layers import check_plain, check_sizes
-from .score_ops import define_score_op
 
 
 class ERMLPInteraction(Interaction):

@@ -4,16 +4,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..ops import Form
+from ..ops.tracing import has_values
 from ..query.broadcast import Batch, Shape, select
 from ..query.distinct import distinct
 from ..query.grouped import Grouped
+from ..query.layers import can_fold, check_sizes, check_widths, fold_norm, run_layers
 from ..query.projections import Projection, projection
 from ..query.query import Query
 from ..query.rows import Expression, Rows, concat, linear, vector
-from ..query.tracing import has_values
-from .layers import can_fold, check_sizes, check_widths, fold_norm, run_layers
+from ..query.score_ops import define_score_op
 from .network import NetworkInteraction
-from .score_ops import define_score_op
 
 #: From this many rows, folding BatchNorm into the weights costs less than it saves a processor.
 _ROWS_TO_FOLD = 1024

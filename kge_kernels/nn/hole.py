@@ -6,11 +6,11 @@ from torch import Tensor
 from .. import ops
 from ..ops.library import runs_in_cpp
 from ..query.distinct import distinct
+from ..query.layers import check_widths
 from ..query.query import Dot
 from ..query.rows import Expression, Rows, stack, unstack, widen
+from ..query.score_ops import define_score_op
 from .interaction import Interaction
-from .layers import check_widths
-from .score_ops import define_score_op
 
 #: Up to this width, the C++ kernels sum their d^2 terms sooner than torch's FFTs run.
 _DIRECT_WIDTH = 384

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from .layers import check_sizes
+from ..query.layers import check_sizes
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from torch import nn
 from ..ops import Form
 from ..query.query import Fused, Query
 from ..query.rows import Expression, Rows, concat, constant
+from ..query.score_ops import define_score_op
 from .interaction import Interaction
-from .score_ops import define_score_op
 
 Gaussian = tuple[Rows, Rows]
 

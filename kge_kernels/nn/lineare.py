@@ -2,8 +2,8 @@ from collections.abc import Sequence
 
 from ..query.query import Query
 from ..query.rows import Expression, Rows
+from ..query.score_ops import define_score_op
 from .interaction import NormBasedInteraction
-from .score_ops import define_score_op
 
 
 class LineaREInteraction(NormBasedInteraction):

@@ -1,12 +1,12 @@
 import torch
 from torch import nn
 
+from ..query.core_tensor import core_product
+from ..query.layers import check_sizes
 from ..query.query import Dot
 from ..query.rows import Rows
-from .core_tensor import core_product
+from ..query.score_ops import define_score_op
 from .interaction import Interaction
-from .layers import check_sizes
-from .score_ops import define_score_op
 
 
 class MultiLinearTuckerInteraction(Interaction):

@@ -1,8 +1,8 @@
 from ..ops import Form
 from ..query.query import Fused
 from ..query.rows import Expression, Rows, concat
+from ..query.score_ops import define_score_op
 from .interaction import NormBasedInteraction
-from .score_ops import define_score_op
 
 Pair = tuple[Rows, Rows]
 

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from ..ops import Form
 from ..query.broadcast import Batch, Shape, broadcast_shapes
+from ..query.layers import is_dynamic
 from ..query.query import Fused, Query, Reduction, candidates_each
 from ..query.rows import Expression, Rows, concat
 from .interaction import Interaction
-from .layers import is_dynamic
 
 
 class NetworkInteraction(Interaction, ABC):

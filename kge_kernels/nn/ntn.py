@@ -4,11 +4,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..query.activations import Activation, activate, activated_form, fused_activation, make_activation
 from ..query.query import Fused, Query, Unfused
 from ..query.rows import Expression, Rows, concat, relation_matmul
-from .activations import Activation, activate, activated_form, fused_activation, make_activation
+from ..query.score_ops import define_score_op
 from .interaction import Interaction
-from .score_ops import define_score_op
 
 Relation = tuple[Rows, Rows, Rows, Rows, Rows]
 

@@ -4,8 +4,8 @@ from torch import Tensor
 
 from ..query.query import Query
 from ..query.rows import Expression, Rows
+from ..query.score_ops import define_score_op
 from .interaction import NormBasedInteraction
-from .score_ops import define_score_op
 
 
 class PairREInteraction(NormBasedInteraction):

@@ -6,10 +6,7 @@ from torch import Tensor, nn
 
 from ..ops import Form
 from ..ops.library import runs_in_cpp
-from ..query.distinct import distinct
-from ..query.query import Fused, Mapped, Projecting, Query
-from ..query.rows import Rows, concat, vector, zeros
-from .activations import (
+from ..query.activations import (
     Activation,
     activate,
     activated,
@@ -19,10 +16,13 @@ from .activations import (
     hidden_query,
     make_activation,
 )
+from ..query.distinct import distinct
+from ..query.layers import check_sizes
+from ..query.query import Fused, Mapped, Projecting, Query
+from ..query.rows import Rows, concat, vector, zeros
+from ..query.score_ops import define_score_op
 from .initializers import Initializer, make_initializer, xavier_uniform_
 from .interaction import Interaction
-from .layers import check_sizes
-from .score_ops import define_score_op
 
 _BIASED_DOT = Form("dot", query_bias=True)
 

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from ..query.query import Dot
 from ..query.rows import Rows, constant
+from ..query.score_ops import define_score_op
 from .interaction import Interaction
-from .score_ops import define_score_op
 
 #: Among 1, i, j and k, the product of the units a and b is this sign times the unit ``a ^ b``.
 _SIGNS = [[1, 1, 1, 1], [1, -1, 1, -1], [1, -1, -1, 1], [1, 1, -1, -1]]

@@ -1,7 +1,7 @@
 from ..query.query import Dot
 from ..query.rows import Rows, relation_matmul
+from ..query.score_ops import define_score_op
 from .interaction import Interaction
-from .score_ops import define_score_op
 
 
 class RESCALInteraction(Interaction):

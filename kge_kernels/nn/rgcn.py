@@ -8,10 +8,10 @@ from torch.nn import functional
 
 from .. import ops
 from ..ops.library import runs_in_cpp
+from ..query.layers import letter, run_layers
 from ..query.rows import Rows
 from .dropout import dropout
 from .graph import BundledGraph
-from .layers import letter, run_layers
 
 
 class RGCNLayer(nn.Module):

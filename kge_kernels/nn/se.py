@@ -6,8 +6,8 @@ from ..query.grouped import Grouped
 from ..query.projections import Projection, projection
 from ..query.query import Query
 from ..query.rows import Rows, relation_matmul
+from ..query.score_ops import define_score_op
 from .interaction import NormBasedInteraction
-from .score_ops import define_score_op
 
 
 @projection

@@ -5,9 +5,9 @@ from torch import Tensor
 from ..ops.library import runs_in_cpp
 from ..query.query import Dot
 from ..query.rows import Rows, concat, constant
+from ..query.score_ops import define_score_op
 from .distmult import DistMultInteraction
 from .interaction import Interaction
-from .score_ops import define_score_op
 
 Pair = tuple[Rows, Rows]
 

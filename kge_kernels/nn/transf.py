@@ -5,8 +5,8 @@ from torch import Tensor
 from ..ops import Form
 from ..query.query import Fused, row_sums
 from ..query.rows import Rows, concat
+from ..query.score_ops import define_score_op
 from .interaction import Interaction
-from .score_ops import define_score_op
 
 _BIASED_DOT = Form("dot", query_bias=True)
 

@@ -5,17 +5,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..ops import Form
-from ..query import chunks
+from ..ops import Form, chunks
 from ..query.broadcast import Batch, Shape, select
 from ..query.grouped import Grouped
+from ..query.layers import call_widened, can_fold, check_sizes, check_widths, is_hooked, run_layers
 from ..query.projections import Projection, projection
 from ..query.query import Query
 from ..query.rows import Expression, Rows, linear, split_rows, widen
+from ..query.score_ops import define_score_op
 from .initializers import Initializer, make_initializer
-from .layers import call_widened, can_fold, check_sizes, check_widths, is_hooked, run_layers
 from .network import NetworkInteraction
-from .score_ops import define_score_op
 
 #: A layer's weights and biases: of attention's two products, two linear layers and two norms.
 _WEIGHTS_IN_A_LAYER = 12

@@ -5,8 +5,8 @@ from torch import Tensor
 from ..ops.library import runs_in_cpp
 from ..query.query import Query
 from ..query.rows import Rows
+from ..query.score_ops import define_score_op
 from .interaction import NormBasedInteraction
-from .score_ops import define_score_op
 
 
 class TransHInteraction(NormBasedInteraction):

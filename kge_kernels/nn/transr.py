@@ -7,8 +7,8 @@ from ..query.grouped import Grouped
 from ..query.projections import Projection, projection
 from ..query.query import Query
 from ..query.rows import Expression, Rows, literal, relation_matmul, stack, unstack
+from ..query.score_ops import define_score_op
 from .interaction import NormBasedInteraction
-from .score_ops import define_score_op
 
 
 @projection

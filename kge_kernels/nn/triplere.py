@@ -1,6 +1,6 @@
 from ..query.rows import Expression, Rows, constant
+from ..query.score_ops import define_score_op
 from .lineare import LineaREInteraction
-from .score_ops import define_score_op
 
 
 class TripleREInteraction(LineaREInteraction):

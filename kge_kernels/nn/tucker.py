@@ -6,15 +6,15 @@ from torch import Tensor, nn
 
 from ..ops import Form
 from ..query.broadcast import Batch, Shape, select
+from ..query.core_tensor import core_matrices, core_product
 from ..query.distinct import distinct
+from ..query.layers import can_fold, check_sizes, is_hooked, run_layers, scale_and_shift
 from ..query.query import Fused, Query
 from ..query.rows import Expression, Rows, concat, linear, relation_matmul, vector
-from .core_tensor import core_matrices, core_product
+from ..query.score_ops import define_score_op
 from .dropout import Dropout, dropped_product, fuses
 from .initializers import Initializer, make_initializer
-from .layers import can_fold, check_sizes, is_hooked, run_layers, scale_and_shift
 from .network import NetworkInteraction
-from .score_ops import define_score_op
 
 
 class TuckERInteraction(NetworkInteraction):

@@ -1,7 +1,7 @@
 from ..query.query import Query
 from ..query.rows import Rows
+from ..query.score_ops import define_score_op
 from .interaction import NormBasedInteraction
-from .score_ops import define_score_op
 
 
 class UMInteraction(NormBasedInteraction):

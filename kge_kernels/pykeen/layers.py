@@ -7,7 +7,7 @@ from pykeen.nn import modules
 from torch import nn
 
 from ..nn import TransformerInteraction
-from ..nn.layers import is_dynamic
+from ..query.layers import is_dynamic
 from .arguments import COUNTERPARTS
 from .conversion import check_layers
 from .inspection import CannotConvert, check_unchanged, checked

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..nn import Fused, Rows
-from ..nn.layers import is_dynamic
 from ..ops import Form
+from ..query.layers import is_dynamic
 from ..query.rows import zeros
 from .inspection import CannotConvert, check_unchanged
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from pykeen import predict
 
-from ..query.chunks import CHUNK_ELEMENTS
+from ..ops.chunks import CHUNK_ELEMENTS
 from .inspection import CannotConvert
 from .lookups import check_fixed_rows
 from .scoring import scorer_of

@@ -6,7 +6,7 @@ import torch
 from pykeen.training import SLCWATrainingLoop
 from torch import Tensor
 
-from ..nn.layers import is_dynamic
+from ..query.layers import is_dynamic
 from .inspection import is_foreign
 from .lookups import why_called
 from .scoring import Scorer, scorer_of

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
-from . import chunks
+from ..ops import chunks
+from ..ops.tracing import is_undecided
 from .rows import Rows, split_rows
-from .tracing import is_undecided
 
 if TYPE_CHECKING:
     from ..nn.interaction import Interaction

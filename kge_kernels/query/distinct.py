@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from .. import ops
+from ..ops.tracing import has_values, is_undecided
 from .rows import Rows, widen
-from .tracing import has_values, is_undecided
 
 
 def distinct(rows: Rows) -> tuple[Rows, Tensor | None]:

@@ -5,15 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..ops import Form
+from ..ops import Form, chunks
 from ..ops.library import runs_in_cpp
-from . import chunks
+from ..ops.tracing import has_values
 from .distinct import merge_copies
 from .grouped_ops import grouped_scores
 from .projections import Projection, groups, may_wait
 from .query import Fused, Projecting, Query, Reduction, candidates_each, reduce_given
 from .rows import Expression, Rows, some_rows
-from .tracing import has_values
 
 #: Up to this share of a chunk, projecting every pair takes less time than a Python loop over relations.
 _SMALL = 0.25

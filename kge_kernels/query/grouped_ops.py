@@ -12,10 +12,9 @@ from torch import Tensor
 
 from .. import ops
 from ..definitions.forms import SCHEMA
-from ..ops import Form
+from ..ops import Form, chunks
 from ..ops.checks import batch_size, check_ids, check_like, check_tables
 from ..ops.library import allocate_gradients, define, differentiable, no_second_derivative
-from . import chunks
 from .distinct import merge_copies
 from .projections import PROJECTIONS, Projection, groups, may_wait, padded_groups
 from .rows import Rows, widen

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..ops import Form
-from . import chunks
+from ..ops import Form, chunks
 from .query import Fused, candidates_each
 from .rows import Expression, Rows
 

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..ops import Form
+from ..ops import Form, chunks
 from ..ops.checks import COMPUTE_DTYPES
-from . import chunks
-from .chunks import Piece
+from ..ops.chunks import Piece
 from .rows import Expression, Rows, concat, constant, split_rows, widen
 
 #: Gets the arguments that all sweep ops start with, for some of the queries, and those queries' positions.

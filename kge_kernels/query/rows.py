@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .. import ops
+from ..ops import chunks
 from ..ops.checks import COMPUTE_DTYPES, batch_size
-from . import chunks
 
 
 class Expression:

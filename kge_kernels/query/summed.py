@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from torch import Tensor
 
 from ..ops import Form
-from .chunks import Piece
+from ..ops.chunks import Piece
 from .query import Query, Reduction, reduce_given
 from .rows import Rows, some_rows
 

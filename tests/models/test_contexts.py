@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 import kge_kernels as kk
 from kge_kernels import ops
-from kge_kernels.query import chunks
+from kge_kernels.ops import chunks
 from tests.support.graphs import random_triples
 from tests.support.model_cases import ALL_NAMES, NAMES, gradients, make, scores_and_losses, triples
 from tests.support.ranking_cases import make_model

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 import kge_kernels as kk
 from kge_kernels.nn import conve, ermlpe
-from kge_kernels.query import chunks
+from kge_kernels.ops import chunks
 from tests.support.accuracy import assert_accurate
 from tests.support.model_cases import ALL_NAMES, gradients, make, perturb, scores_and_losses, triples
 from tests.support.watch import Watch

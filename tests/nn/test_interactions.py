@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kge_kernels import nn as kk_nn
-from kge_kernels.query import chunks
+from kge_kernels.ops import chunks
 from tests.support.accuracy import assert_accurate
 from tests.support.interaction_cases import (
     CASES,

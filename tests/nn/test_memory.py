@@ -7,7 +7,7 @@ import torch
 
 from kge_kernels import ops
 from kge_kernels.nn import Rows
-from kge_kernels.query import chunks
+from kge_kernels.ops import chunks
 from kge_kernels.query.broadcast import Batch
 from tests.support.interaction_cases import CASES, MAIN, D, each, flat, representations
 

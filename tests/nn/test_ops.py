@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kge_kernels import nn as kk_nn
-from kge_kernels.query import chunks
+from kge_kernels.ops import chunks
 from kge_kernels.query.grouped_ops import grouped_scores, grouped_scores_backward
 from tests.support.interaction_cases import BY_NAME, CASES, LAYOUTS, MAIN, Case, each, tables
 from tests.support.op_cases import L2

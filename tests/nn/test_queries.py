@@ -8,7 +8,7 @@ import torch
 import kge_kernels as kk
 from kge_kernels import ops
 from kge_kernels.nn import Mapped, Projection, Rows
-from kge_kernels.query import chunks
+from kge_kernels.ops import chunks
 from tests.support import model_cases
 from tests.support.graphs import random_triples
 from tests.support.interaction_cases import CASES, MAIN, SIZES, each, flat, representations
@@ -106,7 +106,7 @@ def test_groups_found_without_waiting_score_alike(monkeypatch, name, queries, el
 
     expected = outcome()
     project_between_kernels(monkeypatch)
-    monkeypatch.setattr(kk.query.chunks, "CHUNK_ELEMENTS", elements)
+    monkeypatch.setattr(kk.ops.chunks, "CHUNK_ELEMENTS", elements)
     monkeypatch.setattr(kk.query.grouped.Grouped, "_fits", lambda *_: False)
     for module in (kk.query.grouped, kk.query.grouped_ops):
         monkeypatch.setattr(module, "may_wait", lambda _: False)

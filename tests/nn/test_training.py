@@ -8,7 +8,7 @@ from torch import nn
 
 from kge_kernels import nn as kk_nn
 from kge_kernels.nn import Rows
-from kge_kernels.query import chunks
+from kge_kernels.ops import chunks
 from kge_kernels.reference import interactions as formulas
 from tests.support.interaction_cases import (
     BY_NAME,

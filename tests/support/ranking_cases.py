@@ -4,7 +4,7 @@ import torch
 
 import kge_kernels as kk
 from kge_kernels.evaluation import driver
-from kge_kernels.query import chunks
+from kge_kernels.ops import chunks
 from kge_kernels.targets import layout
 from tests.support.graphs import ENTITIES, RELATIONS
 from tests.support.model_cases import ALL_NAMES, make

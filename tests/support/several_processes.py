@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 import kge_kernels as kk
 from kge_kernels.distributed import ranking
-from kge_kernels.query import chunks
+from kge_kernels.ops import chunks
 from kge_kernels.targets import layout
 from tests.support.accuracy import assert_accurate
 from tests.support.graphs import ENTITIES, random_triples

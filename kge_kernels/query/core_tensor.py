@@ -3,11 +3,11 @@
 from torch import Tensor
 
 from .. import ops
+from ..ops import chunks
 from ..ops.library import runs_in_cpp
-from ..query import chunks
-from ..query.distinct import distinct, merge_copies
-from ..query.rows import Rows, no_autocast, relation_matmul, split_rows, vector, widen
-from ..query.tracing import has_values
+from ..ops.tracing import has_values
+from .distinct import distinct, merge_copies
+from .rows import Rows, no_autocast, relation_matmul, split_rows, vector, widen
 
 #: Gathered relations that turn out to be few get their matrices at once, up to this many chunks of them.
 _CHUNKS_OF_MATRICES = 8

@@ -11,18 +11,17 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from ..query.rows import Rows, linear, no_autocast, widen
-from .dropout import Dropout
+from .rows import Rows, linear, no_autocast, widen
 
 Module = TypeVar("Module", bound=nn.Module)
 #: The layers that can be folded, each as a letter. Some do nothing once they are fixed.
-_LETTERS: dict[type, str] = {
+LETTERS: dict[type, str] = {
     nn.Conv2d: "c",
     nn.Embedding: "e",
     nn.Linear: "l",
     nn.ReLU: "r",
     **dict.fromkeys([nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm], "n"),
-    **dict.fromkeys([Dropout, nn.Dropout, nn.Dropout2d, nn.Identity], ""),
+    **dict.fromkeys([nn.Dropout, nn.Dropout2d, nn.Identity], ""),
 }
 _PLAIN_CONVOLUTION = ((1, 1), (1, 1), (0, 0), 1)
 
@@ -53,11 +52,11 @@ def is_hooked(layer: nn.Module) -> bool:
 
 
 def letter(layer: nn.Module) -> str:
-    """Its entry in ``_LETTERS``, or ``?`` for a layer that must be called: another kind, or a hooked one."""
+    """Its entry in ``LETTERS``, or ``?`` for a layer that must be called: another kind, or a hooked one."""
     if is_hooked(layer):
         return "?"
     kind = type(layer)
-    name = _LETTERS.get(kind if kind in _LETTERS else type_before_parametrizations(layer), "?")
+    name = LETTERS.get(kind if kind in LETTERS else type_before_parametrizations(layer), "?")
     if name == "e" and (layer.max_norm, layer.padding_idx, layer.scale_grad_by_freq) != (None, None, False):
         return "?"
     if name == "c" and (layer.stride, layer.dilation, layer.padding, layer.groups) != _PLAIN_CONVOLUTION:
@@ -78,7 +77,7 @@ def _folded_letter(layer: nn.Module) -> str:
 def check_plain(kind: type[nn.Module], **layers: nn.Module) -> None:
     """For layers that are never called, as their inputs never exist."""
     for name, layer in layers.items():
-        if not can_fold([layer], _LETTERS[kind]):
+        if not can_fold([layer], LETTERS[kind]):
             raise ValueError(
                 f"{name} must be a plain nn.{kind.__name__} with a bias, since the kernels only read its "
                 f"weights; got {layer}{' with a hook' if is_hooked(layer) else ''}. "

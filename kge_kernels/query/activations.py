@@ -7,9 +7,9 @@ from class_resolver.contrib.torch import activation_resolver
 from torch import Tensor, nn
 
 from ..ops import Form
-from ..query.query import Fused, Query, Unfused
-from ..query.rows import Expression, Rows, concat
 from .layers import call_widened, is_hooked
+from .query import Fused, Query, Unfused
+from .rows import Expression, Rows, concat
 
 Activation = str | type[nn.Module] | nn.Module | None
 

@@ -2,22 +2,24 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..ops.library import LIBRARY
-from ..query.broadcast import Batch, broadcast_shapes
-from ..query.rows import Rows
-from .interaction import Interaction
+from .broadcast import Batch, broadcast_shapes
 from .layers import with_weights
+from .rows import Rows
+
+if TYPE_CHECKING:
+    from ..nn.interaction import Interaction
 
 
 def define_score_op(
     name: str,
-    make: Callable[..., Interaction],
+    make: Callable[..., "Interaction"],
     h: str = "h",
     r: str = "r",
     t: str = "t",
@@ -39,7 +41,7 @@ def define_score_op(
     defaults = [x.default_value for x in getattr(torch.ops.kge_kernels, name).default._schema.arguments]
 
     @functools.lru_cache(maxsize=32)
-    def prototype(*settings: Any) -> Interaction:
+    def prototype(*settings: Any) -> "Interaction":
         # Its own weights are never used: they take no memory, no random numbers and no part in a trace.
         with _disable_current_modes(), torch.device("meta"):
             return make(*settings).eval()

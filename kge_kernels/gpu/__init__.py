@@ -1,6 +1,7 @@
 """The Triton back end. Each function fills results that its op has allocated, from checked arguments."""
 
 from .fold import fold, fold_backward
+from .launch import why_unsupported
 from .losses import sweep_loss, sweep_loss_backward, sweep_loss_gradients
 from .paired import paired, paired_backward
 from .propagate import propagate, propagate_backward
@@ -25,4 +26,5 @@ __all__ = [
     "sweep_loss_gradients",
     "sweep_rank",
     "sweep_topk",
+    "why_unsupported",
 ]

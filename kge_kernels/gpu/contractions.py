@@ -169,7 +169,7 @@ def _contract(
     work: str,
     queries: bool,
 ) -> None:
-    tile = choose_tile(f"contraction {work}", planes.dtype)
+    tile = choose_tile(f"contraction {work}", planes)
     if work == "product":
         kernel = contract_products_kernel
         chunks = blocks(scoring.e_width, tile.columns) * (scoring.slices if queries else 1)

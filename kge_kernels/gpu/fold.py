@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..definitions import folds
 from .formula import Columns, Formula, Pairs, Scoring, Side, read_parts
-from .launch import blocks, choose_tile, launch
+from .launch import Tile, blocks, choose_tile, launch
 from .pairs import batch_of, differentiate_pairs
 from .rows import Node, concatenate, select
 from .steps import COPY, ELEMENTWISE_STEPS, WHOLE_ROW_STEPS
@@ -33,8 +33,8 @@ class Stage(NamedTuple):
 class Planner:
     """Turns parsed expressions into nodes, and collects the stages that those need."""
 
-    def __init__(self, operand_widths: Sequence[int], dtype: torch.dtype) -> None:
-        self.widths, self.dtype = operand_widths, dtype
+    def __init__(self, operand_widths: Sequence[int], dtype: torch.dtype, tile: Tile) -> None:
+        self.widths, self.dtype, self.tile = operand_widths, dtype, tile
         self.stages: list[Stage] = []
 
     def _operand(self, position: int, width: int, inputs: list[int]) -> Node:
@@ -45,7 +45,7 @@ class Planner:
         self, formula: Formula, arguments: list[Node], inputs: list[int], p: float = 0.0, limit: float = 0.0
     ) -> int:
         """Returns the position of the stage's result."""
-        tile, result = choose_tile("triples", self.dtype), Node(arguments[-1].width, operand=0)
+        tile, result = self.tile, Node(arguments[-1].width, operand=0)
         forward = Scoring(formula, Side(tuple(arguments)), Side(), self.dtype, tile, parameter=p, limit=limit)
         self.stages.append(Stage(inputs, forward, dataclasses.replace(forward, candidate=Side((result,)))))
         return len(self.widths) + len(self.stages) - 1
@@ -141,13 +141,13 @@ def differentiate_stages(stages: Sequence[Stage], tables: Sequence[Table]) -> No
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(program: str, operand_widths: tuple[int, ...], dtype: torch.dtype) -> list[Stage]:
-    return Planner(operand_widths, dtype).whole(folds.parse(program)[0])
+def _plan(program: str, operand_widths: tuple[int, ...], dtype: torch.dtype, tile: Tile) -> list[Stage]:
+    return Planner(operand_widths, dtype, tile).whole(folds.parse(program)[0])
 
 
 def fold(out: Tensor, rows: list[Tensor], ids: list[Tensor | None], program: str) -> None:
     tables = list(map(Table, rows, ids))
-    *stages, last = _plan(program, widths(tables), out.dtype)
+    *stages, last = _plan(program, widths(tables), out.dtype, choose_tile("triples", out))
     _run(last, run_stages(stages, tables, out), out)
 
 
@@ -160,5 +160,5 @@ def fold_backward(
     program: str,
 ) -> None:
     tables = with_gradients(list(map(Table, rows, ids)), grads, slots)
-    stages = _plan(program, widths(tables), grad.dtype)
+    stages = _plan(program, widths(tables), grad.dtype, choose_tile("triples", grad))
     differentiate_stages(stages, [*run_stages(stages[:-1], tables, grad), Table(grad, grad=grad)])

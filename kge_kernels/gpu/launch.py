@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 
 
@@ -79,7 +80,7 @@ TILES = {
 }
 _PRODUCTS = ("sweep product", "sweep medium product")
 _HEAVY_PRODUCTS = ("sweep heavy product", "sweep crowded product")
-#: Before Hopper, tensor cores take both operands from registers. These tiles fit, but have not been timed.
+#: For all cards but Hopper. Most take both operands of a product from registers. These fit, but are untimed.
 AMPERE_TILES = TILES | {
     "sweep halves rank": (Tile(128, 32, 32, 8, 3, programs=16),),
     **dict.fromkeys(["sweep halves scores", "sweep halves"], (Tile(128, 32, 32, 8, 2, programs=16),)),
@@ -119,14 +120,44 @@ _LONGEST_SPAN = 1 << 30
 _STAY = contextlib.nullcontext()
 
 
+class Card(NamedTuple):
+    #: 90 for sm_90.
+    capability: int
+    multiprocessors: int
+
+
 @functools.cache
-def _before_hopper() -> bool:
-    return torch.cuda.is_available() and torch.cuda.get_device_capability()[0] < 9
+def card(device: torch.device) -> Card:
+    """The interpreter stands for one multiprocessor of Hopper."""
+    if device.type != "cuda":
+        return Card(90, 1)
+    properties = torch.cuda.get_device_properties(device)
+    return Card(10 * properties.major + properties.minor, properties.multi_processor_count)
 
 
-def choose_tile(kind: str, dtype: torch.dtype, rows: int = 0) -> Tile:
-    """The largest tile that ``rows`` fill by more than half, or else the smallest."""
-    tiles = (FLOAT64_TILES if dtype == torch.float64 else AMPERE_TILES if _before_hopper() else TILES)[kind]
+@functools.cache
+def why_unsupported(device: torch.device) -> str | None:
+    """Why the kernels cannot run on this CUDA device, or None if they can."""
+    if torch.version.hip is not None:
+        return "kge_kernels' GPU kernels need an NVIDIA card, but this torch is built for ROCm"
+    if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
+        return f"kge_kernels' GPU kernels need Triton 3.6 or newer, got {triton.__version__}"
+    if (capability := card(device).capability) < 80:
+        name = torch.cuda.get_device_name(device)
+        return (
+            "kge_kernels' GPU kernels need compute capability 8.0 or newer, "
+            f"but {device} ({name}) has {capability / 10}"
+        )
+    return None
+
+
+def table_for(capability: int) -> dict[str, tuple[Tile, ...]]:
+    return TILES if capability == 90 else AMPERE_TILES
+
+
+def choose_tile(kind: str, like: Tensor, rows: int = 0) -> Tile:
+    """The largest tile for this dtype and card that ``rows`` fill by more than half, or else the last."""
+    tiles = (FLOAT64_TILES if like.dtype == torch.float64 else table_for(card(like.device).capability))[kind]
     return next((tile for tile in tiles if 2 * rows > tile.rows), tiles[-1])
 
 
@@ -147,17 +178,12 @@ def blocks(count: int, size: int) -> int:
     return -(-count // size)
 
 
-@functools.cache
-def _multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
-
-
 def split(count: int, step: int, programs: int, tile: Tile, device: torch.device) -> tuple[int, int]:
     """Cut a loop that each of ``programs`` would run, until the card is full.
 
     Returns the number of pieces, at least one, and their length, a multiple of ``step``.
     """
-    steps, wanted = max(1, blocks(count, step)), tile.programs * _multiprocessors(device)
+    steps, wanted = max(1, blocks(count, step)), tile.programs * card(device).multiprocessors
     length = min(blocks(steps, blocks(wanted, max(1, programs))), _LONGEST_SPAN // step)
     return blocks(steps, length), length * step
 
@@ -184,10 +210,8 @@ def launch(
         return
     elsewhere = like.is_cuda and like.get_device() != torch.cuda.current_device()
     with torch.cuda.device_of(like) if elsewhere else _STAY:
-        kernel.run(
+        kernel[(programs,)](
             *arguments,
-            grid=(programs,),
-            warmup=False,
             num_warps=tile.warps,
             num_stages=tile.stages,
             maxnreg=tile.registers,

@@ -12,7 +12,7 @@ from . import forms
 from .fold import Planner, Stage, differentiate_stages, run_stages
 from .forms.filters import add_weights_gradient
 from .formula import Scoring
-from .launch import CHUNK_ELEMENTS, choose_tile, pieces
+from .launch import CHUNK_ELEMENTS, Tile, choose_tile, pieces
 from .pairs import batch_of, differentiate_pairs, score_pairs
 from .tables import Table, widths, with_gradients
 
@@ -34,11 +34,10 @@ def _plan(
     form: Form,
     filters: int,
     dtype: torch.dtype,
-    many: bool,
+    tile: Tile,
+    stage_tile: Tile,
 ) -> _Plan:
-    crowded = forms.work_of(form) == "heavy" and any(width % 4 for width in candidate_widths)
-    tile = choose_tile("triples" if not many else "crowded candidates" if crowded else "candidates", dtype)
-    planner = Planner(operand_widths, dtype)
+    planner = Planner(operand_widths, dtype, stage_tile)
     inputs: list[int] = []
     cuts = forms.query_cuts(form, folds.fold_width(program, operand_widths))
     query = planner.row(folds.parse(program)[0], inputs, cuts)
@@ -62,8 +61,11 @@ def _prepare(
         list(map(Table, rows, ids)),
         [Table(table, candidate_ids) for table in candidate_rows],
     )
-    filters, many = 0 if weights is None else weights.shape[0], scores.shape[1] >= _MANY
-    plan = _plan(program, widths(tables), widths(candidates), Form(*form), filters, scores.dtype, many)
+    filters = 0 if weights is None else weights.shape[0]
+    crowded = forms.work_of(Form(*form)) == "heavy" and any(width % 4 for width in widths(candidates))
+    kind = "triples" if scores.shape[1] < _MANY else "crowded candidates" if crowded else "candidates"
+    tiles = choose_tile(kind, scores), choose_tile("triples", scores)
+    plan = _plan(program, widths(tables), widths(candidates), Form(*form), filters, scores.dtype, *tiles)
     return plan, tables, candidates, None if weights is None else weights.contiguous()
 
 

@@ -103,7 +103,7 @@ def relation_matmul(
     groups, _ = group(relation_ids, relations, (x_ids, x.shape[0]))
     distinct = 1 if groups.stride == 0 else max(1, min(relations, count))
     kind = "relation matmul" if load_as_vectors(x, out) else "ragged relation matmul"
-    tile = choose_tile(kind, out.dtype, count // distinct)
+    tile = choose_tile(kind, out, count // distinct)
     d, wide = (out.shape[1], x.shape[1]) if transpose else (x.shape[1], out.shape[1])
     shape = _shape(d, wide // slices, wide, transpose, tile, dot_precision(out.dtype))
     row_blocks = blocks(count, tile.rows)
@@ -194,7 +194,7 @@ def relation_outer(
         spills = blocks(count, span) - 1
     spill = out.new_empty(spills, out.shape[1]) if spills else out
 
-    tile = choose_tile("relation outer", out.dtype)
+    tile = choose_tile("relation outer", out)
     shape = _shape(x.shape[1], y.shape[1] // slices, y.shape[1], False, tile, dot_precision(out.dtype))
     programs = (relations + spills) * blocks(shape.d, tile.rows) * blocks(shape.wide, tile.columns)
     arguments = out, spill, tuple(map(Table.operand, factors)), groups, bounds, count, relations, span, shape

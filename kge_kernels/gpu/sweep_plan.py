@@ -118,7 +118,7 @@ def plan_sweep(
     """The scoring, and its kind of work in the launch table of contractions."""
     (count, width), dtype = queries.shape, queries.dtype
     if not candidates:
-        return _given_scoring(dtype, choose_tile("sweep given", dtype, count)), "light"
+        return _given_scoring(dtype, choose_tile("sweep given", queries, count)), "light"
     widths, precision = (width, *[table.shape[1] for table in candidates]), dot_precision(dtype)
     formula, work = forms.product_formula(form), count * width * candidates[0].shape[0]
     projects = formula is expanded.HYPERPLANE or formula is expanded.DYNAMIC
@@ -136,7 +136,7 @@ def plan_sweep(
         # 16 bits fit the high half.
         products = 1 if precision == "tf32" else 3 if any(t.itemsize > 2 for t in candidates) else 2
     kind = _kind(form, formula, split, load_as_vectors(queries, *candidates), precision == "tf32", use)
-    tile = choose_tile(f"sweep {kind}", dtype, count)
+    tile = choose_tile(f"sweep {kind}", queries, count)
     if use.endswith("top-k") and formula is not None and count > _FEW_QUERIES:
         tile = tile._replace(programs=_TOPK_PROGRAMS)
     filters = 0 if weights is None else weights.shape[0]

@@ -1,9 +1,7 @@
 """With no GPU: the kernels that each op launches compile, fit the card, and use its tensor cores."""
 
-import concurrent.futures
 import itertools
 import math
-import multiprocessing
 
 import pytest
 import torch
@@ -15,19 +13,14 @@ from tests.support.absent_card import BATCH, SINGLE, Case, compile_case, entries
 from tests.support.op_cases import DOT, FILTERS, GIVEN, HIDDEN, KL, L1, L2, LIKELIHOOD, SLICES
 
 #: The most shared memory that one block may use.
-SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
+SHARED_BYTES = {
+    card: 1024 * size for card, size in {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}.items()
+}
+#: The other cards take the tiles of sm_86.
+CARDS, OTHER_CARDS = (80, 86, 90), (89, 100, 120)
 #: For the tiles in between: those of 16 or 32 rows, of 128, and of 256.
 SOME, MANY, MORE = (BATCH._replace(queries=count) for count in (20, 100, 200))
 RAGGED = BATCH._replace(d=51)
-
-
-@pytest.fixture(scope="module")
-def worker():
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.delenv("TRITON_INTERPRET", raising=False)
-            pool.submit(int).result()
-        yield pool
 
 
 BF16, F16, F64 = torch.bfloat16, torch.float16, torch.float64
@@ -67,8 +60,8 @@ HYPERPLANE, DYNAMIC = PROJECTED
 
 def _spread(sizes, *some_cases):
     """Each size on each card, which reaches a row of the launch table. The cases take turns."""
-    places = itertools.product(sizes, SHARED_BYTES)
-    assert len(some_cases) <= len(sizes) * len(SHARED_BYTES)
+    places = itertools.product(sizes, CARDS)
+    assert len(some_cases) <= len(sizes) * len(CARDS)
     return [
         (case._replace(size=size), card) for (size, card), case in zip(places, itertools.cycle(some_cases))
     ]
@@ -151,7 +144,7 @@ SAMPLE = [
     *_spread([RAGGED], Case("paired", cases.TORUS, dtype=F64)),
     (Case("paired", COMPLEX, dtype=BF16, option=ROTATION), 90),
     (Case("paired", size=SINGLE, option="row row multiply row multiply"), 90),
-    *((Case("fold", option=program), card) for program, card in zip(FOLDS, itertools.cycle(SHARED_BYTES))),
+    *((Case("fold", option=program), card) for program, card in zip(FOLDS, itertools.cycle(CARDS))),
     # Products by relation.
     *_spread([BATCH], Case("relation_matmul")),
     *_spread(
@@ -163,6 +156,9 @@ SAMPLE = [
     (Case("propagate", dtype=BF16, option="blocks"), 86),
     (Case("propagate", size=SINGLE, dtype=F64, option="blocks"), 90),
 ]
+
+
+ON_OTHER_CARDS = [(case, other) for case, card in SAMPLE if card == 86 for other in OTHER_CARDS]
 
 
 def _product(size, dtype):
@@ -200,9 +196,10 @@ def _on_tensor_cores(case, kernel):
 
 @pytest.mark.parametrize(
     ("case", "architecture"),
-    _parameters(SAMPLE)
+    _parameters(SAMPLE + ON_OTHER_CARDS[::16])
+    + _parameters((pair for i, pair in enumerate(ON_OTHER_CARDS) if i % 16), pytest.mark.exhaustive)
     + _parameters(
-        (pair for pair in itertools.product(PRODUCT, SHARED_BYTES) if pair not in SAMPLE),
+        (pair for pair in itertools.product(PRODUCT, CARDS) if pair not in SAMPLE),
         pytest.mark.exhaustive,
     ),
 )
@@ -222,7 +219,7 @@ def test_kernels_compile_and_fit_the_card(worker, case, architecture):
         assert any(kernel.asserts for kernel in kernels), "no kernel checks the ids"
 
 
-@pytest.mark.parametrize("architecture", SHARED_BYTES)
+@pytest.mark.parametrize("architecture", CARDS)
 def test_the_sample_reaches_every_entry_of_the_launch_tables(worker, architecture):
     own = [case for case, card in SAMPLE if card == architecture]
     assert not worker.submit(entries_left_out, own, architecture).result()

@@ -43,7 +43,8 @@ def forward_and_backward(name, args):
 @pytest.mark.parametrize(("name", "argument"), BAD_VALUES)
 def test_a_bad_id_fails_an_assertion(name, argument):
     code = (
-        "import torch; from tests.op_cases import with_bad_value; from tests.op_oracle import outcome; "
+        "import torch; from tests.support.op_cases import with_bad_value; "
+        "from tests.support.op_oracle import outcome; "
         f"outcome({name!r}, with_bad_value({name!r}, {argument!r}, 2**40, 'cuda')); torch.cuda.synchronize()"
     )
     root = Path(__file__).parents[2]

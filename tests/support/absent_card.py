@@ -88,7 +88,7 @@ def _inspect(compiled):
         compiled.name,
         compiled.metadata.shared,
         int(re.search(r"STACK:(\d+)", usage)[1]),
-        len(re.findall(r"\bw?g?mma\.(?:sync|mma_async)", ptx)),
+        len(re.findall(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)", ptx)),
         "__assertfail" in ptx,
         "store_planes" in compiled.asm["source"],
     )
@@ -114,15 +114,12 @@ def _card(case, architecture, on_launch):
 
     torch.set_float32_matmul_precision("high" if case.option.endswith("tf32") else "highest")
     torch.use_deterministic_algorithms(case.option == "deterministic")
-    # These plans hold the tiles of the last card.
-    for module in ("fold", "paired"):
-        sys.modules[f"kge_kernels.gpu.{module}"]._plan.cache_clear()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(triton.JITFunction, "run", run)
         patch.setitem(library.BACKENDS, "cpu", library.BACKENDS["cuda"])
         if case.option.startswith("+"):
             patch.setattr("kge_kernels.gpu.sweep_plan.HALVES_WORK", 0)
-        patch.setattr(launch, "_before_hopper", lambda: architecture < 90)
+        patch.setattr(launch, "card", lambda device: launch.Card(architecture, 1))
         # No kernel has run to fill the ids that this would read.
         patch.setattr(torch.Tensor, "index_add_", lambda self, *_: self)
         yield patch
@@ -149,7 +146,7 @@ def entries_left_out(some_cases, architecture):
     """Those of this card's launch tables with which none of the cases launches a kernel. Compiles nothing."""
     from kge_kernels.gpu import launch
 
-    own, chosen = launch.TILES if architecture >= 90 else launch.AMPERE_TILES, {}
+    own, chosen = launch.table_for(architecture), {}
     left = _entries(own) | (_entries(launch.FLOAT64_TILES) - _entries(launch.TILES))
     choose_tile, launch_kernel, launching = launch.choose_tile, launch.launch, []
 

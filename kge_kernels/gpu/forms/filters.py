@@ -112,7 +112,7 @@ def add_weights_gradient(
     """Every pair adds to every weight, so these are summed by owners of weights, not by the pairs' kernel."""
     if weights.grad is None:
         return
-    tile = choose_tile("filter weights", grad.dtype)
+    tile = choose_tile("filter weights", grad)
     programs = blocks(scoring.filters, tile.rows) * blocks(scoring.e_width, tile.columns)
     spans, span = split(grad.numel(), tile.others, programs, tile, grad.device)
     out = grad.new_empty(spans, 5, scoring.filters, scoring.e_width)

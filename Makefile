@@ -16,7 +16,7 @@ else
 BUILD := $(PYTHON) setup.py build_ext --inplace
 endif
 
-.PHONY: setup test demo lint bench gpu-check gpu-sanitize sanitize check-install check-torch check-aarch64
+.PHONY: setup test demo lint bench gpu-budgets gpu-check gpu-sanitize sanitize check-install check-torch check-aarch64
 
 setup: $(EXTENSION)
 
@@ -45,6 +45,10 @@ lint: $(ENVIRONMENT)
 
 bench: setup
 	$(PYTHON) -m bench $(ARGS)
+
+# Needs no GPU. ARGS may name models.
+gpu-budgets: setup
+	$(PYTHON) -m tests.support.gpu_budgets $(ARGS)
 
 # Most of the tests' time goes to compiling kernels, which the workers share out.
 gpu-check: setup

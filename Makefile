@@ -88,6 +88,5 @@ check-aarch64: $(ENVIRONMENT)
 		$(CROSS_CXX) -DKGE_TARGET=baseline_$$real -DKGE_DOUBLE=$$(test $$real = double && echo 1 || echo 0) \
 			-c csrc/$$source.cpp -o build/aarch64/$$source-$$real.o || exit 1; \
 	done; done
-	$(CROSS_CXX) -DTORCH_TARGET_VERSION=0x020a000000000000 -DPy_LIMITED_API=0x030B0000 \
-		$$($(PYTHON) -c "import sysconfig, torch; print('-I', sysconfig.get_path('include'), '-I', torch.__path__[0] + '/include')") \
-		-shared csrc/bindings.cpp build/aarch64/*.o -o build/aarch64/_C.abi3.so
+	$(CROSS_CXX) -DPy_LIMITED_API=0x030B0000 -I $$($(PYTHON) -c "import sysconfig; print(sysconfig.get_path('include'))") \
+		-shared csrc/binding/module.cpp build/aarch64/*.o -o build/aarch64/_C.abi3.so

@@ -5,11 +5,8 @@ import platform
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import torch
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
-
-TORCH = Path(torch.__file__).parent
 
 # Oldest first. Templates of the standard library are compiled into every object, and the linker keeps the
 # first copy, so in this order no instruction set ever calls code of a newer one.
@@ -39,8 +36,7 @@ FLAGS = [
     "-Wno-maybe-uninitialized",
 ]
 KERNEL_SOURCES = ["csrc/kernels.cpp", "csrc/messages.cpp"]
-# The stable ABI as of torch 2.10, so that one build serves every later torch.
-BINDING_FLAGS = ["-DTORCH_TARGET_VERSION=0x020a000000000000", "-DPy_LIMITED_API=0x030B0000"]
+BINDING, BINDING_FLAGS = "csrc/binding/module.cpp", ["-DPy_LIMITED_API=0x030B0000"]
 
 
 class BuildKernels(build_ext):
@@ -49,12 +45,9 @@ class BuildKernels(build_ext):
     def build_extension(self, extension: Extension) -> None:
         def compile_unit(name: str, source: str, flags: list[str]) -> str:
             folder = str(Path(self.build_temp, name))
-            includes = [str(TORCH / "include")]
-            return self.compiler.compile(
-                [source], folder, include_dirs=includes, extra_postargs=FLAGS + flags
-            )[0]
+            return self.compiler.compile([source], folder, extra_postargs=FLAGS + flags)[0]
 
-        units = [("bindings", "csrc/bindings.cpp", BINDING_FLAGS)]
+        units = [("bindings", BINDING, BINDING_FLAGS)]
         for instruction_set, flags in INSTRUCTION_SETS.items():
             for real in ("float", "double"):
                 target = f"{instruction_set}_{real}"
@@ -67,8 +60,6 @@ class BuildKernels(build_ext):
         self.compiler.link_shared_object(
             objects,
             self.get_ext_fullpath(extension.name),
-            libraries=["torch_cpu"],
-            library_dirs=[str(TORCH / "lib")],
             extra_postargs=SANITIZE + extension.extra_link_args,
             target_lang="c++",
         )
@@ -78,7 +69,7 @@ setup(
     ext_modules=[
         Extension(
             "kge_kernels._C",
-            sources=["csrc/bindings.cpp", *KERNEL_SOURCES],
+            sources=[BINDING, *KERNEL_SOURCES],
             depends=[str(header) for header in Path("csrc").rglob("*.h")],
             py_limited_api=True,
         )

@@ -34,6 +34,7 @@ struct FormSpec {
   double parameter;
   bool query_bias, candidate_bias;
   Operand weights;
+  Ids relations;  // For a projecting form, each query's row of the weights.
 };
 
 struct FoldArgs {
@@ -108,5 +109,9 @@ void ask_for_huge_pages(void* data, int64_t bytes);
 // Torch's thread pool, which the binding layer lends to the kernels.
 int thread_count();
 void run_workers(int workers, void (*work)(int worker, const void* context), const void* context);
+
+// Throws once Ctrl-C has been pressed. Any worker may call it; it costs about as much as reading a clock.
+struct Interrupted {};
+void check_interrupt();
 
 }  // namespace kge

@@ -21,8 +21,8 @@ class ProjectedPairs {
         each_(scores.width),
         pairs_(scores.rows * scores.width),
         queries_(folded(args.fold, scores.rows, query_buffer_)),
-        spec_(*ProjectionSpec::of(args.form, queries_.width)),
-        relations_(queries_, args.form.weights),
+        spec_(*ProjectionSpec::of(args.form, queries_.width + 1)),
+        relations_(queries_.rows, args.form),
         workers_(count_workers()) {}
 
   void forward() const {
@@ -83,7 +83,7 @@ class ProjectedPairs {
         : number(number),
           stretch(share(all.pairs_, number, all.workers_)),
           candidates(all.args_.candidates),
-          form(make_form(all.spec_.inner_form(all.args_.form), all.queries_.width - 1, all.spec_.width)),
+          form(make_form(all.spec_.inner_form(all.args_.form), all.queries_.width, all.spec_.width)),
           projection(all.args_.form, all.spec_, candidates.width),
           first_query_grad(query_buffer.zeros(1, all.queries_.width).data),
           first_row_grad(row_buffer.zeros(1, all.args_.form.weights.grad.width).data) {

@@ -195,26 +195,27 @@ class SortedSweep {
   // Matrices are numbered anew in the order of their use, which the weights' ids undo.
   void sort_by_relation() {
     const Table& queries = args.queries.table;
-    const RelationOrder relations(queries, args.form.weights);
+    const RelationOrder relations(queries.rows, args.form);
     const bool renumbers = !projection_of(args)->shifts;
     order_ = relations.order;
     rows_ = relations.rows;
-    copy_queries();
+    copy_queries(1);
     for (size_t i = 0; i < rows_.size(); ++i) {
       for (int64_t b = relations.starts[i]; b < relations.starts[i + 1]; ++b)
-        matrix(queries)[b][queries.width - 1] = renumbers ? i : rows_[i];
+        matrix(queries)[b][queries.width - 1] = std::bit_cast<T>(static_cast<Int>(renumbers ? i : rows_[i]));
     }
     if (!renumbers) return;
     args.form.weights.table.rows = rows_.size();
     args.form.weights.ids = {rows_.data()};
   }
 
-  void copy_queries() {
+  void copy_queries(int64_t spare_columns = 0) {
     Table& queries = args.queries.table;
-    const Matrix copy = buffer_.reserve(queries.rows, queries.width);
+    const Matrix copy = buffer_.reserve(queries.rows, queries.width + spare_columns);
     for (int64_t i = 0; i < queries.rows; ++i) copy_row(copy[i], matrix(queries)[number(i)], queries.width);
     queries.data = copy.data;
     queries.stride = copy.stride;
+    queries.width += spare_columns;
   }
 
   std::vector<int64_t> order_, rows_;

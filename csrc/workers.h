@@ -124,7 +124,7 @@ class SharedGradient {
       const Range rows = share(rows_, worker, workers);
       for (const Matrix& copy : copies_) {
         for (int64_t i = rows.begin; copy.data && i < rows.end; ++i)
-          add_row(matrix(grad_)[to[i]], copy[i], width_);
+          add_row(matrix(grad_)[to[i]], copy[i], grad_.width);
       }
     });
   }

@@ -9,6 +9,7 @@
 // that equals the query's own entity is at a distance of exactly zero.
 #pragma once
 
+#include <bit>
 #include <charconv>
 #include <functional>
 #include <optional>
@@ -20,7 +21,7 @@
 
 namespace kge::KGE_TARGET {
 
-// A query of these forms is one of the inner form, and then the number of its row of the weights.
+// `query_width` counts a last column, in which a sweep's sorted copy of the queries keeps their relations.
 struct ProjectionSpec {
   static std::optional<ProjectionSpec> of(const FormSpec& form, int64_t query_width) {
     const int64_t q = query_width - 1 - form.query_bias;
@@ -51,9 +52,7 @@ struct ProjectionSpec {
   double limit = 0;
 };
 
-KGE_INLINE int64_t relation_of(const T* query, int64_t width) {
-  return static_cast<int64_t>(query[width - 1]);
-}
+KGE_INLINE int64_t relation_of(const T* query, int64_t width) { return std::bit_cast<Int>(query[width - 1]); }
 
 inline size_t row_bytes(const Table& table) { return table.width * (is_native(table) ? sizeof(T) : 2); }
 

@@ -1,57 +1,84 @@
 """The C++ back end. Each kernel fills results that its op has allocated, from checked arguments."""
 
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
 import torch
+from torch import Tensor
+
+from ..definitions import recording
 
 try:
-    import kge_kernels._C  # noqa: F401
+    import kge_kernels._C as _C
 except ImportError as error:
     raise ImportError(
         "kge_kernels' C++ extension is missing or does not load. Build it with `pip install .` "
         "or `make setup` in a clone of the repository."
     ) from error
 
-_kernels = torch.ops._kge_kernels_cpu
 
-conve_layers = _kernels.conve_layers.default
-conve_layers_backward = _kernels.conve_layers_backward.default
-core_gradients = _kernels.core_gradients.default
-distinct = _kernels.distinct.default
-fold = _kernels.fold.default
-fold_backward = _kernels.fold_backward.default
-paired = _kernels.paired.default
-paired_backward = _kernels.paired_backward.default
-propagate = _kernels.propagate.default
-propagate_backward = _kernels.propagate_backward.default
-relation_matmul = _kernels.relation_matmul.default
-relation_outer = _kernels.relation_outer.default
-spectrum = _kernels.spectrum.default
-sweep = _kernels.sweep.default
-sweep_backward = _kernels.sweep_backward.default
-sweep_rank = _kernels.sweep_rank.default
-sweep_topk = _kernels.sweep_topk.default
-sweep_loss = _kernels.sweep_loss.default
-sweep_loss_backward = _kernels.sweep_loss_backward.default
-sweep_loss_gradients = _kernels.sweep_loss_gradients.default
+def _located(value: Any, recorder: recording.Recorder) -> Any:
+    """With each tensor as csrc/binding/python.h takes it in a plan."""
+    if isinstance(value, Tensor):
+        return (*recorder.locate(value), value.dtype, value.shape, value.stride())
+    return tuple([_located(x, recorder) for x in value]) if isinstance(value, list | tuple) else value
+
+
+def _kernel(function: Callable[[list[int] | None, tuple[Any, ...]], Any]) -> Callable[..., Any]:
+    def launch(*arguments: Any) -> Any:
+        result, recorder = function(None, arguments), recording.current()
+        if recorder is not None:
+            located = _located(arguments, recorder)
+            recorder.add(lambda addresses: function(addresses, located))
+        return result
+
+    return launch
+
+
+conve_layers = _kernel(_C.conve_layers)
+conve_layers_backward = _kernel(_C.conve_layers_backward)
+core_gradients = _kernel(_C.core_gradients)
+distinct = _kernel(_C.distinct)
+fold = _kernel(_C.fold)
+fold_backward = _kernel(_C.fold_backward)
+paired = _kernel(_C.paired)
+paired_backward = _kernel(_C.paired_backward)
+propagate = _kernel(_C.propagate)
+propagate_backward = _kernel(_C.propagate_backward)
+relation_matmul = _kernel(_C.relation_matmul)
+relation_outer = _kernel(_C.relation_outer)
+spectrum = _kernel(_C.spectrum)
+sweep = _kernel(_C.sweep)
+sweep_backward = _kernel(_C.sweep_backward)
+sweep_rank = _kernel(_C.sweep_rank)
+sweep_topk = _kernel(_C.sweep_topk)
+sweep_loss = _kernel(_C.sweep_loss)
+sweep_loss_backward = _kernel(_C.sweep_loss_backward)
+sweep_loss_gradients = _kernel(_C.sweep_loss_gradients)
 
 
 def instruction_set() -> str:
     """The kernels in use: the best that the processor runs, unless ``KGE_KERNELS_ISA`` names others."""
-    return _kernels.instruction_set()
+    return _C.instruction_set(None, ())
 
 
 def instruction_sets() -> list[str]:
     """All that the processor runs, best first."""
-    return _kernels.instruction_set_names().split()
+    return _C.instruction_set_names(None, ()).split()
 
 
 def use_instruction_set(name: str) -> None:
-    _kernels.use_instruction_set(name)
+    _C.use_instruction_set(None, (name,))
 
 
 def fma_peak() -> float:
     """Measure the float32 FLOP/s of bare multiply-adds, on torch's threads: the limit for benchmarks."""
-    return _kernels.fma_peak()
+    return _C.fma_peak(None, ())
 
 
+_torch = ctypes.CDLL(torch._C.__file__)
+_threads = _torch.torch_parallel_for, _torch.torch_get_num_threads
+_C.use_threads(None, [ctypes.cast(function, ctypes.c_void_p).value for function in _threads])
 # A bad KGE_KERNELS_ISA fails here, not in the first kernel.
 instruction_set()

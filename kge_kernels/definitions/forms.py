@@ -61,15 +61,13 @@ _LAYOUTS = {
     ),
     "filters": _Layout(("",), lambda q, e: q == 2 * e, "(x[d], y[d]) and e[d]", lambda q, e: e + 4),
 }
-#: Forms of the C++ back end alone. A query's last column, after any bias, is the number of a row of the
-#: weights, by which it projects the candidates. ``clamped_distance`` takes its limit after a colon.
+#: Forms of the C++ back end alone. A query projects the candidates by its row of the weights, which
+#: ``relation_ids`` name. ``clamped_distance`` takes its limit after a colon.
 _PROJECTING = {
-    "matrix_distance": _Layout(NORMS, lambda q, e: True, "(q[k], number) and e[d]", lambda q, e: q * e),
-    "clamped_distance": _Layout(NORMS, lambda q, e: True, "(q[k], number) and e[d]", lambda q, e: q * e),
-    "activated_dot": _Layout(ACTIVATIONS, lambda q, e: q == e, "(q[d], number) and e[d]", lambda q, e: e),
-    "layer_hidden": _Layout(
-        ACTIVATIONS, lambda q, e: q % 2 == 0, "(q[k], w[k], number) and e[d]", lambda q, e: e
-    ),
+    "matrix_distance": _Layout(NORMS, lambda q, e: True, "q[k] and e[d]", lambda q, e: q * e),
+    "clamped_distance": _Layout(NORMS, lambda q, e: True, "q[k] and e[d]", lambda q, e: q * e),
+    "activated_dot": _Layout(ACTIVATIONS, lambda q, e: q == e, "q[d] and e[d]", lambda q, e: e),
+    "layer_hidden": _Layout(ACTIVATIONS, lambda q, e: q % 2 == 0, "(q[k], w[k]) and e[d]", lambda q, e: e),
 }
 _LAYOUTS |= _PROJECTING
 
@@ -94,7 +92,7 @@ def check_form(form: Form, query_width: int, candidates: Sequence[Tensor], weigh
     if candidates[0].shape[0] != candidates[-1].shape[0]:
         raise ValueError(f"candidates must have equally many rows, got {[len(c) for c in candidates]}")
     # In torch 2.11 a symbolic size cannot take a bool.
-    q = query_width - int(form.query_bias) - int(name in _PROJECTING)
+    q = query_width - int(form.query_bias)
     e = sum(table.shape[1] for table in candidates) - int(form.candidate_bias)
     if q < 1 or e < 1 or not layout.fits(q, e):
         raise ValueError(

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch import distributed as dist
 
 from .. import ops
+from ..definitions.arguments import Sweep
 from ..losses.one_vs_all import Reduction, Side, check_options, reduced
-from ..ops.library import gradient_slots
+from ..ops.library import as_now, final, gradient_slots
 from ..ops.losses import sweep_loss_backward
 from ..targets import entity_and_relation, layout
 from .collectives import stacked, with_value
@@ -44,10 +45,10 @@ def cross_entropy(
     # Filled once all shards are swept, and read in backward.
     normalizers = torch.empty_like(spans, dtype=torch.float64)
 
-    def reduce(arguments: tuple[Any, ...], positions: slice | Tensor) -> tuple[Tensor, ...]:
-        queries, candidates, weights, *form = arguments
-        rest = (*form, spans[positions], members, "softmax", 1 - label_smoothing + off, off)
-        return (_ShardLoss.apply((normalizers, positions, rest), queries, weights, *candidates),)
+    def reduce(x: Sweep, positions: slice | Tensor) -> tuple[Tensor, ...]:
+        labels = (spans[positions], members, "softmax", 1 - label_smoothing + off, off)
+        setting = (normalizers, positions, x.relation_ids, x.form, labels)
+        return (_ShardLoss.apply(setting, x.queries, x.weights, *x.candidates),)
 
     def sweep_shard() -> Tensor:
         with _common_seed(model) as seed:
@@ -76,14 +77,19 @@ class _ShardLoss(torch.autograd.Function):
         ctx: Any, setting: Any, queries: Tensor, weights: Tensor | None, *candidates: Tensor
     ) -> Tensor:
         ctx.setting, ctx.slots = setting, gradient_slots((queries, list(candidates), weights))[1]
-        ctx.save_for_backward(queries, weights, *candidates)
-        return torch.column_stack(ops.sweep_loss(queries, list(candidates), weights, *setting[2]))
+        ctx.save_for_backward(*[None if x is None else as_now(x) for x in (queries, weights, *candidates)])
+        *_, relation_ids, form, labels = setting
+        x = Sweep(queries, list(candidates), weights, relation_ids, form)
+        return torch.column_stack(ops.sweep_loss(*x.flat(*labels)))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (normalizers, positions, rest), (queries, weights, *candidates) = ctx.setting, ctx.saved_tensors
-        normalizers = normalizers[positions].to(grad.dtype)
-        grads = sweep_loss_backward(grad[:, 0], normalizers, queries, candidates, weights, *rest, ctx.slots)
+        normalizers, positions, relation_ids, form, labels = ctx.setting
+        queries, weights, *candidates = ctx.saved_tensors
+        x, normalizers = Sweep(queries, candidates, weights, relation_ids, form), normalizers[positions]
+        grads = final(
+            sweep_loss_backward(grad[:, 0], normalizers.to(grad.dtype), *x.flat(*labels, ctx.slots))
+        )
         # A table that was passed twice has one gradient, which goes to its first place.
         waiting = dict(enumerate(grads))
         query_grad, *others = [waiting.pop(slot, None) for slot in ctx.slots]

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from torch import distributed as dist
 from torch.nn.functional import pad
 
 from .. import ops
+from ..definitions.arguments import Sweep
 from ..evaluation.driver import Driver, Step, driving, sets_of
 from ..evaluation.prediction import TopK, checked_k
 from ..evaluation.ranking import Evaluation, Ranks, check_evaluated, evaluation
@@ -178,9 +178,9 @@ def _count(
 ) -> Tensor:
     counts = torch.empty_like(chunk.pairs)
 
-    def step(arguments: tuple[Any, ...], queries: slice | Tensor) -> Tensor:
+    def step(sweep: Sweep, queries: slice | Tensor) -> Tensor:
         counts[queries], nan = ops.sweep_rank(
-            *arguments, targets[queries], *sets_of(sets, queries), competitors
+            *sweep.flat(targets[queries], *sets_of(sets, queries), competitors)
         )
         return nan
 
@@ -195,11 +195,11 @@ def _topk_of_block(shard: _Shard, chunk: _Chunk, block: range, sets: Sets | None
     padded = torch.arange(shard.block_size, device=shard.model.device).clamp(max=count - 1)
     candidates = [table[block.start : block.stop] for table in shard.tables]
 
-    def step(arguments: tuple[Any, ...], queries: slice | Tensor) -> Tensor:
-        rows, tables, *form = arguments
-        unpadded = (rows, [table[:count] for table in tables]) if tables else (rows[:, :count], [])
+    def step(sweep: Sweep, queries: slice | Tensor) -> Tensor:
+        tables = [table[:count] for table in sweep.candidates]
+        unpadded = sweep._replace(candidates=tables) if tables else Sweep.given(sweep.queries[:, :count])
         found.values[queries], found.indices[queries], nan = ops.sweep_topk(
-            *unpadded, *form, *sets_of(sets, queries), None, k
+            *unpadded.flat(*sets_of(sets, queries), None, k)
         )
         return nan
 

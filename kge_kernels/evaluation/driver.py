@@ -2,19 +2,17 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..definitions.forms import projects
+from ..definitions.arguments import Sweep
 from ..known import Sets
 from ..models import Model
 from ..models.ids import check_id_tensor, columns
 from ..models.modes import evaluating
 from ..nn import Rows
-from ..ops import Form
 from ..query.projections import MAY_WAIT
 from ..query.query import Reduction, reduce_given
 from ..targets import Target, entity_and_relation
@@ -24,26 +22,14 @@ from .progress import Progress
 CHUNK = 8192
 #: A GPU takes so many chunks at once, to outlast their launches.
 GPU_CHUNKS = 4
-#: Estimated multiply-adds for each thread in one call of a CPU kernel, which Ctrl-C cannot stop: about a
-#: second. Each call reads and rounds the whole table, which shorter ones would not repay.
-CALL_WORK = 3 << 36
-#: The forms whose scores the CPU estimates in 16 bits, each with the activations or norms for which it does.
-_ESTIMATED: dict[str, tuple[str | int, ...]] = {
-    "dot": ("",),
-    "slices": ("tanh",),
-    "hidden": ("relu",),
-    "scaled_distance": (1,),
-    **dict.fromkeys(["distance", "matrix_distance", "clamped_distance"], (1, 2)),
-    **dict.fromkeys(["complex_distance", "hyperplane_distance", "dynamic_distance"], (2,)),
-}
 #: Fewer queries would take hardly less time, which then goes into reading the candidates.
 FEW = 12
 #: Sorting the queries of a sweep with fewer scores takes longer than it saves.
 FEW_SCORES = 1 << 13
 
-#: Gets the arguments that all sweep ops start with, and the numbers of their queries. Returns whether a
-#: score was NaN, and keeps the other results itself.
-Step = Callable[[tuple[Any, ...], slice | Tensor], Tensor]
+#: Gets the sweep of some queries, and their numbers. Returns whether a score was NaN, and keeps the other
+#: results itself.
+Step = Callable[[Sweep, slice | Tensor], Tensor]
 
 
 def check_model(model: Model) -> None:
@@ -149,64 +135,19 @@ class Driver:
     def _reduction(self, numbers: Tensor | None, step: Step, most: int) -> Reduction:
         """Without ``numbers`` the queries are in their own order, and slices spare the indexing."""
 
-        def reduction(arguments: tuple[Any, ...], positions: slice | Tensor) -> tuple[Tensor, ...]:
-            queries, own = arguments[0], positions if numbers is None else numbers[positions]
-            for start, stop in _calls(most, *arguments):
+        def reduction(sweep: Sweep, positions: slice | Tensor) -> tuple[Tensor, ...]:
+            count, own = len(sweep.queries), positions if numbers is None else numbers[positions]
+            for start in range(0, count, most):
+                stop = min(start + most, count)
                 if isinstance(own, slice):
                     some: slice | Tensor = slice((own.start or 0) + start, (own.start or 0) + stop)
                 else:
                     some = own[start:stop]
-                self.nan |= step((queries[start:stop], *arguments[1:]), some)
+                self.nan |= step(sweep.part(slice(start, stop)), some)
                 self.advance(stop - start)
             return ()
 
         return reduction
-
-
-def _calls(
-    most: int, queries: Tensor, candidates: list[Tensor], weights: Tensor | None, *fields: Any
-) -> list[tuple[int, int]]:
-    """Where each kernel call's queries start and stop.
-
-    Estimated from the arguments and not by the clock, so that the same call always does the same sums.
-    """
-    stops, size, form = [len(queries)], GPU_CHUNKS * CHUNK, Form(*fields)
-    if queries.is_cpu and candidates:
-        work = CALL_WORK * torch.get_num_threads() // max(1, len(candidates[0]))
-        if weights is not None and projects(form):
-            stops = _stops_by_relation(queries, weights, form, work)
-        else:
-            pair = _element_cost(form) * (queries.shape[1] if weights is None else weights.numel())
-            size = max(FEW, work // max(1, pair) // FEW * FEW)
-    size = min(size, most)
-    return [
-        (start, min(start + size, stop))
-        for first, stop in pairwise([0, *stops])
-        for start in range(first, stop, size)
-    ]
-
-
-def _stops_by_relation(queries: Tensor, weights: Tensor, form: Form, work: int) -> list[int]:
-    """Cut sorted queries into calls of about ``work`` multiply-adds for each candidate."""
-    pair = _element_cost(form) * queries.shape[1]
-    projection = 2 * weights.shape[1] * (queries.shape[1] // 2 if form.name == "layer_hidden" else 1)
-    # A relation's queries in two calls project twice.
-    work = max(work, 4 * projection, FEW * pair)
-    if len(queries) * (pair + projection) <= work:
-        return [len(queries)]
-    opens = queries[:, -1].diff(prepend=queries.new_full((1,), -1)) != 0
-    calls = (opens * projection + pair).cumsum(0) // work
-    return calls.unique_consecutive(return_counts=True)[1].cumsum(0).tolist()
-
-
-def _element_cost(form: Form) -> int:
-    """Roughly how many estimated multiply-adds take as long as one element of a query and a candidate."""
-    is_distance = "distance" in form.name
-    if (form.parameter if is_distance else form.variant) in _ESTIMATED.get(form.name.partition(":")[0], ()):
-        return 1
-    any_power = is_distance and form.parameter not in (1, 2, torch.inf)
-    slow_activation = form.variant in ("tanh", "sigmoid", "gelu") and form.name != "slices"
-    return 96 if any_power or slow_activation else 6
 
 
 @contextmanager

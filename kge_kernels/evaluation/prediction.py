@@ -1,13 +1,14 @@
 """The best-scoring answers of queries, and the best-scoring triples of a whole graph."""
 
 import operator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from .. import ops
+from ..definitions.arguments import Sweep
 from ..known import KnownTriples, as_known, filter_sets
 from ..models import Model
 from ..ops import chunks
@@ -56,8 +57,8 @@ def topk(
         indices = pairs.new_full((len(pairs), k), -1)
         width = min(k, len(tables[0]))
 
-        def step(arguments: tuple[Any, ...], queries: slice | Tensor) -> Tensor:
-            best, places, nan = ops.sweep_topk(*arguments, *sets_of(sets, queries), None, width)
+        def step(sweep: Sweep, queries: slice | Tensor) -> Tensor:
+            best, places, nan = ops.sweep_topk(*sweep.flat(*sets_of(sets, queries), None, width))
             values[queries, :width], indices[queries, :width] = best, places
             return nan
 
@@ -121,8 +122,8 @@ class _BestTriples:
         sets = None if self.known is None else self.known.answers("tail", pairs)
         keys, width = pairs[:, 0] * model.num_relations + pairs[:, 1], min(self.k, model.num_entities)
 
-        def step(arguments: tuple[Any, ...], queries: slice | Tensor) -> Tensor:
-            values, tails, nan = ops.sweep_topk(*arguments, *sets_of(sets, queries), self.values[-1], width)
+        def step(sweep: Sweep, queries: slice | Tensor) -> Tensor:
+            values, tails, nan = ops.sweep_topk(*sweep.flat(*sets_of(sets, queries), self.values[-1], width))
             self._offer(values, keys[queries], tails)
             return nan
 

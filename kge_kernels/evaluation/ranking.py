@@ -1,12 +1,13 @@
 """Ranks of true triples among all candidates, and the metrics made of them."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import ops
+from ..definitions.arguments import Sweep
 from ..known import KnownTriples, as_known, filter_sets, locate
 from ..models import Model
 from ..targets import Target, layout
@@ -137,9 +138,9 @@ def _rank(
         tables = driver.tables(target, torch.cat([candidates, others]))
     counts = pairs.new_empty(pairs.shape)
 
-    def step(arguments: tuple[Any, ...], queries: slice | Tensor) -> Tensor:
+    def step(sweep: Sweep, queries: slice | Tensor) -> Tensor:
         counts[queries], nan = ops.sweep_rank(
-            *arguments, answers[queries], *sets_of(sets, queries), competitors
+            *sweep.flat(answers[queries], *sets_of(sets, queries), competitors)
         )
         return nan
 

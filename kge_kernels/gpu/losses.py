@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..ops.sweep import COMMON
+from ..definitions.arguments import Sweep as SweepArguments
 from .activations import decay, sigmoid
 from .launch import TILES, blocks, launch
 from .sets import as_mask
@@ -157,9 +157,9 @@ def merge_losses_kernel(
     tl.store(normalizers + 2 * b + 1, exponentials, b < count)
 
 
-def sweep_loss(losses: Tensor, normalizers: Tensor, *arguments: Any) -> None:
-    spans, members, link, on, off = arguments[COMMON:]
-    problem = Sweep(*arguments[:COMMON], use="gradient").with_sets(spans, members)
+def sweep_loss(losses: Tensor, normalizers: Tensor, x: SweepArguments, *own: Any) -> None:
+    spans, members, link, on, off = own
+    problem = Sweep(x, use="gradient").with_sets(spans, members)
     queries, parts = losses.shape[0], []
     for ids in problem.stretches():
         pieces, _ = problem.spans(queries, ids.stop - ids.start)
@@ -171,10 +171,10 @@ def sweep_loss(losses: Tensor, normalizers: Tensor, *arguments: Any) -> None:
 
 
 def sweep_loss_backward(
-    grads: list[Tensor], slots: list[int], grad: Tensor, normalizers: Tensor, *arguments: Any
+    grads: list[Tensor], slots: list[int], grad: Tensor, normalizers: Tensor, x: SweepArguments, *own: Any
 ) -> None:
-    spans, members, link, on, off = arguments[COMMON:]
-    problem, labels = Sweep(*arguments[:COMMON], use="gradient").with_sets(spans, members), _bits(on, off)
+    spans, members, link, on, off = own
+    problem, labels = Sweep(x, use="gradient").with_sets(spans, members), _bits(on, off)
 
     def fill(planes: Planes, rows: slice, ids: slice) -> None:
         problem.run(
@@ -184,7 +184,9 @@ def sweep_loss_backward(
     differentiate_sweep(problem, grads, slots, fill)
 
 
-def sweep_loss_gradients(grads: list[Tensor], slots: list[int], losses: Tensor, *arguments: Any) -> None:
+def sweep_loss_gradients(
+    grads: list[Tensor], slots: list[int], losses: Tensor, x: SweepArguments, *own: Any
+) -> None:
     grad, normalizers = losses.clone(), losses.new_empty(losses.shape[0], 2)
-    sweep_loss(losses, normalizers, *arguments)
-    sweep_loss_backward(grads, slots, grad, normalizers, *arguments)
+    sweep_loss(losses, normalizers, x, *own)
+    sweep_loss_backward(grads, slots, grad, normalizers, x, *own)

@@ -1,12 +1,13 @@
 """``paired``: gather, the elementwise steps of the fold and the form are one kernel."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..definitions import folds
+from ..definitions.arguments import Pairs
 from ..definitions.forms import Form
 from . import forms
 from .fold import Planner, Stage, differentiate_stages, run_stages
@@ -45,16 +46,8 @@ def _plan(
     return _Plan(planner.stages, inputs, scoring)
 
 
-def _prepare(
-    scores: Tensor,
-    rows: list[Tensor],
-    candidate_rows: list[Tensor],
-    weights: Tensor | None,
-    ids: list[Tensor | None],
-    candidate_ids: Tensor | None,
-    program: str,
-    *form: Any,
-) -> tuple[_Plan, list[Table], list[Table], Tensor | None]:
+def _prepare(scores: Tensor, x: Pairs) -> tuple[_Plan, list[Table], list[Table], Tensor | None]:
+    rows, candidate_rows, weights, ids, candidate_ids, _, program, form = x
     if candidate_ids is not None and candidate_ids.ndim == 1:
         candidate_ids = candidate_ids[:, None]
     tables, candidates = (
@@ -62,15 +55,15 @@ def _prepare(
         [Table(table, candidate_ids) for table in candidate_rows],
     )
     filters = 0 if weights is None else weights.shape[0]
-    crowded = forms.work_of(Form(*form)) == "heavy" and any(width % 4 for width in widths(candidates))
+    crowded = forms.work_of(form) == "heavy" and any(width % 4 for width in widths(candidates))
     kind = "triples" if scores.shape[1] < _MANY else "crowded candidates" if crowded else "candidates"
     tiles = choose_tile(kind, scores), choose_tile("triples", scores)
-    plan = _plan(program, widths(tables), widths(candidates), Form(*form), filters, scores.dtype, *tiles)
+    plan = _plan(program, widths(tables), widths(candidates), form, filters, scores.dtype, *tiles)
     return plan, tables, candidates, None if weights is None else weights.contiguous()
 
 
-def paired(out: Tensor, *arguments: Any) -> None:
-    plan, tables, candidates, weights = _prepare(out, *arguments)
+def paired(out: Tensor, x: Pairs) -> None:
+    plan, tables, candidates, weights = _prepare(out, x)
     tables = run_stages(plan.stages, tables, out)
     batch = batch_of(out.shape[0], out.shape[1], candidates[0].ids)
     score_pairs(out, [tables[i] for i in plan.inputs], candidates, weights, batch, plan.scoring)
@@ -88,8 +81,8 @@ def _differentiate(
         add_weights_gradient(weights, grad, queries, candidates, batch, plan.scoring)
 
 
-def paired_backward(grads: list[Tensor], slots: list[int], grad: Tensor, *arguments: Any) -> None:
-    plan, tables, candidates, weights = _prepare(grad, *arguments)
+def paired_backward(grads: list[Tensor], slots: list[int], grad: Tensor, x: Pairs) -> None:
+    plan, tables, candidates, weights = _prepare(grad, x)
     queries, count = grad.shape
     if not grad.numel():
         for empty in grads:

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..ops.sweep import COMMON
+from ..definitions.arguments import Sweep as SweepArguments
 from .checks import check_ids
 from .sets import as_mask, only
 from .sweep import Block, Reduction, Scored, Sweep
@@ -37,9 +37,9 @@ def _store(state: tl.tuple, tile: Scored, out: Matrix, block: Block, F: tl.const
 _STORE = Reduction(_store)
 
 
-def sweep(out: Tensor, *common: Any) -> None:
+def sweep(out: Tensor, x: SweepArguments) -> None:
     if out.numel():
-        problem = Sweep(*common)
+        problem = Sweep(x)
         for ids in problem.stretches():
             problem.run(_STORE, Matrix(out[:, ids] if ids.start else out, out.stride(0)), ids)
 
@@ -102,9 +102,16 @@ def _finish_rank(state: tl.tuple, rank: _Rank, block: Block, F: tl.constexpr) ->
 _RANK = Reduction(_count, _start_rank, _finish_rank, targets=True)
 
 
-def sweep_rank(counts: Tensor, nan: Tensor, *arguments: Any) -> None:
-    targets, spans, members, competitors = arguments[COMMON:]
-    problem = Sweep(*arguments[:COMMON], use="rank").with_sets(spans, members)
+def sweep_rank(
+    counts: Tensor,
+    nan: Tensor,
+    x: SweepArguments,
+    targets: Tensor,
+    spans: Tensor | None,
+    members: Tensor | None,
+    competitors: int,
+) -> None:
+    problem = Sweep(x, use="rank").with_sets(spans, members)
     check_ids((targets, problem.count))
     scores = problem.queries.rows.new_empty(targets.shape)
     rank = _Rank(counts.zero_(), nan.zero_(), targets, scores, problem.count)

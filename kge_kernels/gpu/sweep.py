@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..definitions.forms import Form
+from ..definitions.arguments import Sweep as SweepArguments
 from . import halves
 from .constant import Constant
 from .formula import Pairs, score
@@ -159,17 +159,11 @@ def _target(arguments: tl.tuple, b: tl.tensor) -> tl.tensor:
 class Sweep:
     """The arguments that all sweeps start with, ready to launch."""
 
-    def __init__(
-        self,
-        queries: Tensor,
-        candidates: list[Tensor],
-        weights: Tensor | None,
-        *form: Any,
-        use: Use = "scores",
-    ) -> None:
+    def __init__(self, x: SweepArguments, use: Use = "scores") -> None:
+        queries, candidates, weights, _, form = x
         self.count = candidates[0].shape[0] if candidates else queries.shape[1]
         self.weights = None if weights is None else weights.contiguous()
-        self.scoring, self.work = plan_sweep(Form(*form), queries, candidates, weights, use)
+        self.scoring, self.work = plan_sweep(form, queries, candidates, weights, use)
         if self.scoring.thin and queries.stride(0) % self.scoring.tile.columns:
             width = queries.shape[1]
             queries = queries.new_empty(len(queries), blocks(width, THIN) * THIN)[:, :width].copy_(queries)

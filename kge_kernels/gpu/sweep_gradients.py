@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..definitions.arguments import Sweep as SweepArguments
 from .contractions import contract
 from .forms import slices
 from .forms.filters import add_weights_gradient
@@ -132,8 +133,8 @@ def differentiate_sweep(
         del planes
 
 
-def sweep_backward(grads: list[Tensor], slots: list[int], grad: Tensor, *common: Any) -> None:
-    problem = Sweep(*common, use="gradient")
+def sweep_backward(grads: list[Tensor], slots: list[int], grad: Tensor, x: SweepArguments) -> None:
+    problem = Sweep(x, use="gradient")
 
     def fill(planes: Planes, rows: slice, ids: slice) -> None:
         problem.run(_PULL_BACK, _Given(Matrix(grad[rows, ids], grad.stride(0)), planes), ids, rows)

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..ops.sweep import COMMON
+from ..definitions.arguments import Sweep as SweepArguments
 from .constant import fixed
 from .launch import CHUNK_ELEMENTS, chunks
 from .reductions import has_nan, pointers, raise_flag
@@ -128,11 +128,18 @@ def _offers(
         yield rows, keys, torch.arange(some.start, some.stop, device=like.device).where(keys == keys, -1)
 
 
-def sweep_topk(values: Tensor, ids: Tensor, nan: Tensor, *arguments: Any) -> None:
-    spans, members, floor = arguments[COMMON:]
+def sweep_topk(
+    values: Tensor,
+    ids: Tensor,
+    nan: Tensor,
+    x: SweepArguments,
+    spans: Tensor | None,
+    members: Tensor | None,
+    floor: Tensor | None,
+) -> None:
     k = values.shape[1]
     use: Use = "long top-k" if _MOST_SLOTS // 2 < k <= _MOST_SLOTS else "top-k"
-    problem = Sweep(*arguments[:COMMON], use=use).with_sets(spans, members)
+    problem = Sweep(x, use=use).with_sets(spans, members)
     nan.zero_()
     # Slots fill all k places at once, and chunks may not.
     started = not 0 < k <= _MOST_SLOTS

@@ -1,12 +1,13 @@
 """Losses over all entities, computed tile by tile with no ``B x N`` array, forward or backward."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from .. import ops
+from ..definitions.arguments import Sweep
 from ..evaluation.driver import check_model
 from ..known import KnownTriples, Sets, as_known
 from ..models import Model
@@ -117,14 +118,14 @@ def query_losses(
     The label is ``on`` for positives and ``off`` for other candidates.
     """
 
-    def reduce(arguments: tuple[Any, ...], positions: slice | Tensor) -> tuple[Tensor]:
+    def reduce(sweep: Sweep, positions: slice | Tensor) -> tuple[Tensor]:
         spans = positives.spans[positions]
-        return (ops.sweep_loss(*arguments, spans, positives.members, link, on, off)[0],)
+        return (ops.sweep_loss(*sweep.flat(spans, positives.members, link, on, off))[0],)
 
     # Queries that come in parts recompute each in backward, and must not hold their gradients until then.
     if reduction != "none" and isinstance(query, Fused) and positives.spans.shape[0]:
         divisor *= positives.spans.shape[0] if reduction == "mean" else 1
-        return ops.sweep_loss_sum(*query.arguments(tables), *positives, link, on, off, divisor=divisor)
+        return ops.sweep_loss_sum(query.arguments(tables), *positives, link, on, off, divisor=divisor)
     losses = reduced(query.reduce(tables, reduce)[0], reduction)
     return losses if divisor == 1 else losses / divisor
 

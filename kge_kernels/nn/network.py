@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..definitions.arguments import Sweep
 from ..ops import Form
 from ..query.broadcast import Batch, Shape, broadcast_shapes
 from ..query.layers import is_dynamic
@@ -99,4 +100,4 @@ class EachPair(Query):
         return self.scores(Batch(Rows(candidates[0]), (1, candidates[0].shape[0])))
 
     def reduce(self, candidates: Sequence[Tensor], reduction: Reduction) -> tuple[Tensor, ...]:
-        return reduction((self.sweep(candidates), [], None, *Form("given")), slice(None))
+        return reduction(Sweep.given(self.sweep(candidates)), slice(None))

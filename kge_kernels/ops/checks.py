@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..definitions.forms import Form, projects
+
 #: The dtype in which tables of each dtype are summed, and in which ops return their results.
 COMPUTE_DTYPES = {
     torch.float32: torch.float32,
@@ -44,6 +46,15 @@ def check_ids(name: str, ids: Tensor, device: torch.device, ndims: tuple[int, ..
         raise ValueError(f"{name} must have {expected} dimensions, got shape {tuple(ids.shape)}")
     if ids.device != device:
         raise ValueError(f"{name} is on {ids.device}, but the tables are on {device}")
+
+
+def check_relation_ids(form: Form, ids: Tensor | None, queries: int, device: torch.device) -> None:
+    if projects(form) != (ids is not None):
+        raise ValueError(f"{form.name} {'takes no' if ids is not None else 'needs'} relation_ids")
+    if ids is not None:
+        check_ids("relation_ids", ids, device)
+        if ids.shape[0] != queries:
+            raise ValueError(f"relation_ids must have one id for each of {queries} queries, got {len(ids)}")
 
 
 def check_like(

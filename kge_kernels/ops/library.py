@@ -1,18 +1,21 @@
 """Registration: one implementation per op, handed to the back end of its tensors' device."""
 
-import importlib
+import importlib.util
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
 
 from ..definitions.backends import TRAITS, Traits
 
 LIBRARY = torch.library.Library("kge_kernels", "DEF")
 _DEVICE_KEYS = (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
-_KERNELS: dict[Any, tuple[Callable[..., Any], Callable[..., Any] | None]] = {}
+#: Each op's kernel, and its portable implementation if it has one.
+KERNELS: dict[Any, tuple[Callable[..., Any], Callable[..., Any] | None]] = {}
 
 #: Gets the op's arguments, its statistics, its results' gradients and ``slots``; returns a gradient per slot.
 Backward = Callable[[tuple[Any, ...], tuple[Tensor, ...], tuple[Tensor, ...], list[int]], Sequence[Tensor]]
@@ -23,9 +26,25 @@ BACKENDS = {"cpu": "kge_kernels.cpu", "cuda": "kge_kernels.gpu"}
 _load = cache(importlib.import_module)
 
 
+@cache
+def why_unsupported(device: torch.device) -> str | None:
+    """Why our kernels cannot run on this device; None if they can."""
+    if device.type not in BACKENDS:
+        return f"kge_kernels has kernels for the CPU and for CUDA, but none for {device.type}"
+    if device.type == "cpu":
+        return None
+    if importlib.util.find_spec("triton") is None:
+        return "kge_kernels' GPU kernels need Triton, which comes with torch's CUDA builds for Linux"
+    return _load(BACKENDS["cuda"]).why_unsupported(device)
+
+
 def backend(tensor: Tensor) -> Any:
     """Triton is imported only when a GPU tensor first arrives."""
-    return _load(BACKENDS["cpu" if tensor.is_cpu else "cuda"])
+    if tensor.is_cpu:
+        return _load(BACKENDS["cpu"])
+    if reason := why_unsupported(tensor.device):
+        raise RuntimeError(f'{reason}; move the model with .to("cpu")')
+    return _load(BACKENDS["cuda"])
 
 
 def traits(tensor: Tensor) -> Traits:
@@ -51,21 +70,25 @@ def define(
     other ops that autograd follows, or None to leave the call to the kernel.
     """
 
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    op = getattr(torch.ops.kge_kernels, name).default
+    # The dispatcher drops trailing arguments that equal their defaults.
+    defaults = tuple([x.default_value for x in op._schema.arguments])
+
     def kernel(*args: Any) -> Any:
         results = allocate(*args)
         launch(results, *args)
         return results
 
-    def portable_or_kernel(*args: Any) -> Any:
+    def portable_or_kernel(*given: Any) -> Any:
+        args = given + defaults[len(given) :]
         results = portable and portable(*args)
         return kernel(*args) if results is None else results
 
-    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    for key in _DEVICE_KEYS:
-        LIBRARY.impl(name, portable_or_kernel, key.name)
-    torch.library.register_fake(f"kge_kernels::{name}", allocate, lib=LIBRARY)
-    op = getattr(torch.ops.kge_kernels, name).default
-    _KERNELS[op] = kernel, portable
+    # For every device, so that one without kernels gets our message.
+    LIBRARY.impl(name, portable_or_kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(op, lambda *given: allocate(*given, *defaults[len(given) :]), lib=LIBRARY)
+    KERNELS[op] = kernel, portable
     return op
 
 
@@ -76,6 +99,19 @@ def no_gradient(op: Any) -> None:
 
 def no_second_derivative(*_: Any) -> Sequence[Tensor]:
     raise NotImplementedError("kge_kernels' fused scores have no second derivative")
+
+
+class _Final(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, _: Tensor, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return tuple([None if grad is None else grad.detach() for grad in grads])
+
+    backward = staticmethod(no_second_derivative)  # type: ignore[assignment]
+
+
+def final(grads: Sequence[Any]) -> Sequence[Any]:
+    """Under ``create_graph``, gradients that raise when differentiated, and never pass for constants."""
+    return _Final.apply(torch.empty(0, requires_grad=True), *grads) if torch.is_grad_enabled() else grads
 
 
 def differentiable(op: Any, tables: int, backward: Backward, statistics: bool = False) -> None:
@@ -89,7 +125,7 @@ def differentiable(op: Any, tables: int, backward: Backward, statistics: bool = 
     batch's kernels, and cannot return None for a list of optional ids.
     """
 
-    plain, portable = _KERNELS[op]
+    (plain, portable), defaults = KERNELS[op], tuple([x.default_value for x in op._schema.arguments])
 
     def below_autograd(keyset: torch.DispatchKeySet, args: tuple[Any, ...]) -> Any:
         below = keyset & torch._C._after_autograd_keyset
@@ -118,13 +154,14 @@ def differentiable(op: Any, tables: int, backward: Backward, statistics: bool = 
             return (None,) * len(ctx.needs_input_grad)
         saved = iter(ctx.saved_tensors)
         args = _with_tensors(ctx.template, saved)
-        return None, None, None, *backward(tuple(args), tuple(saved), grads, ctx.slots)
+        return None, None, None, *final(backward(tuple(args), tuple(saved), grads, ctx.slots))
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(run_backward)}
     function: Any = type(op._opname.title().replace("_", ""), (torch.autograd.Function,), methods)
 
     def kernel(keyset: torch.DispatchKeySet, *args: Any) -> Any:
-        if torch.autograd.forward_ad._current_level >= 0:
+        args += defaults[len(args) :]
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, tree_leaves(args[:tables]))):
             raise NotImplementedError("kge_kernels' ops have no forward-mode derivative")
         if portable and (results := portable(*args)) is not None:
             return results
@@ -135,6 +172,18 @@ def differentiable(op: Any, tables: int, backward: Backward, statistics: bool = 
         return below_autograd(keyset, args)
 
     LIBRARY.impl(op, kernel, "Autograd", with_keyset=True)
+
+
+def _has_tangent(table: Tensor | None) -> bool:
+    return table is not None and forward_ad.unpack_dual(table).tangent is not None
+
+
+def as_now(tensor: Tensor) -> Tensor:
+    """What to save for backward: the values that it has now, even after ``tensor.data = ...``.
+
+    It shares the tensor's version, so that backward still raises after a change in place.
+    """
+    return tensor.detach()
 
 
 def allocate_gradients(tables: Sequence[Tensor], slots: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
@@ -180,7 +229,7 @@ def _without_tensors(args: Sequence[Any], saved: list[Tensor]) -> list[Any]:
         if type(arg) is list:
             template[i] = _without_tensors(arg, saved)
         elif type(arg) not in _PLAIN and isinstance(arg, Tensor):
-            saved.append(arg)
+            saved.append(as_now(arg))
             template[i] = ...
     return template
 

@@ -9,82 +9,78 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..definitions.arguments import Sweep
 from .checks import check_like
-from .library import (
-    allocate_gradients,
-    backend,
-    define,
-    differentiable,
-    gradient_slots,
-    no_second_derivative,
-    optional,
-)
-from .sweep import ARGUMENTS, COMMON, check_sets, check_sweep, kernel_arguments
+from .library import backend, differentiable, gradient_slots, no_second_derivative
+from .sweep import check_sets, define_sweep, scores_like, sweep_gradients
+
+_LABELS = "Tensor spans, Tensor members, str link, float on, float off"
 
 
-def _check(*args: Any) -> tuple[int, torch.dtype]:
-    queries, _, dtype = check_sweep(*args[:COMMON])
-    spans, members, link = args[COMMON : COMMON + 3]
-    check_sets(spans, members, args[0])
+def _check(x: Sweep, spans: Tensor, members: Tensor, link: str, *_: Any) -> tuple[int, torch.dtype]:
+    check_sets(spans, members, x.queries)
     if link not in ("softmax", "sigmoid"):
         raise ValueError(f"link must be 'softmax' or 'sigmoid', got {link!r}")
-    return queries, dtype
+    return x.queries.shape[0], scores_like(x)[1]
 
 
-def _allocate(*args: Any) -> tuple[Tensor, Tensor]:
-    queries, dtype = _check(*args)
-    return args[0].new_empty(queries, dtype=dtype), args[0].new_empty((queries, 2), dtype=dtype)
+def _allocate(x: Sweep, *labels: Any) -> tuple[Tensor, Tensor]:
+    queries, dtype = _check(x, *labels)
+    return x.queries.new_empty(queries, dtype=dtype), x.queries.new_empty((queries, 2), dtype=dtype)
 
 
-def _launch(results: tuple[Tensor, Tensor], *args: Any) -> None:
-    backend(args[0]).sweep_loss(*results, *kernel_arguments(*args))
+def _allocate_backward(grad: Tensor, normalizers: Tensor, x: Sweep, *own: Any) -> list[Tensor]:
+    *labels, slots = own
+    queries, dtype = _check(x, *labels)
+    check_like("grad", grad, (queries,), dtype, x.queries.device)
+    check_like("normalizers", normalizers, (queries, 2), dtype, x.queries.device)
+    return sweep_gradients(x, slots)
 
 
-def _allocate_backward(grad: Tensor, normalizers: Tensor, *args: Any) -> list[Tensor]:
-    queries, dtype = _check(*args[:-1])
-    check_like("grad", grad, (queries,), dtype, args[0].device)
-    check_like("normalizers", normalizers, (queries, 2), dtype, args[0].device)
-    return allocate_gradients([args[0], *args[1], *optional(args[2])], args[-1], dtype)
+def _launch_backward(grads: list[Tensor], grad: Tensor, normalizers: Tensor, x: Sweep, *own: Any) -> None:
+    *labels, slots = own
+    backend(grad).sweep_loss_backward(grads, slots, grad.contiguous(), normalizers.contiguous(), x, *labels)
 
 
-def _launch_backward(grads: list[Tensor], grad: Tensor, normalizers: Tensor, *args: Any) -> None:
-    backend(grad).sweep_loss_backward(
-        grads, args[-1], grad.contiguous(), normalizers.contiguous(), *kernel_arguments(*args[:-1])
-    )
-
-
-_ARGUMENTS = f"{ARGUMENTS}, Tensor spans, Tensor members, str link, float on, float off"
 #: Returns the ``(B,)`` losses and, for the backward pass, ``(B, 2)`` normalizers: each query's largest score
 #: m and ``sum(exp(s - m))``, or zeros for ``sigmoid``.
-sweep_loss = define(f"sweep_loss({_ARGUMENTS}) -> (Tensor, Tensor)", _allocate, _launch)
-sweep_loss_backward = define(
-    f"sweep_loss_backward(Tensor grad, Tensor normalizers, {_ARGUMENTS}, int[] slots) -> Tensor[]",
+sweep_loss = define_sweep(
+    "sweep_loss",
+    _LABELS,
+    "(Tensor, Tensor)",
+    _allocate,
+    lambda results, x, *labels: backend(x.queries).sweep_loss(*results, x, *labels),
+)
+sweep_loss_backward = define_sweep(
+    "sweep_loss_backward",
+    f"{_LABELS}, int[] slots",
+    "Tensor[]",
     _allocate_backward,
     _launch_backward,
+    leading=["grad", "normalizers"],
 )
 differentiable(
     sweep_loss,
     3,
-    lambda args, statistics, grads, slots: sweep_loss_backward(grads[0], *statistics, *args, slots),
+    lambda args, saved, grads, slots: sweep_loss_backward(grads[0], *saved, *args[:-1], slots, args[-1]),
     statistics=True,
 )
 differentiable(sweep_loss_backward, 5, no_second_derivative)
 
 
-def _allocate_sum(*args: Any) -> list[Tensor]:
-    *arguments, slots, divisor = args
-    _, dtype = _check(*arguments)
+def _allocate_sum(x: Sweep, *own: Any) -> list[Tensor]:
+    *labels, slots, divisor = own
+    _, dtype = _check(x, *labels)
     if divisor < 1:
         raise ValueError(f"divisor must be positive, got {divisor}")
-    grads = allocate_gradients([args[0], *args[1], *optional(args[2])], slots, dtype)
-    return [args[0].new_empty((), dtype=dtype), *grads]
+    return [x.queries.new_empty((), dtype=dtype), *sweep_gradients(x, slots)]
 
 
-def _launch_sum(results: list[Tensor], *args: Any) -> None:
-    (total, *grads), (*arguments, slots, divisor) = results, args
+def _launch_sum(results: list[Tensor], x: Sweep, *own: Any) -> None:
+    (total, *grads), (*labels, slots, divisor) = results, own
     # The kernel takes the losses' gradients, and leaves the losses in their place.
-    losses = total.new_full((args[0].shape[0],), 1 / divisor)
-    backend(total).sweep_loss_gradients(grads, slots, losses, *kernel_arguments(*arguments))
+    losses = total.new_full((x.queries.shape[0],), 1 / divisor)
+    backend(total).sweep_loss_gradients(grads, slots, losses, x, *labels)
     torch.div(losses.sum(), divisor, out=total)
 
 
@@ -99,8 +95,8 @@ def _scale_gradients(
 ) -> list[Tensor]:
     if torch.is_grad_enabled():
         no_second_derivative()
-    if slots != args[-2]:
-        raise ValueError(f"slots must be {slots} for the tables that require gradients, got {args[-2]}")
+    if slots != args[-3]:
+        raise ValueError(f"slots must be {slots} for the tables that require gradients, got {args[-3]}")
     # After a plain backward(), autograd takes the saved gradients over, and no table is copied.
     if _is_one(grads[0]) and not torch._C._autograd._get_current_graph_task_keep_graph():
         return list(ready)
@@ -109,17 +105,15 @@ def _scale_gradients(
 
 #: Returns the sum of the losses over ``divisor``, and then its gradient for each slot (see
 #: ``differentiable``). Made together they share their scores, and backward only scales them.
-sweep_loss_gradients = define(
-    f"sweep_loss_gradients({_ARGUMENTS}, int[] slots, SymInt divisor) -> Tensor[]", _allocate_sum, _launch_sum
+sweep_loss_gradients = define_sweep(
+    "sweep_loss_gradients", f"{_LABELS}, int[] slots, SymInt divisor", "Tensor[]", _allocate_sum, _launch_sum
 )
 differentiable(sweep_loss_gradients, 3, _scale_gradients, statistics=True)
 
 
-def sweep_loss_sum(
-    queries: Tensor, candidates: list[Tensor], weights: Tensor | None, *rest: Any, divisor: int = 1
-) -> Tensor:
+def sweep_loss_sum(x: Sweep, *labels: Any, divisor: int = 1) -> Tensor:
     """``sweep_loss(...)[0].sum() / divisor``. With gradients on, it expects that backward will follow."""
-    distinct, slots = gradient_slots((queries, candidates, weights))
+    distinct, slots = gradient_slots((x.queries, x.candidates, x.weights))
     if not distinct or not torch.is_grad_enabled():
-        return sweep_loss(queries, candidates, weights, *rest)[0].sum() / divisor
-    return sweep_loss_gradients(queries, candidates, weights, *rest, slots, divisor)[0]
+        return sweep_loss(*x.flat(*labels))[0].sum() / divisor
+    return sweep_loss_gradients(*x.flat(*labels, slots, divisor))[0]

@@ -7,13 +7,15 @@ A set of candidates per query is ``spans`` ``(B, 2)`` and ``members``: query b o
 ``members[spans[b, 0]:spans[b, 1]]``, in strictly increasing order.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..definitions.arguments import Sweep
 from ..definitions.forms import SCHEMA, Form, check_form
-from .checks import check_ids, check_like, check_tables, dense_rows
+from .checks import COMPUTE_DTYPES, check_ids, check_like, check_relation_ids, check_tables, dense_rows
 from .library import (
     allocate_gradients,
     backend,
@@ -24,20 +26,63 @@ from .library import (
     optional,
 )
 
-ARGUMENTS = f"Tensor queries, Tensor[] candidates, Tensor? weights, {SCHEMA}"
-#: How many of a sweep op's first arguments are ``ARGUMENTS``.
-COMMON = 8
+
+def define_sweep(
+    name: str,
+    own: str,
+    returns: str,
+    allocate: Callable[..., Any],
+    launch: Callable[..., None],
+    leading: Sequence[str] = (),
+) -> Any:
+    """Define an op on ``Sweep.flat``'s arguments, after some ``leading`` tensors.
+
+    ``allocate`` and ``launch`` get the leading tensors, a checked ``Sweep``, and the op's ``own`` arguments.
+    """
+    count = len(leading)
+
+    def allocate_flat(*args: Any) -> Any:
+        x, rest = Sweep.of(args[count:])
+        return allocate(*args[:count], _checked(x), *rest)
+
+    def launch_flat(results: Any, *args: Any) -> None:
+        x, rest = Sweep.of(args[count:])
+        rest = [arg.contiguous() if isinstance(arg, Tensor) else arg for arg in rest]
+        launch(results, *args[:count], _for_kernels(x), *rest)
+
+    arguments = [f"Tensor {tensor}" for tensor in leading]
+    arguments += [
+        "Tensor queries, Tensor[] candidates, Tensor? weights",
+        SCHEMA,
+        own,
+        "Tensor? relation_ids=None",
+    ]
+    return define(f"{name}({', '.join(filter(None, arguments))}) -> {returns}", allocate_flat, launch_flat)
 
 
-def check_sweep(
-    queries: Tensor, candidates: list[Tensor], weights: Tensor | None, *form: Any
-) -> tuple[int, int, torch.dtype]:
-    """Return the numbers of queries and of candidates, and the compute dtype."""
-    dtype, _ = check_tables(queries=[queries], candidates=candidates, weights=optional(weights))
-    if Form(*form) == Form("given") and not candidates and weights is None:
-        return queries.shape[0], queries.shape[1], dtype
-    check_form(Form(*form), queries.shape[1], candidates, weights)
-    return queries.shape[0], candidates[0].shape[0], dtype
+def _checked(x: Sweep) -> Sweep:
+    _, device = check_tables(queries=[x.queries], candidates=x.candidates, weights=optional(x.weights))
+    if x.form != Form("given") or x.candidates or x.weights is not None:
+        check_form(x.form, x.queries.shape[1], x.candidates, x.weights)
+    check_relation_ids(x.form, x.relation_ids, x.queries.shape[0], device)
+    return x
+
+
+def _for_kernels(x: Sweep) -> Sweep:
+    """Queries in the compute dtype, and tables with dense rows."""
+    queries = dense_rows(x.queries if x.queries.dtype.itemsize >= 4 else x.queries.float())
+    weights = None if x.weights is None else dense_rows(x.weights)
+    return Sweep(queries, list(map(dense_rows, x.candidates)), weights, x.relation_ids, x.form)
+
+
+def scores_like(x: Sweep) -> tuple[tuple[int, int], torch.dtype, torch.device]:
+    """The shape, dtype and device of the scores."""
+    count = x.candidates[0].shape[0] if x.candidates else x.queries.shape[1]
+    return (x.queries.shape[0], count), COMPUTE_DTYPES[x.queries.dtype], x.queries.device
+
+
+def sweep_gradients(x: Sweep, slots: list[int]) -> list[Tensor]:
+    return allocate_gradients([x.queries, *x.candidates, *optional(x.weights)], slots, scores_like(x)[1])
 
 
 def check_sets(spans: Tensor | None, members: Tensor | None, queries: Tensor) -> None:
@@ -48,93 +93,75 @@ def check_sets(spans: Tensor | None, members: Tensor | None, queries: Tensor) ->
         check_like("members", members, (members.numel(),), torch.int64, queries.device)
 
 
-def kernel_arguments(
-    queries: Tensor, candidates: list[Tensor], weights: Tensor | None, *rest: Any
-) -> tuple[Any, ...]:
-    """Queries in the compute dtype, tables with dense rows, and all else contiguous."""
-    return (
-        dense_rows(queries if queries.dtype.itemsize >= 4 else queries.float()),
-        list(map(dense_rows, candidates)),
-        None if weights is None else dense_rows(weights),
-        *(arg.contiguous() if isinstance(arg, Tensor) else arg for arg in rest),
-    )
+def _allocate(x: Sweep) -> Tensor:
+    shape, dtype, _ = scores_like(x)
+    return x.queries.new_empty(shape, dtype=dtype)
 
 
-def _allocate(*args: Any) -> Tensor:
-    queries, candidates, dtype = check_sweep(*args)
-    return args[0].new_empty((queries, candidates), dtype=dtype)
+def _allocate_backward(grad: Tensor, x: Sweep, slots: list[int]) -> list[Tensor]:
+    check_like("grad", grad, *scores_like(x))
+    return sweep_gradients(x, slots)
 
 
-def _launch(out: Tensor, *args: Any) -> None:
-    backend(out).sweep(out, *kernel_arguments(*args))
-
-
-def _allocate_backward(grad: Tensor, *args: Any) -> list[Tensor]:
-    queries, candidates, dtype = check_sweep(*args[:-1])
-    check_like("grad", grad, (queries, candidates), dtype, args[0].device)
-    return allocate_gradients([args[0], *args[1], *optional(args[2])], args[-1], dtype)
-
-
-def _launch_backward(grads: list[Tensor], grad: Tensor, *args: Any) -> None:
-    backend(grad).sweep_backward(grads, args[-1], dense_rows(grad), *kernel_arguments(*args[:-1]))
-
-
-def _allocate_rank(*args: Any) -> tuple[Tensor, Tensor]:
-    queries, candidates, _ = check_sweep(*args[:COMMON])
-    targets, spans, members, competitors = args[COMMON:]
-    check_ids("targets", targets, args[0].device)
+def _allocate_rank(
+    x: Sweep, targets: Tensor, spans: Tensor | None, members: Tensor | None, competitors: int
+) -> tuple[Tensor, Tensor]:
+    (queries, candidates), _, device = scores_like(x)
+    check_ids("targets", targets, device)
     if targets.shape[0] != queries:
         raise ValueError(f"targets must have one id for each of {queries} queries, got {targets.shape[0]}")
     if not 0 <= competitors <= candidates:
         raise ValueError(f"competitors must be between 0 and {candidates}, got {competitors}")
-    check_sets(spans, members, args[0])
+    check_sets(spans, members, x.queries)
     return targets.new_empty((queries, 2), dtype=torch.int64), targets.new_empty((), dtype=torch.bool)
 
 
-def _launch_rank(results: tuple[Tensor, Tensor], *args: Any) -> None:
-    backend(args[0]).sweep_rank(*results, *kernel_arguments(*args))
-
-
-def _allocate_topk(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    queries, _, dtype = check_sweep(*args[:COMMON])
-    spans, members, floor, k = args[COMMON:]
-    check_sets(spans, members, args[0])
+def _allocate_topk(
+    x: Sweep, spans: Tensor | None, members: Tensor | None, floor: Tensor | None, k: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    (queries, _), dtype, device = scores_like(x)
+    check_sets(spans, members, x.queries)
     if floor is not None:
-        check_like("floor", floor, (), dtype, args[0].device)
+        check_like("floor", floor, (), dtype, device)
     if k < 0:
         raise ValueError(f"k must not be negative, got {k}")
-    values = args[0].new_empty((queries, k), dtype=dtype)
-    return values, torch.empty_like(values, dtype=torch.int64), values.new_empty((), dtype=torch.bool)
-
-
-def _launch_topk(results: tuple[Tensor, Tensor, Tensor], *args: Any) -> None:
-    backend(args[0]).sweep_topk(*results, *kernel_arguments(*args[:-1]))
+    values = x.queries.new_empty((queries, k), dtype=dtype)
+    return values, values.new_empty((queries, k), dtype=torch.int64), values.new_empty((), dtype=torch.bool)
 
 
 #: Returns the ``(B, N)`` scores.
-sweep = define(f"sweep({ARGUMENTS}) -> Tensor", _allocate, _launch)
-sweep_backward = define(
-    f"sweep_backward(Tensor grad, {ARGUMENTS}, int[] slots) -> Tensor[]", _allocate_backward, _launch_backward
+sweep = define_sweep("sweep", "", "Tensor", _allocate, lambda out, x: backend(out).sweep(out, x))
+sweep_backward = define_sweep(
+    "sweep_backward",
+    "int[] slots",
+    "Tensor[]",
+    _allocate_backward,
+    lambda grads, grad, x, slots: backend(grad).sweep_backward(grads, slots, dense_rows(grad), x),
+    leading=["grad"],
 )
-differentiable(sweep, 3, lambda args, _, grads, slots: sweep_backward(grads[0], *args, slots))
+differentiable(sweep, 3, lambda args, _, grads, slots: sweep_backward(grads[0], *args[:-1], slots, args[-1]))
 differentiable(sweep_backward, 4, no_second_derivative)
 
 #: Returns ``(B, 2)``, how many candidates score above each query's target and how many tie with it, and
 #: whether any score was NaN. The first ``competitors`` candidates count, less the target and the set.
-sweep_rank = define(
-    f"sweep_rank({ARGUMENTS}, Tensor targets, Tensor? spans, Tensor? members, SymInt competitors)"
-    " -> (Tensor, Tensor)",
+sweep_rank = define_sweep(
+    "sweep_rank",
+    "Tensor targets, Tensor? spans, Tensor? members, SymInt competitors",
+    "(Tensor, Tensor)",
     _allocate_rank,
-    _launch_rank,
+    lambda results, x, *own: backend(x.queries).sweep_rank(*results, x, *own),
 )
 no_gradient(sweep_rank)
 
 #: Returns each query's k best scores outside its set (and not below ``floor``), their ids, and whether any
 #: score was NaN. Ties go to the lower id; missing places hold -inf and -1.
-sweep_topk = define(
-    f"sweep_topk({ARGUMENTS}, Tensor? spans, Tensor? members, Tensor? floor, SymInt k)"
-    " -> (Tensor, Tensor, Tensor)",
+sweep_topk = define_sweep(
+    "sweep_topk",
+    "Tensor? spans, Tensor? members, Tensor? floor, SymInt k",
+    "(Tensor, Tensor, Tensor)",
     _allocate_topk,
-    _launch_topk,
+    lambda results, x, spans, members, floor, k: backend(x.queries).sweep_topk(
+        *results, x, spans, members, floor
+    ),
 )
 no_gradient(sweep_topk)

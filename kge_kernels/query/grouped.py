@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..definitions.arguments import Sweep
 from ..ops import Form, chunks
 from ..ops.library import runs_in_cpp
 from ..ops.tracing import has_values
@@ -60,7 +61,7 @@ class Grouped(Query):
     def reduce(self, candidates: Sequence[Tensor], reduction: Reduction) -> tuple[Tensor, ...]:
         count = candidates[0].shape[0]
         if self._fits(count, _SMALL):
-            return reduction((self.sweep(candidates), [], None, *Form("given")), slice(None))
+            return reduction(Sweep.given(self.sweep(candidates)), slice(None))
         queries = self.rows.gather()
         if has_values(queries) and may_wait(queries):
             return self._reduce_groups(queries, candidates, reduction)
@@ -112,14 +113,14 @@ class Grouped(Query):
             own_sizes, some, own, positions = batch
             if len(own_sizes) == 1:
                 projected = self.projection.table(candidates, some, self.weights)
-                return reduction((own, [projected], None, *self.form), positions)
+                return reduction(Sweep(own, [projected], None, None, self.form), positions)
             numbers = torch.searchsorted(used, relations.row_ids()[positions], out_int32=True).unsqueeze(1)
             ids = torch.arange(len(candidates[0]), device=own.device, dtype=torch.int32)
             projected = self.projection.tables(candidates, some, self.weights)
             scores = Fused(self.form, Rows(own)).paired(
                 [Rows(projected, ids.add(numbers - numbers[0], alpha=len(ids)))]
             )
-            return reduction((scores, [], None, *Form("given")), positions)
+            return reduction(Sweep.given(scores), positions)
 
         by_query = [x.split([sum(batch) for batch in batches]) for x in (queries[order], order)]
         pieces = list(zip(batches, rows.split([len(batch) for batch in batches]), *by_query, strict=True))

@@ -2,20 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import ops
+from ..definitions.arguments import Sweep
 from ..ops import Form, chunks
-from ..ops.checks import COMPUTE_DTYPES
 from ..ops.chunks import Piece
 from .rows import Expression, Rows, concat, constant, split_rows, widen
 
-#: Gets the arguments that all sweep ops start with, for some of the queries, and those queries' positions.
+#: Gets the sweep of some of the queries, and those queries' positions.
 #: Returns tensors with one row for each of them.
-Reduction = Callable[[tuple[Any, ...], Piece], tuple[Tensor, ...]]
+Reduction = Callable[[Sweep, Piece], tuple[Tensor, ...]]
 
 
 class Query(ABC):
@@ -29,11 +28,13 @@ class Query(ABC):
 
     def sweep(self, candidates: Sequence[Tensor]) -> Tensor:
         """``(B, N)`` scores."""
-        return self.reduce(candidates, lambda arguments, _: (ops.sweep(*arguments),))[0]
+        return self.reduce(candidates, lambda sweep, _: (ops.sweep(*sweep.flat()),))[0]
 
 
 class Fused(Query):
     """Queries that a kernel scores."""
+
+    relation_ids: Tensor | None = None
 
     def __init__(self, form: Form, rows: Expression, weights: Tensor | None = None) -> None:
         self.form, self.rows, self.weights = form, rows, weights
@@ -41,15 +42,21 @@ class Fused(Query):
     def paired(self, candidates: Sequence[Rows]) -> Tensor:
         rows, tables = self.rows, [candidate.table for candidate in candidates]
         return ops.paired(
-            rows.operands, tables, self.weights, rows.operand_ids, candidates[0].ids, rows.program, *self.form
+            rows.operands,
+            tables,
+            self.weights,
+            rows.operand_ids,
+            candidates[0].ids,
+            rows.program,
+            *self.form,
+            self.relation_ids,
         )
 
     def reduce(self, candidates: Sequence[Tensor], reduction: Reduction) -> tuple[Tensor, ...]:
         return reduction(self.arguments(candidates), slice(None))
 
-    def arguments(self, candidates: Sequence[Tensor]) -> tuple[Any, ...]:
-        """What all sweep ops start with."""
-        return (self.rows.gather(), list(candidates), self.weights, *self.form)
+    def arguments(self, candidates: Sequence[Tensor]) -> Sweep:
+        return Sweep(self.rows.gather(), list(candidates), self.weights, self.relation_ids, self.form)
 
 
 class Dot(Fused):
@@ -73,11 +80,12 @@ class Projecting(Fused):
         shared: Sequence[Tensor] = (),
         pairwise: Query | None = None,
     ) -> None:
-        table = relations.table
-        weights = chunks.join([*shared, table])
-        first, end = weights.shape[0] - table.shape[0], weights.shape[0]
-        numbers = torch.arange(first, end, dtype=COMPUTE_DTYPES.get(table.dtype), device=table.device)
-        super().__init__(form, concat(rows, Rows(numbers.unsqueeze(1), relations.ids)), weights)
+        super().__init__(form, rows, chunks.join([*shared, relations.table]))
+        ids = relations.row_ids().expand(rows.size)
+        if shared:
+            # A negative id must not pass for a shared row.
+            ids = torch.where(ids < 0, ids, ids + sum([x.shape[0] for x in shared]))
+        self.relation_ids = ids
         self.pairwise = pairwise
 
     def paired(self, candidates: Sequence[Rows]) -> Tensor:
@@ -100,7 +108,7 @@ def reduce_given(
     """Reduce scores that no kernel makes, a bounded number of rows at a time."""
 
     def reduce(chunk: Piece) -> tuple[Tensor, ...]:
-        return reduction((scores(chunk), [], None, *Form("given")), chunk)
+        return reduction(Sweep.given(scores(chunk)), chunk)
 
     parts = chunks.recomputed(reduce, chunks.cut(queries, candidates, like))
     return tuple([chunks.rejoin([part[i] for part in parts], queries) for i in range(len(parts[0]))])
@@ -165,16 +173,16 @@ class Mapped(Query):
         return self.function(self.base.sweep(candidates))
 
     def reduce(self, candidates: Sequence[Tensor], reduction: Reduction) -> tuple[Tensor, ...]:
-        def reduce(arguments: tuple[Any, ...], positions: Piece) -> tuple[Tensor, ...]:
-            queries = arguments[0]
-            if not arguments[1]:
+        def reduce(sweep: Sweep, positions: Piece) -> tuple[Tensor, ...]:
+            queries = sweep.queries
+            if not sweep.candidates:
                 # These are scores, and so a chunk already.
-                return reduction((self.function(queries), *arguments[1:]), positions)
+                return reduction(Sweep.given(self.function(queries)), positions)
 
             def scores(chunk: Piece) -> Tensor:
-                return self.function(ops.sweep(queries[chunk], *arguments[1:]))
+                return self.function(ops.sweep(*sweep.part(chunk).flat()))
 
-            def reduce_chunk(given: tuple[Any, ...], chunk: Piece) -> tuple[Tensor, ...]:
+            def reduce_chunk(given: Sweep, chunk: Piece) -> tuple[Tensor, ...]:
                 # A kernel gets all queries, or those at some positions.
                 return reduction(given, chunk if isinstance(positions, slice) else positions[chunk])
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor
 
-from ..ops import Form
+from ..definitions.arguments import Sweep
 from ..ops.chunks import Piece
 from .query import Query, Reduction, reduce_given
 from .rows import Rows, some_rows
@@ -43,7 +43,7 @@ class Summed(Query):
             )
 
         if self.together:
-            return reduction((self.sweep(candidates), [], None, *Form("given")), slice(None))
+            return reduction(Sweep.given(self.sweep(candidates)), slice(None))
         return reduce_given(self.known[0].size, candidates[0].shape[0], scores, reduction, candidates[0])
 
     def _sum(self, scores: list[Tensor]) -> Tensor:

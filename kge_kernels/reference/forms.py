@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..definitions.folds import Node, parse
-from ..definitions.forms import Form, projects
+from ..definitions.forms import Form
 
 
 def as_complex(x: Tensor) -> Tensor:
@@ -185,9 +185,9 @@ def filters(q: Tensor, e: Tensor, weights: Tensor) -> Tensor:
     return (output * (on_x * x + on_y * y + bias + on_e * e.unsqueeze(-2)).relu()).sum((-2, -1))
 
 
-def projecting(form: Form, q: Tensor, e: Tensor, weights: Tensor) -> Tensor:
-    """The query ends in the number of its row of ``weights``: a flat matrix, or a shift."""
-    (name, _, limit), q, row = form.name.partition(":"), q[..., :-1], weights[q[..., -1].long()]
+def projecting(form: Form, q: Tensor, e: Tensor, weights: Tensor, relation_ids: Tensor) -> Tensor:
+    """Each query's row of ``weights`` is a flat matrix, or a shift."""
+    (name, _, limit), row = form.name.partition(":"), weights[relation_ids]
     if name == "matrix_distance":
         e = torch.einsum("...kd,...d->...k", row.unflatten(-1, (-1, e.shape[-1])), e)
     elif name == "clamped_distance":
@@ -201,8 +201,6 @@ def projecting(form: Form, q: Tensor, e: Tensor, weights: Tensor) -> Tensor:
 
 
 def score(form: Form, q: Tensor, e: Tensor, weights: Tensor | None = None) -> Tensor:
-    if weights is not None and projects(form):
-        return projecting(form, q, e, weights)
     if form.query_bias:
         return score(form._replace(query_bias=False), q[..., :-1], e, weights) + q[..., -1]
     if form.candidate_bias:

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import kge_kernels as kk
-from kge_kernels import ops
 from kge_kernels.evaluation import driver
 from tests.support.graphs import ENTITIES, RELATIONS, random_triples
 from tests.support.ranking_cases import make_model, small_chunks, tying_model
@@ -98,14 +97,6 @@ def test_a_relations_queries_stay_together_so_that_it_projects_about_once(monkey
     queries = count_calls(monkeypatch, model, "query")
     kk.rank(model, random_triples(10 * driver.CHUNK))
     assert RELATIONS <= sum(len(relations.unique()) for _, _, relations in queries) < RELATIONS + 10
-
-
-def test_kernel_calls_shorten_as_the_table_grows(monkeypatch):
-    monkeypatch.setattr(driver, "CALL_WORK", 5 * 4000 * 48 // torch.get_num_threads() + 1)
-    calls, triples = count_calls(monkeypatch, ops, "sweep_rank"), random_triples(128)
-    for entities in (40, 4000):
-        kk.rank(tying_model(entities), triples)
-    assert [len(arguments[0]) for arguments in calls] == [128, 48, 48, 32]
 
 
 @every_call

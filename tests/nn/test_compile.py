@@ -103,7 +103,8 @@ def test_other_batches_and_relations_do_not_recompile(name):
         candidates = interaction.shared_candidates(True, [Rows(x) for x in h])
         spans = torch.arange(entities.shape[0]).unsqueeze(1) + torch.arange(2)
         (losses,) = query.reduce(
-            candidates, lambda given, at: ops.sweep_loss(*given, spans[at], entities, "softmax", 1.0, 0.0)[:1]
+            candidates,
+            lambda given, at: ops.sweep_loss(*given.flat(spans[at], entities, "softmax", 1.0, 0.0))[:1],
         )
         return query.sweep(candidates).sum(1) + losses
 

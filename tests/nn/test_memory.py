@@ -75,7 +75,7 @@ def test_reductions_keep_no_scores(case):
     spans = torch.arange(queries).unsqueeze(1) + torch.arange(2)
 
     def loss(arguments, positions):
-        return ops.sweep_loss(*arguments, spans[positions], ids, "softmax", 1.0, 0.0)[:1]
+        return ops.sweep_loss(*arguments.flat(spans[positions], ids, "softmax", 1.0, 0.0))[:1]
 
     def train():
         query = interaction.query(True, [x.rows for x in t], [x.rows for x in r])

@@ -35,7 +35,7 @@ def test_a_reduction_sees_each_query_s_own_scores(case, heads, monkeypatch):
     query, candidates = query_and_candidates(interaction, sides, heads, *ids)
     actual, numbers = query.reduce(
         candidates,
-        lambda arguments, at: ((ops.sweep(*arguments) * factors[at]).sum(1), torch.arange(size)[at]),
+        lambda arguments, at: ((ops.sweep(*arguments.flat()) * factors[at]).sum(1), torch.arange(size)[at]),
     )
     assert numbers.tolist() == list(range(size))
     torch.testing.assert_close(*[(x, torch.autograd.grad(x.sin().sum(), leaves)) for x in (actual, expected)])
@@ -49,7 +49,10 @@ def test_no_queries(case):
             interaction, case.draw(interaction, [(4,)] * 3), heads, none, none
         )
         assert query.sweep(candidates).shape == (0, 4)
-        assert query.reduce(candidates, lambda arguments, _: (ops.sweep(*arguments),))[0].shape == (0, 4)
+        assert query.reduce(candidates, lambda arguments, _: (ops.sweep(*arguments.flat()),))[0].shape == (
+            0,
+            4,
+        )
 
 
 @each(MAIN)

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from kge_kernels import cpu, ops
+from tests.support.op_oracle import loss_sum
 
 SCORE_AND_REPORT = """
 import sys, torch, kge_kernels as kk
@@ -75,9 +76,7 @@ def test_calls_leak_no_memory():
         for _ in range(calls):
             queries = ops.fold([table], [ids], "row")
             scores = ops.paired([table], [table], None, [ids], ids, "row", *form)
-            (
-                scores.sum() + ops.sweep_loss_sum(queries, [table], None, *form, spans, ids, "softmax", 1, 0)
-            ).backward()
+            (scores.sum() + loss_sum(queries, [table], None, *form, spans, ids, "softmax", 1, 0)).backward()
         return mallinfo2().sizes[7]
 
     before = bytes_in_use_after(100)

@@ -8,7 +8,6 @@ import torch
 
 import kge_kernels as kk
 from kge_kernels import ops
-from kge_kernels.evaluation import driver
 from kge_kernels.ops import Form
 from tests.support.accuracy import assert_accurate
 from tests.support.op_cases import (
@@ -77,8 +76,8 @@ def test_loss_with_its_gradients(cpp_device, two_threads, form, size):
 def test_gradients_of_many_large_matrices_come_in_pieces(two_threads, form):
     args = arguments("sweep_loss", "cpu", form, Size(40, 69, 256), split="halves")
     args[2] = torch.randn(37, args[2].shape[1]) / 16
-    args[0][:, -1] = torch.randperm(40) % 37
-    check("sweep", args[:8])
+    args[-1] = torch.randperm(40) % 37
+    check("sweep", [*args[:8], args[-1]])
     check("sweep_loss", args)
     check_loss_sum(args)
 
@@ -89,14 +88,14 @@ def test_gradients_of_many_large_matrices_come_in_pieces(two_threads, form):
 def test_pairs_that_workers_share(cpp_device, two_threads, form, relations, shape):
     """Their stretches end inside a relation or a query. Without ids, each query has rows of its own."""
     size = Size(shape[0] if shape else 11, 2013, 19)
-    queries, tables, weights, *_ = map_tensors(coarse, scored(form, "cpu", size, relations=relations))
+    queries, tables, weights, *rest = map_tensors(coarse, scored(form, "cpu", size, relations=relations))
     ids = torch.randint(size.candidates, shape) if shape else None
-    check("paired", [[queries], tables, weights, [None], ids, "row", *form])
+    check("paired", [[queries], tables, weights, [None], ids, "row", *rest])
 
 
 def test_pairs_whose_gradients_are_staged_in_several_chunks(two_threads):
-    queries, tables, weights, *_ = scored(PROJE, "cpu", Size(31, 1500, 701))
-    check("paired", [[queries], tables, weights, [None], torch.randint(1500, (31, 111)), "row", *PROJE])
+    queries, tables, weights, *rest = scored(PROJE, "cpu", Size(31, 1500, 701))
+    check("paired", [[queries], tables, weights, [None], torch.randint(1500, (31, 111)), "row", *rest])
 
 
 @pytest.mark.parametrize("name", ["paired", "sweep"])
@@ -108,7 +107,7 @@ def test_one_table_as_candidates_and_as_weights(two_threads, name):
 @pytest.mark.parametrize("name", ["paired", "sweep"])
 def test_a_shift_among_the_rows_of_the_layer(two_threads, name):
     args = arguments(name, "cpu", ERMLPE._replace(variant="tanh"), Size(90, 300, 40))
-    (args[0][0] if name == "paired" else args[0])[::2, -1] = 3
+    args[-1][::2] = 3
     check(name, args)
 
 
@@ -147,20 +146,20 @@ def test_estimates_change_no_result(cpp_device, two_threads, form, inputs):
     """Two relations have enough queries for estimates, and the others too few."""
     size = Size(97, 3001, 35)
     queries, (table,), *rest = scored(form, cpp_device, size)
-    numbers = queries[:, -1].min() + torch.tensor([0] * 3 + [1] * 43 + [2] * 7 + [3] * 43 + [4])
+    numbers = rest[-1].min() + torch.tensor([0] * 3 + [1] * 43 + [2] * 7 + [3] * 43 + [4])
     of_queries, of_table = INPUTS[inputs]
-    queries = torch.cat([of_queries(queries[:, :-1]), numbers[torch.randperm(97), None]], 1)
+    queries, rest[-1] = of_queries(queries), numbers[torch.randperm(97)]
     assert_agrees_with_scores([queries, [of_table(table)], *rest], random_sets(size, "cpu"), k=3)
 
 
 @pytest.mark.parametrize("p", [1.0, 2.0])
 def test_candidates_close_to_the_query(cpp_device, p):
     form = SE._replace(parameter=p)
-    queries, (table,), weights, *_ = scored(form, "cpu", Size(9, 201, 19))
+    queries, (table,), weights, *_, ids = scored(form, "cpu", Size(9, 201, 19))
     table, weights = coarse(table), coarse(weights)
-    matrices = weights[queries[:, -1].long()].view(9, -1, 19)
-    queries[:, :-1] = (matrices @ table[::23, :, None]).squeeze(2) + torch.randn_like(queries[:, :-1]) / 1e3
-    args = [queries, [table], weights, *form]
+    matrices = weights[ids].view(9, -1, 19)
+    queries = (matrices @ table[::23, :, None]).squeeze(2) + torch.randn_like(queries) / 1e3
+    args = [queries, [table], weights, *form, ids]
     check("sweep", args)
     exact = OPS.sweep(*widen(args, torch.float64))[:, ::23].diagonal()
     assert_accurate(OPS.sweep(*args)[:, ::23].diagonal(), exact, exact.float())
@@ -188,12 +187,12 @@ def test_opcheck(name):
     torch.library.opcheck(getattr(OPS, name).default, tuple(args))
 
 
-@pytest.mark.parametrize("number", [-1, 5, 0.5, math.nan])
+@pytest.mark.parametrize("number", [-1, 5])
 @pytest.mark.parametrize("name", NAMES)
 def test_a_query_that_names_no_row(name, number):
     args = arguments(name, "cpu", SE)
-    (args[0][0] if name == "paired" else args[0])[:, -1] = number
-    with pytest.raises(IndexError, match=f"one of the 5 rows of weights, got {number}"):
+    args[-1][:] = number
+    with pytest.raises(IndexError, match=f"relation_ids holds {number}.* 5 rows"):
         getattr(OPS, name)(*args)
 
 
@@ -202,7 +201,7 @@ def test_a_query_that_names_no_row(name, number):
     [
         (SE, None, r"weights of matrix_distance must have shape \(rows, 12\), got None"),
         (SE, (2, 11), r"shape \(rows, 12\), got \(2, 11\)"),
-        (SE, (2**24 + 1, 12), "at most 2.24 rows in float32, got 16777217"),
+        (SE, (2, 12), "matrix_distance needs relation_ids"),
         (SE._replace(candidate_bias=True), (2, 8), "no candidate_bias"),
         (SE._replace(name="matrix_distance:1"), (2, 12), "form must be one of"),
         (SE._replace(name="clamped_distance"), (2, 12), "limit of clamped_distance .* got ''"),
@@ -213,16 +212,4 @@ def test_a_query_that_names_no_row(name, number):
 def test_bad_forms_and_weights(form, weights, message):
     weights = weights and torch.zeros(weights[1]).expand(weights)
     with pytest.raises(ValueError, match=message):
-        ops.sweep(torch.zeros(2, 5), [torch.zeros(6, 3)], weights, *form)
-
-
-def test_kernel_calls_are_cut_by_their_relations_too(monkeypatch):
-    model = kk.models.SE(50, 40, 32)
-    relations = torch.cat([torch.arange(40), torch.zeros(300, dtype=torch.int64)])
-    triples = torch.stack([torch.randint(50, (340,)), relations, torch.randint(50, (340,))], 1)
-    expected, calls, rank = kk.rank(model, triples), [], ops.sweep_rank
-    monkeypatch.setattr(driver, "CALL_WORK", 1)
-    monkeypatch.setattr(ops, "sweep_rank", lambda *args: calls.append(args[0][:, -1]) or rank(*args))
-    assert torch.equal(kk.rank(model, triples).realistic, expected.realistic)
-    assert max(len(numbers.unique()) for numbers in calls) == 4
-    assert 1 < sum(0 in numbers for numbers in calls) < 300 // driver.FEW / 2
+        ops.sweep(torch.zeros(2, 4), [torch.zeros(6, 3)], weights, *form)

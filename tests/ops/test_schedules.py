@@ -19,7 +19,7 @@ from tests.support.op_cases import (
     on_a_grid,
     scored,
 )
-from tests.support.op_oracle import OPS, check, check_loss_sum, trainable
+from tests.support.op_oracle import OPS, check, check_loss_sum, loss_sum, trainable
 
 
 def skewed_ids(limit, shape, device):
@@ -137,11 +137,9 @@ def test_loss_with_its_gradients_when_the_scores_do_not_fit_the_cache(fast_devic
 def test_loss_with_its_gradients_is_a_proper_op(device):
     args, leaves = trainable(arguments("sweep_loss", device, L2, Size(3, 4, 2), torch.float64))
     torch.library.opcheck(OPS.sweep_loss_gradients.default, (*args, [0, 1], 3))
-    assert torch.autograd.gradcheck(
-        lambda q, e: ops.sweep_loss_sum(q, [e], *args[2:]), leaves, nondet_tol=1e-12
-    )
+    assert torch.autograd.gradcheck(lambda q, e: loss_sum(q, [e], *args[2:]), leaves, nondet_tol=1e-12)
     with pytest.raises(NotImplementedError, match="second derivative"):
-        torch.autograd.grad(ops.sweep_loss_sum(*args), leaves, create_graph=True)
+        torch.autograd.grad(loss_sum(*args), leaves, create_graph=True)
     with pytest.raises(ValueError, match="slots"):
         OPS.sweep_loss_gradients(*args, [0, -1], 1)[0].backward()
 

@@ -164,7 +164,7 @@ def _projected(form, size, relations):
     b, n, d = size
     k = d + (3, -2, 0)[n % 3] if d > 2 and form.name != "activated_dot" else d
     shared = k if form.name == "layer_hidden" else 0
-    numbers = shared + torch.randperm(b).unsqueeze(1) % relations
+    numbers = shared + torch.randperm(b) % relations
     if "distance" in form.name:
         rows = torch.randn(n, d) * torch.rand(n, 1) * 2 / d**0.5
         return torch.randn(b, k) / k**0.5, numbers, rows, torch.randn(relations, k * d) / k**0.5
@@ -173,7 +173,7 @@ def _projected(form, size, relations):
 
 
 def scored(form, device, size=SMALL, dtype=torch.float32, split="whole", relations=5):
-    """The arguments that all sweeps start with: queries, candidates, weights and the form's fields."""
+    """The arguments of ``sweep``: queries, candidates, weights, the form's fields, and any relation ids."""
     if projects(form):
         queries, numbers, rows, weights = _projected(form, size, relations)
     else:
@@ -185,8 +185,6 @@ def scored(form, device, size=SMALL, dtype=torch.float32, split="whole", relatio
         )
     if form.query_bias:
         queries = torch.cat([queries, torch.randn(size.queries, 1)], 1)
-    if numbers is not None:
-        queries = torch.cat([queries, numbers], 1)
     if form.candidate_bias:
         rows = torch.cat([rows, torch.randn(size.candidates, 1)], 1)
     candidates = []
@@ -202,6 +200,7 @@ def scored(form, device, size=SMALL, dtype=torch.float32, split="whole", relatio
         candidates,
         None if weights is None else weights.to(device, dtype),
         *form,
+        *([] if numbers is None else [numbers.to(device)]),
     ]
 
 
@@ -247,20 +246,21 @@ def arguments(name, device, form=L2, size=SMALL, dtype=torch.float32, split="who
     common = scored(form, device, size, dtype, split)
     if name == "paired":
         ids = [random_ids(b, b, device)], random_ids(n, (b, min(n, 300) // 4 + 1), device)
-        return [[common[0]], *common[1:3], *ids, "row", *form]
+        return [[common[0]], *common[1:3], *ids, "row", *common[3:]]
     if name == "sweep_loss" and form.variant == "power" and not projects(form):
         # With scores in the hundreds, one candidate would take all the probability.
         for rows in (common[0], *common[1]):
             rows /= 4
     sets = random_sets(size, device)
     return (
-        common
+        common[:8]
         + {
             "sweep": [],
             "sweep_rank": [random_ids(n, b, device), *sets, n],
             "sweep_topk": [*sets, None, 5],
             "sweep_loss": [*sets, link, 0.25, 0.01],
         }[name]
+        + common[8:]
     )
 
 
@@ -273,7 +273,8 @@ def backward_arguments(name, args):
 
 def named(name, args):
     """The op's arguments by their names in its schema."""
-    return dict(zip((a.name for a in getattr(OPS, name).default._schema.arguments), args, strict=True))
+    names = [a.name for a in getattr(OPS, name).default._schema.arguments]
+    return dict(zip(names[: len(args)], args, strict=True))
 
 
 def replace(name, args, **changes):

@@ -7,6 +7,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kge_kernels import ops
+from kge_kernels.definitions.arguments import Sweep
 from kge_kernels.ops import Form
 from kge_kernels.ops.checks import COMPUTE_DTYPES
 from kge_kernels.reference import forms
@@ -25,13 +26,29 @@ def fold(operands, ids, program):
     return forms.fold(program, select(operands, ids))
 
 
+def _score(queries, rows, weights, *form):
+    """The form's fields may be followed by relation ids."""
+    if len(form) > 5 and form[5] is not None:
+        return forms.projecting(Form(*form[:5]), queries[:, None], rows, weights, form[5][:, None])
+    return forms.score(Form(*form[:5]), queries[:, None], rows, weights)
+
+
+def split(args, own):
+    """The arguments of ``sweep``, and the ``own`` others of a reduction."""
+    return [*args[:8], *args[8 + own :]], args[8 : 8 + own]
+
+
+def joined(common, *own):
+    return [*common[:8], *own, *common[8:]]
+
+
 def paired(operands, candidates, weights, operand_ids, candidate_ids, program, *form):
     queries, table = fold(operands, operand_ids, program), torch.cat(candidates, 1)
     if candidate_ids is None:
         rows = table.unflatten(0, (len(queries), len(table) // len(queries) if len(queries) else 1))
     else:
         rows = table[candidate_ids if candidate_ids.ndim == 2 else candidate_ids[:, None]]
-    return forms.score(Form(*form), queries[:, None], rows, weights)
+    return _score(queries, rows, weights, *form)
 
 
 def relation_matmul(x, matrices, x_ids, relation_ids, slices, transpose):
@@ -51,7 +68,7 @@ def relation_outer(x, y, x_ids, y_ids, relation_ids, relations, slices):
 def sweep(queries, candidates, weights, *form):
     if form[0] == "given":
         return queries.clone()
-    return forms.score(Form(*form), queries[:, None], torch.cat(candidates, 1)[None], weights)
+    return _score(queries, torch.cat(candidates, 1)[None], weights, *form)
 
 
 def membership(spans, members, shape):
@@ -62,7 +79,7 @@ def membership(spans, members, shape):
 
 
 def sweep_loss(*args):
-    *common, spans, members, link, on, off = args
+    common, (spans, members, link, on, off) = split(args, 5)
     scores = sweep(*common)
     labels = torch.full_like(scores, off).masked_fill(membership(spans, members, scores.shape), on)
     total = scores.logsumexp(1) if link == "softmax" else -functional.logsigmoid(-scores).sum(1)
@@ -147,7 +164,7 @@ def check_against(oracle, name, args, frozen=(), gradients=True):
 
 def _check_rank(args):
     """Only scores that are within rounding of the target's may count otherwise than in float64."""
-    *common, targets, spans, members, competitors = widen(args)
+    common, (targets, spans, members, competitors) = split(widen(args), 4)
     exact, plain = sweep(*widen(common, torch.float64)), sweep(*common)
     counts, nan = OPS.sweep_rank(*args)
     assert (counts.dtype, counts.shape, nan.item()) == (torch.int64, (len(exact), 2), False)
@@ -163,7 +180,7 @@ def _check_rank(args):
 
 
 def _check_topk(args):
-    *common, spans, members, floor, k = widen(args)
+    common, (spans, members, floor, k) = split(widen(args), 4)
     exact, plain = sweep(*widen(common, torch.float64)), sweep(*common)
     values, ids, nan = results = OPS.sweep_topk(*args)
     assert (values.dtype, ids.dtype, nan.item()) == (plain.dtype, torch.int64, False)
@@ -187,10 +204,15 @@ def _check_topk(args):
     return results
 
 
+def loss_sum(*args):
+    x, labels = Sweep.of([*args, None][:14])
+    return ops.sweep_loss_sum(x, *labels)
+
+
 def check_loss_sum(args, frozen=()):
     def plain(*args):
         return sweep_loss(*args).sum()
 
-    runs = (ops.sweep_loss_sum, args), (plain, widen(args, torch.float64)), (plain, widen(args))
+    runs = (loss_sum, args), (plain, widen(args, torch.float64)), (plain, widen(args))
     for results in zip(*(differentiate(function, x, frozen) for function, x in runs), strict=True):
         assert_accurate(*results)

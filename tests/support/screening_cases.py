@@ -5,7 +5,7 @@ import math
 import torch
 
 from tests.support.op_cases import random_ids
-from tests.support.op_oracle import OPS, membership
+from tests.support.op_oracle import OPS, joined, membership
 
 
 def some_rows(x, share):
@@ -74,8 +74,8 @@ def assert_agrees_with_scores(common, sets, k=10, floor=None):
     queries, count = scores.shape
     out, any_nan = membership(*sets, scores.shape), scores.isnan().any()
     targets = torch.where(torch.rand(queries) < 0.3, scores.argmax(1), random_ids(count, queries, "cpu"))
-    counts, rank_nan = OPS.sweep_rank(*common, targets, *sets, count)
-    values, ids, topk_nan = OPS.sweep_topk(*common, *sets, floor, k)
+    counts, rank_nan = OPS.sweep_rank(*joined(common, targets, *sets, count))
+    values, ids, topk_nan = OPS.sweep_topk(*joined(common, *sets, floor, k))
     assert rank_nan == any_nan and topk_nan == any_nan
     if any_nan:
         return

@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <stdexcept>
 
-#include "messages.h"
+#include "../messages.h"
 
 namespace kge {
 

@@ -1,54 +1,69 @@
-// From tensors to raw pointers. kge_kernels/ops has checked shapes and dtypes, and allocated the results.
-// What takes reading data is checked here, before any thread starts, since the message of an error inside
-// torch's parallel loop is lost.
+// From tensors to what the kernels take. kge_kernels/ops has checked shapes and dtypes, and allocated the
+// results. What takes reading data is checked here.
 #pragma once
-
-#include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/tensor.h>
 
 #include <algorithm>
 #include <functional>
-#include <memory>
 #include <numeric>
-#include <optional>
 
-#include "kernels.h"
-#include "messages.h"
+#include "../messages.h"
+#include "python.h"
 
 namespace kge {
 
-using torch::headeronly::ScalarType;
-using torch::stable::Tensor;
 using Optional = std::optional<Tensor>;
 using Tensors = std::vector<Tensor>;
 using Optionals = std::vector<Optional>;
 using Slots = std::vector<int64_t>;
 
-// Reads a string argument and frees it. torch's own conversion to std::string leaks a copy on every call (as
-// of 2.13), and those few bytes pin down the freed tensors around them: megabytes for each training step.
-inline std::string take(StringHandle handle) {
-  size_t length;
-  const char* data;
-  TORCH_ERROR_CODE_CHECK(torch_string_length(handle, &length));
-  TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle, &data));
-  std::string text(data, length);
-  TORCH_ERROR_CODE_CHECK(torch_delete_string(handle));
-  return text;
-}
+// torch's objects of these names.
+inline struct {
+  PyObject *float64, *bfloat16, *float16, *int32;
+} dtypes;
+
+// The named tuples of kge_kernels/definitions.
+struct FormFields {
+  std::string name, variant;
+  double parameter;
+  bool query_bias, candidate_bias;
+  auto fields() { return std::tie(name, variant, parameter, query_bias, candidate_bias); }
+};
+
+struct Sweep {
+  Tensor queries;
+  Tensors candidates;
+  Optional weights, relation_ids;
+  FormFields form;
+  auto fields() { return std::tie(queries, candidates, weights, relation_ids, form); }
+  int64_t count() const { return candidates.empty() ? queries.sizes[1] : candidates[0].sizes[0]; }
+};
+
+struct Pairs {
+  Tensors operands, candidates;
+  Optional weights;
+  Optionals operand_ids;
+  Optional candidate_ids, relation_ids;
+  std::string program;
+  FormFields form;
+  auto fields() {
+    return std::tie(operands, candidates, weights, operand_ids, candidate_ids, relation_ids, program, form);
+  }
+};
 
 inline Table table(const Tensor& tensor) {
-  const ScalarType type = tensor.scalar_type();
-  const Dtype dtype = type == ScalarType::Double     ? Dtype::kFloat64
-                      : type == ScalarType::BFloat16 ? Dtype::kBFloat16
-                      : type == ScalarType::Half     ? Dtype::kFloat16
-                                                     : Dtype::kFloat32;
-  return {tensor.data_ptr(), tensor.size(0), tensor.size(1), tensor.stride(0), dtype};
+  const Dtype dtype = tensor.dtype == dtypes.float64    ? Dtype::kFloat64
+                      : tensor.dtype == dtypes.bfloat16 ? Dtype::kBFloat16
+                      : tensor.dtype == dtypes.float16  ? Dtype::kFloat16
+                                                        : Dtype::kFloat32;
+  return {tensor.data, tensor.sizes[0], tensor.sizes[1], tensor.strides[0], dtype};
 }
 
 inline Table result(const Tensor& tensor) {
-  ask_for_huge_pages(tensor.data_ptr(), tensor.numel() * tensor.element_size());
+  ask_for_huge_pages(tensor.data, tensor.count() * (tensor.dtype == dtypes.float64 ? 8 : 4));
   return table(tensor);
 }
+
+inline int64_t* integers(const Tensor& tensor) { return static_cast<int64_t*>(tensor.data); }
 
 // Converts one call's arguments, and checks its ids, and owns those that had to be copied.
 class Call {
@@ -61,13 +76,12 @@ class Call {
 
   Ids ids(const char* name, const Optional& tensor, int64_t limit) {
     if (!tensor) return {};
-    if (tensor->scalar_type() == ScalarType::Long && tensor->is_contiguous() && tensor->numel()) {
-      const int64_t* all = static_cast<const int64_t*>(tensor->data_ptr());
-      if (in_range(all, tensor->numel(), limit)) return {all};
-    }
-    int64_t* copy = copies_.emplace_back(new int64_t[tensor->numel()]).get();
-    tensor->scalar_type() == ScalarType::Int ? read<int32_t>(name, *tensor, limit, copy)
-                                             : read<int64_t>(name, *tensor, limit, copy);
+    const bool narrow = tensor->dtype == dtypes.int32;
+    const bool dense = tensor->strides[0] == tensor->sizes[1] && tensor->strides[1] == 1;
+    if (!narrow && dense && tensor->count() && in_range(integers(*tensor), tensor->count(), limit))
+      return {integers(*tensor)};
+    int64_t* copy = copies_.emplace_back(new int64_t[tensor->count()]).get();
+    narrow ? read<int32_t>(name, *tensor, limit, copy) : read<int64_t>(name, *tensor, limit, copy);
     return {copy};
   }
 
@@ -77,7 +91,7 @@ class Call {
   }
 
   Operand operand(const Tensor& tensor, const char* name, const Optional& selection) {
-    return operand(tensor, ids(name, selection, tensor.size(0)));
+    return operand(tensor, ids(name, selection, tensor.sizes[0]));
   }
 
   std::vector<Operand> operands(const Tensors& tensors, Ids ids = {}) {
@@ -96,7 +110,27 @@ class Call {
 
   Operand weights(const Optional& tensor) { return tensor ? operand(*tensor) : Operand{}; }
 
+  SweepArgs sweep(const Sweep& x) {
+    return {operand(x.queries), operands(x.candidates), x.count(), form(x.form, x.weights, x.relation_ids)};
+  }
+
+  PairedArgs pairs(const Pairs& x) {
+    return {fold(x.operands, "operand_ids", x.operand_ids, x.program),
+            operands(x.candidates, ids("candidate_ids", x.candidate_ids, x.candidates.at(0).sizes[0])),
+            form(x.form, x.weights, x.relation_ids)};
+  }
+
  private:
+  FormSpec form(const FormFields& x, const Optional& rows, const Optional& relation_ids) {
+    return {x.name,
+            x.variant,
+            x.parameter,
+            x.query_bias,
+            x.candidate_bias,
+            weights(rows),
+            ids("relation_ids", relation_ids, rows ? rows->sizes[0] : 0)};
+  }
+
   // Without a branch, an id below 0 or above the last leaves its sign.
   static bool in_range(const int64_t* ids, int64_t count, int64_t limit) {
     const uint64_t last = limit - 1;
@@ -107,10 +141,10 @@ class Call {
 
   template <class Id>
   static void read(const char* name, const Tensor& tensor, int64_t limit, int64_t* to) {
-    const bool matrix = tensor.dim() == 2;
-    const int64_t rows = matrix ? tensor.size(0) : 1, columns = tensor.size(matrix);
-    const int64_t row_stride = tensor.stride(0), stride = tensor.stride(matrix);
-    const Id* from = static_cast<const Id*>(tensor.data_ptr());
+    const bool matrix = tensor.dimensions == 2;
+    const int64_t rows = matrix ? tensor.sizes[0] : 1, columns = tensor.sizes[matrix];
+    const int64_t row_stride = tensor.strides[0], stride = tensor.strides[matrix];
+    const Id* from = static_cast<const Id*>(tensor.data);
     for (int64_t i = 0; i < rows; ++i) {
       for (int64_t j = 0; j < columns; ++j) {
         const int64_t id = *to++ = from[i * row_stride + j * stride];
@@ -132,9 +166,8 @@ class Call {
 
 inline Sets sets(const Optional& spans, const Optional& members, int64_t candidates) {
   if (!spans || !members) return {};
-  const Sets all{static_cast<const int64_t*>(spans->data_ptr()),
-                 static_cast<const int64_t*>(members->data_ptr())};
-  for (int64_t i = 0, end = spans->numel(), size = members->numel(); i < end; i += 2) {
+  const Sets all{integers(*spans), integers(*members)};
+  for (int64_t i = 0, end = spans->count(), size = members->count(); i < end; i += 2) {
     const int64_t first = all.spans[i], last = all.spans[i + 1];
     if (first < 0 || first > last || last > size) {
       throw std::out_of_range("spans holds " + std::to_string(first) + " to " + std::to_string(last) +
@@ -151,13 +184,9 @@ inline Sets sets(const Optional& spans, const Optional& members, int64_t candida
   return all;
 }
 
-inline int64_t count_candidates(const Tensor& queries, const Tensors& candidates) {
-  return candidates.empty() ? queries.size(1) : candidates[0].size(0);
-}
-
 inline Ids sorted_ids(Call& call, const char* name, const Tensor& tensor, int64_t limit) {
   const Ids ids = call.ids(name, tensor, limit);
-  const int64_t *end = ids.data + tensor.numel(), *fall = std::is_sorted_until(ids.data, end);
+  const int64_t *end = ids.data + tensor.count(), *fall = std::is_sorted_until(ids.data, end);
   if (fall == end) return ids;
   throw std::invalid_argument(std::string(name) + " must be sorted, got " + std::to_string(fall[0]) +
                               " after " + std::to_string(fall[-1]));
@@ -165,9 +194,9 @@ inline Ids sorted_ids(Call& call, const char* name, const Tensor& tensor, int64_
 
 inline Bundles bundles(Call& call, const Tensor& relations, const Tensor& starts, const Tensor& nodes,
                        const Tensor& weights, int64_t relation_count, int64_t node_count) {
-  return {relations.numel(), sorted_ids(call, "relations", relations, relation_count),
-          sorted_ids(call, "starts", starts, nodes.numel() + 1), call.ids("nodes", nodes, node_count),
-          weights.data_ptr()};
+  return {relations.count(), sorted_ids(call, "relations", relations, relation_count),
+          sorted_ids(call, "starts", starts, nodes.count() + 1), call.ids("nodes", nodes, node_count),
+          weights.data};
 }
 
 }  // namespace kge

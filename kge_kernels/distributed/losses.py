@@ -10,6 +10,7 @@ from torch import distributed as dist
 
 from .. import ops
 from ..definitions.arguments import Sweep
+from ..evaluation.driver import check_model
 from ..losses.one_vs_all import Reduction, Side, check_options, reduced
 from ..ops.library import as_now, final, gradient_slots
 from ..ops.losses import sweep_loss_backward
@@ -32,6 +33,7 @@ def cross_entropy(
     check_options(target, label_smoothing, reduction)
     triples = checked_batch(model, "triples", triples, "ere", options=(target, label_smoothing, reduction))
     local, heads = model.local, target == "head"
+    check_model(local)
     if local.folds_heads(heads) and local.interaction.mixes_batch:
         raise ValueError(
             f"{type(local).__name__}'s BatchNorm would see the heads of one shard only; "

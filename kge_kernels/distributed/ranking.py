@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from .. import ops
 from ..definitions.arguments import Sweep
-from ..evaluation.driver import Driver, Step, driving, sets_of
+from ..evaluation.driver import Driver, Step, check_model, driving, sets_of
 from ..evaluation.prediction import TopK, checked_k
 from ..evaluation.ranking import Evaluation, Ranks, check_evaluated, evaluation
 from ..known import KnownTriples, Sets, as_known, filter_sets
@@ -137,6 +137,7 @@ def _sweeping(
     model: ShardedModel, known: KnownTriples | Tensor | None, title: str, queries: int, progress: bool | None
 ) -> Iterator[_Shard]:
     """A NaN score in one shard raises on every process. Only the first shows progress."""
+    check_model(model.local)
     model.check_alike(use_of_known=known is None)
     known = None if known is None else as_known(known, model)  # type: ignore[arg-type]
     with driving(

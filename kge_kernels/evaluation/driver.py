@@ -12,7 +12,7 @@ from ..known import Sets
 from ..models import Model
 from ..models.ids import check_id_tensor, columns
 from ..models.modes import evaluating
-from ..nn import Rows
+from ..nn import Interaction, Rows
 from ..query.projections import MAY_WAIT
 from ..query.query import Reduction, reduce_given
 from ..targets import Target, entity_and_relation
@@ -38,23 +38,18 @@ def check_model(model: Model) -> None:
             "model must not be a DistributedDataParallel, which averages the gradients of its forward only: "
             "wrap a module whose forward computes the loss, and rank with the model itself"
         )
+    if isinstance(model, Interaction):
+        raise TypeError(
+            f"model must be a model, but {type(model).__name__} is an interaction and has no tables: "
+            "give it some with kk.models.EntityRelationEmbeddingModel"
+        )
     # Not isinstance, which would turn away the wrapper that torch.compile returns.
-    if not hasattr(model, "shared_candidates"):
+    if not hasattr(model, "refuse_overrides"):
         raise TypeError(
             f"model must be a kge_kernels model (kk.pykeen.convert makes one of a PyKEEN model), "
             f"got {type(model).__module__}.{type(model).__name__}"
         )
-    _refuse_override(model, "score_t")
-    _refuse_override(model, "score_h")
-
-
-def _refuse_override(model: Model, method: str) -> None:
-    kind, ours = type(getattr(model, "_orig_mod", model)), getattr(Model, method)
-    if getattr(kind, method, ours) is not ours:
-        raise TypeError(
-            f"{kind.__name__} overrides {method}, which ranking, top-k and the losses never call: "
-            "put its formula in its interaction"
-        )
+    model.refuse_overrides("score_hrt", "score_t", "score_h")
 
 
 def checked_batch(model: Model, name: str, batch: Tensor, kinds: str) -> Tensor:
@@ -97,7 +92,7 @@ class Driver:
         """What ``run`` sweeps: the candidates' transformed rows, or for relations their ids."""
         if target != "relation":
             return self.model.shared_candidates(target == "head", self.select(candidates))
-        _refuse_override(self.model, "score_r")
+        self.model.refuse_overrides("score_r")
         if candidates is None:
             return [torch.arange(self.model.num_relations, device=self.device)]
         return [candidates]

@@ -2,6 +2,7 @@
 
 import re
 
+from .. import nn
 from .bilinear import RESCAL, ComplEx, DistMult, HolE, SimplE, TuckER
 from .embedding import DefaultPenalty, EntityEmbeddingModel, EntityRelationEmbeddingModel
 from .encoder import EncoderModel
@@ -67,4 +68,10 @@ def get_model_cls(name: str) -> type[Model]:
     for cls in MODELS.values():
         if cls.__name__.lower() == _SYNONYMS.get(key, key):
             return cls
+    for interaction in nn.__all__:
+        if interaction.lower() == f"{key}interaction":
+            raise ValueError(
+                f"{name!r} has an interaction, kk.nn.{interaction}, but no model class: "
+                "give it tables with kk.models.EntityRelationEmbeddingModel"
+            )
     raise ValueError(f"name must be one of {', '.join(sorted(MODELS))}, got {name!r}")

@@ -1,9 +1,12 @@
 """Models whose score is linear in the head and in the tail."""
 
-from typing import Unpack
+import warnings
+from collections.abc import Mapping
+from typing import Any, Unpack
 
 from .. import nn
 from ..nn.dropout import with_fused_dropout
+from ..nn.simple import DirectedSimplEInteraction
 from .constraints import clamp_norm_, unit_norm_
 from .embedding import DefaultPenalty, EntityRelationEmbeddingModel, Options
 from .tables import Table, check_sizes, xavier
@@ -61,7 +64,11 @@ class HolE(EntityRelationEmbeddingModel):
 
 
 class SimplE(EntityRelationEmbeddingModel):
-    """PyKEEN's reading of Kazemi and Poole (2018): the mean of DistMult on two sets of tables."""
+    """``(sum(h * r * t') + sum(h' * r' * t)) / 2``, with two vectors for each (Kazemi and Poole, 2018).
+
+    ``symmetric`` gives PyKEEN 1.11.1's score, in which h meets t and h' meets t'. A state_dict of that score
+    brings it along.
+    """
 
     default_penalty = DefaultPenalty("powersum", 0.03, {"normalize": True})
 
@@ -72,16 +79,43 @@ class SimplE(EntityRelationEmbeddingModel):
         embedding_dim: int = 200,
         *,
         clamp_score: float | tuple[float | None, float | None] | None = None,
+        symmetric: bool = False,
         **options: Unpack[Options],
     ) -> None:
         check_sizes(embedding_dim=embedding_dim)
-        interaction: nn.Interaction = nn.SimplEInteraction()
-        if clamp_score is not None:
-            interaction = nn.ClampedInteraction(interaction, clamp_score=clamp_score)
+        interaction = _simple(symmetric, clamp_score)
         vectors = Table(embedding_dim)
         entities = {"entity_embeddings": vectors, "entity_backward_embeddings": vectors}
         relations = {"relation_embeddings": vectors, "relation_backward_embeddings": vectors}
         super().__init__(num_entities, num_relations, interaction, entities, relations, **options)
+
+    @property
+    def symmetric(self) -> bool:
+        return not any([isinstance(x, DirectedSimplEInteraction) for x in self.interaction.modules()])
+
+    @property
+    def config(self) -> dict[str, Any]:
+        config = super().config
+        return config | {"symmetric": self.symmetric} if "symmetric" in config else config
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
+        whole = all([f"{prefix}{name}.weight" in state_dict for name in self.tables])
+        marks = [key.startswith(prefix) and key.endswith(".directed") for key in state_dict]
+        if whole and not any(marks) and not self.symmetric:
+            warnings.warn(
+                "these weights are of the symmetric SimplE, which this model now becomes; "
+                "pass symmetric=True to say so, or train anew for the paper's score",
+                stacklevel=4,
+            )
+            self.interaction = _simple(True, getattr(self.interaction, "clamp_score", None)).train(
+                self.training
+            )
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _simple(symmetric: bool, clamp_score: Any) -> nn.Interaction:
+    interaction = nn.SimplEInteraction() if symmetric else DirectedSimplEInteraction()
+    return interaction if clamp_score is None else nn.ClampedInteraction(interaction, clamp_score=clamp_score)
 
 
 class TuckER(EntityRelationEmbeddingModel):

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, TypedDict, Unpack
 import torch
 from torch import Tensor, nn
 
+from ..definitions.hints import check_kwargs
 from ..nn import Interaction, Rows
 from ..nn.dropout import dropout
 from ..ops.checks import COMPUTE_DTYPES
@@ -49,6 +50,8 @@ class EntityEmbeddingModel(Model):
 
     default_penalty: ClassVar[DefaultPenalty | None] = None
     entity_embeddings: nn.Embedding
+    #: The numbers of entities and relations that the constructor gave it.
+    _built: Mapping[str, int] = {}
 
     def __init__(
         self,
@@ -71,6 +74,7 @@ class EntityEmbeddingModel(Model):
             if not 0 <= rate < 1:
                 raise ValueError(f"{name} must be at least 0 and below 1, got {rate}")
         self.sparse = bool(sparse)
+        self._built = {"num_entities": self.num_entities, "num_relations": self.num_relations}
         self.entity_dropout, self.relation_dropout = float(entity_dropout), float(relation_dropout)
 
         self.tables: dict[str, Table] = {}
@@ -82,6 +86,38 @@ class EntityEmbeddingModel(Model):
         )
         self._set_regularizer(regularizer, regularizer_kwargs, regularizer_weight)
         self._initialize()
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The constructor's arguments as plain values, with the numbers of rows that the tables have now."""
+        config, copies = super().config, 2 if self.inverse_relations else 1
+        sides = (
+            ("num_entities", self.entity_table_names, 1),
+            ("num_relations", self.relation_table_names, copies),
+        )
+        for key, names, rows_each in sides:
+            built = self._built.get(key, config.get(key))
+            count = self._count(names, rows_each) or getattr(self, key)
+            if built not in (None, count):
+                if config.get(key) != built:
+                    raise ValueError(f"config has no argument that could say {key}={count}, as the tables do")
+                config[key] = count
+        return config
+
+    def _count(self, names: Sequence[str], rows_each: int) -> int | None:
+        """How many entities or relations these tables hold, if a constructor could have made them."""
+        layers: dict[str, Any] = {name: self._modules[name] for name in names}
+        shapes = {name: layer.weight.shape for name, layer in layers.items() if hasattr(layer, "weight")}
+        count = next((rows // rows_each for rows, _ in shapes.values()), None)
+        for name, shape in shapes.items():
+            if shape != (expected := (count * rows_each, self._width(self.tables[name]))):
+                raise ValueError(
+                    f"config cannot describe {name} of shape {tuple(shape)}; it needs {expected}"
+                )
+        return count
+
+    def _width(self, table: Table) -> int:
+        return int(math.prod(table.sizes)) * (2 if self.interaction.is_complex else 1)
 
     @property
     def num_relation_rows(self) -> int:
@@ -101,8 +137,7 @@ class EntityEmbeddingModel(Model):
                 raise ValueError(f"each table needs a name of its own, got {name!r} twice")
             for size in table.sizes:
                 check_sizes(**{f"each size of {name}": size})
-            width = int(math.prod(table.sizes)) * (2 if self.interaction.is_complex else 1)
-            weight = torch.empty(count, width)
+            weight = torch.empty(count, self._width(table))
             self.add_module(name, nn.Embedding.from_pretrained(weight, freeze=False, sparse=self.sparse))
             self.tables[name] = table
         return tuple(tables)
@@ -121,6 +156,7 @@ class EntityEmbeddingModel(Model):
         if hint is None and (weight or kwargs):
             given = f"regularizer_weight={weight}" if weight else f"regularizer_kwargs={kwargs}"
             raise ValueError(f"this {type(self).__name__} has no regularizer, but got {given}")
+        check_kwargs("regularizer", hint, kwargs)
         try:
             self.regularizer = None if hint is None else regularizer_resolver.make(hint, kwargs)
         except KeyError:

@@ -1,8 +1,10 @@
 """Models that compute their entity vectors. Nothing is cached, so nothing can be stale."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Self
 
+import torch
 from torch import Tensor
 
 from ..nn import Rows
@@ -35,6 +37,22 @@ class EncoderModel(EntityEmbeddingModel):
         spares_entities = on is not None and "entity_embeddings" not in on
         return self.penalty_of(super().lookup if spares_entities else self.lookup, hrt)
 
+    def constants(self) -> Iterable[Tensor]:
+        """The buffers that hold the constructor's data, which nothing could draw anew."""
+        return ()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Constants follow the device and dtype, but keep their values through meta and ``to_empty``."""
+        constants = list(self.constants())
+
+        def apply(x: Tensor) -> Tensor:
+            if not any([x is constant for constant in constants]):
+                return fn(x)
+            like = fn(x[:0])
+            return x.to(x.device if like.is_meta else like.device, like.dtype)
+
+        return super()._apply(apply, recurse)
+
     def encoded(self) -> "Encoded":
         """This model with its entities encoded now, for all the scores, losses and penalties of one step."""
         return Encoded(self)
@@ -47,6 +65,7 @@ class Encoded(Model):
     """
 
     def __init__(self, model: EncoderModel) -> None:
+        model.refuse_overrides("score_hrt", "score_t", "score_h", "score_r")
         super().__init__(model.num_entities, model.num_relations, model.interaction, model.inverse_relations)
         self.model, self.vectors, self.training = model, model.encode(), model.training
 
@@ -75,3 +94,10 @@ class Encoded(Model):
                 "switch the model itself, and use that or call its encoded() again"
             )
         return super().train(mode)
+
+
+def beside(name: str, data: Tensor, table: Tensor) -> torch.device:
+    """The device for a model's constants. They stay where they are while the table has no values."""
+    if data.is_meta:
+        raise ValueError(f"{name} must have values, got a tensor on the meta device")
+    return data.device if table.is_meta else table.device

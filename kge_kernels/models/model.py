@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..nn import Fused, Interaction, Query, Rows
-from ..nn.interaction import check_interaction
+from ..nn.interaction import check_interaction, uncalled
 from ..ops.checks import COMPUTE_DTYPES
 from ..query.broadcast import Batch
 from .config import plain_config, snapshot
@@ -105,7 +105,7 @@ class Model(nn.Module, ABC):
         """The queries for the missing heads, or tails, of these entities and relations."""
         rows = self.relation_rows(self.relation_row_ids(relations, inverse=heads))
         as_heads = self.folds_heads(heads)
-        return self.interaction.query(as_heads, self.role(entities, not as_heads), rows)
+        return uncalled(self.interaction).query(as_heads, self.role(entities, not as_heads), rows)
 
     def shared_candidates(self, heads: bool, entities: Sequence[Rows]) -> Sequence[Tensor]:
         """The tables that those queries sweep."""
@@ -133,7 +133,9 @@ class Model(nn.Module, ABC):
         try:
             heads, tails = self.entity_rows(h, t)
             relations = self.relation_rows(self.relation_row_ids(r))
-            return self.interaction.triple_scores(self.role(heads, True), relations, self.role(tails, False))
+            return uncalled(self.interaction).triple_scores(
+                self.role(heads, True), relations, self.role(tails, False)
+            )
         except IndexError:
             self.check_ids("hrt", hrt, "ere")
             raise
@@ -182,7 +184,7 @@ class Model(nn.Module, ABC):
             Batch(rows, tuple(relations.shape))
             for rows in self.relation_rows(self.relation_row_ids(relations))
         ]
-        scores = self.interaction.broadcast_scores(
+        scores = uncalled(self.interaction).broadcast_scores(
             [Batch(x, shape) for x in h], r, [Batch(x, shape) for x in t]
         )
         return scores if r else scores.repeat(1, relations.shape[-1])
@@ -197,6 +199,15 @@ class Model(nn.Module, ABC):
         query, as_heads = self.query(heads, entities, r), self.folds_heads(heads)
         scores = query.paired(self.interaction.own_candidates(as_heads, self.role(candidates, as_heads)))
         return scores if ids.shape[0] else scores.view(ids.shape)
+
+    def refuse_overrides(self, *methods: str) -> None:
+        """For code that scores by the interaction's queries, and so would ignore these methods."""
+        for method in methods:
+            if method in self.__dict__ or getattr(type(self), method) is not _SCORES[method]:
+                raise TypeError(
+                    f"{type(self).__name__} overrides {method}, which ranking, top-k and the losses never "
+                    "call: put its formula in its interaction"
+                )
 
     def check_ids(self, name: str, ids: Tensor | None, kinds: str) -> None:
         """Raise an error in the user's terms for an id out of range. ``kinds`` has e or r for each column.
@@ -216,3 +227,6 @@ class Model(nn.Module, ABC):
                 check_range(name, "entity", column, self.num_entities)
             else:
                 check_range(name, "relation", column, self.num_relations)
+
+
+_SCORES = {name: getattr(Model, name) for name in ("score_hrt", "score_t", "score_h", "score_r")}

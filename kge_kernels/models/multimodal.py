@@ -1,8 +1,8 @@
 """Models that combine each entity's embedding with its numeric literals (Kristiadi et al., 2019)."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from typing import Unpack
+from collections.abc import Iterable, Sequence
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
@@ -13,10 +13,10 @@ from ..nn import Rows
 from ..nn.dropout import Dropout
 from ..ops.tracing import is_undecided
 from ..query.distinct import fewer_rows
-from ..query.layers import run_layers
+from ..query.layers import layers_of, run_layers
 from ..query.rows import widen
 from .embedding import EntityRelationEmbeddingModel, Options, Tables
-from .encoder import EncoderModel
+from .encoder import EncoderModel, beside
 from .tables import check_sizes
 
 
@@ -43,6 +43,16 @@ class MultimodalModel(EncoderModel, EntityRelationEmbeddingModel):
     @abstractmethod
     def combine(self, embeddings: Tensor, literals: Tensor) -> Tensor:
         """The vectors of some entities, each from its own rows. Complex numbers are interleaved."""
+
+    @property
+    def config(self) -> dict[str, Any]:
+        config = super().config
+        if "literals" in config and len(config["literals"]) != len(self.literals):
+            config["literals"] = self.literals.clone()
+        return config
+
+    def constants(self) -> Iterable[Tensor]:
+        return [self.literals]
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -76,7 +86,7 @@ class MultimodalModel(EncoderModel, EntityRelationEmbeddingModel):
 
     def project(self, layers: Sequential, *parts: Tensor) -> Tensor:
         """Apply layers to rows laid side by side, in the dtype that kernels compute in."""
-        return run_layers(layers, torch.cat(parts, dim=1), self.literals.dtype)
+        return run_layers(layers_of(layers), torch.cat(parts, dim=1), self.literals.dtype)
 
 
 def _checked(literals: Tensor, table: Tensor) -> Tensor:
@@ -85,7 +95,7 @@ def _checked(literals: Tensor, table: Tensor) -> Tensor:
         raise TypeError(f"literals must be a tensor of real numbers, got {kind}")
     if literals.ndim != 2 or literals.shape[0] != table.shape[0] or literals.shape[1] == 0:
         raise ValueError(f"literals must have shape ({table.shape[0]}, L > 0), got {tuple(literals.shape)}")
-    copy = literals.detach().to(table, copy=True)
+    copy = literals.detach().to(beside("literals", literals, table), table.dtype, copy=True)
     for row, column in (~copy.isfinite()).nonzero()[:1].tolist():
         value = literals[row, column].item()
         raise ValueError(f"literals must be finite in {table.dtype}, got {value} at [{row}, {column}]")

@@ -106,7 +106,17 @@ class VectorRegularizer(Regularizer, ABC):
         vectors = Rows(rows.gather().reshape(-1, size * (2 if is_complex else 1)))
         return self._measure(vectors, is_complex).view(-1, math.prod(outer)).mean(1)
 
+    def measure(self, x: Tensor) -> Tensor:
+        """The function of real vectors along the last dimension. Override it for another penalty."""
+        return self._fused(Rows(x.reshape(-1, x.shape[-1])), is_complex=False).view(x.shape[:-1])
+
     def _measure(self, rows: Rows, is_complex: bool) -> Tensor:
+        if type(self).measure is VectorRegularizer.measure and "measure" not in self.__dict__:
+            return self._fused(rows, is_complex)
+        x = widen(rows.gather())
+        return self.measure(torch.linalg.vector_norm(x.unflatten(1, (-1, 2)), dim=2) if is_complex else x)
+
+    def _fused(self, rows: Rows, is_complex: bool) -> Tensor:
         values = _norms(rows, self.p, self.power, is_complex)
         return values / self.normalizer(rows.width // (2 if is_complex else 1)) if self.normalize else values
 

@@ -4,7 +4,7 @@ import copy
 import inspect
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
 import torch
@@ -12,12 +12,13 @@ from class_resolver import ClassResolver
 from torch import Tensor
 
 from .. import nn
+from ..definitions.hints import check_kwargs
 from ..nn.graph import EDGE_WEIGHTINGS, BundledGraph
 from ..nn.rgcn import RGCNLayer
 from ..ops.checks import COMPUTE_DTYPES
 from ..query.activations import Activation, make_activation
 from .embedding import Options
-from .encoder import EncoderModel
+from .encoder import EncoderModel, beside
 from .ids import columns
 from .tables import Table, check_sizes
 
@@ -70,11 +71,14 @@ class RGCN(EncoderModel):
         super().__init__(num_entities, num_relations, decoder, embedding_dim, relations, **options)
 
         columns("triples", triples, 3)
+        device = beside("triples", triples, self.entity_embeddings.weight)
         self.check_ids("triples", triples, "ere")
         self.edge_dropout = float(edge_dropout)
         self.edge_weighting = _choice("edge_weighting", edge_weighting, EDGE_WEIGHTINGS)
         dim = self.entity_embeddings.embedding_dim
         shape = _decompose(decomposition, decomposition_kwargs or {}, dim, self.num_relations)
+        if activation is None and activation_kwargs:
+            raise ValueError(f"activation is None, so it takes no activation_kwargs, got {activation_kwargs}")
         between = (
             None if activation is None else make_activation(activation, activation_kwargs, torch.nn.ReLU)
         )
@@ -84,7 +88,6 @@ class RGCN(EncoderModel):
             RGCNLayer(self.num_relations, dim, *shape, use_bias, self_loop_dropout, own)
             for own in activations
         )
-        device = self.entity_embeddings.weight.device
         # torch.export keeps the name "graph" for itself.
         self.bundles = BundledGraph(triples, self.num_entities, self.num_relations).to(device)
 
@@ -97,6 +100,9 @@ class RGCN(EncoderModel):
                 "pass interaction as a name, with interaction_kwargs"
             )
         return super().config
+
+    def constants(self) -> Iterable[Tensor]:
+        return self.bundles.buffers()
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -140,6 +146,7 @@ def _decompose(
 
 def _decoder(hint: Any, kwargs: Mapping[str, Any] | None, dim: int) -> nn.Interaction:
     decoder = hint
+    check_kwargs("interaction", hint, kwargs)
     if isinstance(hint, str | type):
         try:
             cls = interaction_resolver.lookup(hint)

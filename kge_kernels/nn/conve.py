@@ -11,7 +11,7 @@ from ..query.broadcast import Batch, Shape, select
 from ..query.conve_training import folds_training, training_features
 from ..query.distinct import distinct
 from ..query.grouped import Grouped
-from ..query.layers import can_fold, run_layers
+from ..query.layers import can_fold, layers_of, run_layers
 from ..query.projections import Projection
 from ..query.query import Query
 from ..query.rows import Expression, Rows, concat
@@ -74,7 +74,7 @@ class ConvEInteraction(NetworkInteraction):
         )
 
     def layers(self) -> Iterable[nn.Module]:
-        return [*self.hr2d, *self.hr1d]
+        return layers_of(self.hr2d) + layers_of(self.hr1d)
 
     @property
     def has_dynamic_layers(self) -> bool:
@@ -83,13 +83,13 @@ class ConvEInteraction(NetworkInteraction):
     def network(self, h: Batch, r: Batch, shape: Shape) -> Tensor:
         dense: Any = self.hr1d[0]
         images = torch.cat([as_images(select(batch, shape), self.shape_info) for batch in (h, r)], 2)
-        layers, dtype = list(self.hr2d), dense.weight.dtype
+        layers, dtype = layers_of(self.hr2d), dense.weight.dtype
         images = run_layers(layers[:-4], images, dtype)
         if folds_training(layers[-4:], images):
             features = training_features(layers[-4:], images)
         else:
             features = run_layers(layers[-4:], images, dtype).flatten(1)
-        return run_layers(self.hr1d, features, dtype)
+        return run_layers(layers_of(self.hr1d), features, dtype)
 
     def fixed_network(self, h: Rows, r: Rows) -> Expression:
         # A single row would not repay the packing of the weights.

@@ -9,7 +9,7 @@ from ..query.layers import is_dynamic
 from ..query.query import Query
 from ..query.rows import Rows
 from ..query.summed import Summed
-from .interaction import Interaction
+from .interaction import Interaction, uncalled
 from .wrapper import Base, make_base
 
 
@@ -41,7 +41,7 @@ class DirectionAverageInteraction(Interaction):
         def terms(known: Sequence[Rows]) -> Iterator[Query]:
             # One at a time, so that dropout draws its masks in the directions' order.
             for i, side in _sides(heads):
-                yield self.base.query(side, [known[i]], [known[2 + i]])
+                yield uncalled(self.base).query(side, [known[i]], [known[2 + i]])
 
         dynamic = any([is_dynamic(layer) for layer in self.modules()])
         return Summed(terms, [*entity, *r], 0.5, together=dynamic or self.base.mixes_batch)
@@ -56,11 +56,12 @@ class DirectionAverageInteraction(Interaction):
 
     def triple_scores(self, h: Sequence[Rows], r: Sequence[Rows], t: Sequence[Rows]) -> Tensor:
         return (
-            self.base.triple_scores(h[:1], r[:1], t[:1]) + self.base.triple_scores(t[1:], r[1:], h[1:])
+            uncalled(self.base).triple_scores(h[:1], r[:1], t[:1])
+            + self.base.triple_scores(t[1:], r[1:], h[1:])
         ) / 2
 
     def broadcast_scores(self, h: Sequence[Batch], r: Sequence[Batch], t: Sequence[Batch]) -> Tensor:
-        forward = self.base.broadcast_scores(h[:1], r[:1], t[:1])
+        forward = uncalled(self.base).broadcast_scores(h[:1], r[:1], t[:1])
         return (forward + self.base.broadcast_scores(t[1:], r[1:], h[1:])) / 2
 
 

@@ -8,7 +8,7 @@ from ..ops.tracing import has_values
 from ..query.broadcast import Batch, Shape, select
 from ..query.distinct import distinct
 from ..query.grouped import Grouped
-from ..query.layers import can_fold, check_sizes, check_widths, fold_norm, run_layers
+from ..query.layers import can_fold, check_sizes, check_widths, fold_norm, layers_of, run_layers
 from ..query.projections import Projection, projection
 from ..query.query import Query
 from ..query.rows import Expression, Rows, concat, linear, vector
@@ -48,7 +48,7 @@ class ERMLPEInteraction(NetworkInteraction):
             )
 
     def layers(self) -> Iterable[nn.Module]:
-        return self.mlp
+        return layers_of(self.mlp)
 
     @property
     def has_dynamic_layers(self) -> bool:
@@ -57,7 +57,9 @@ class ERMLPEInteraction(NetworkInteraction):
     def network(self, h: Batch, r: Batch, shape: Shape) -> Tensor:
         first: Any = self.mlp[1]
         check_widths(first.in_features // 2, h.rows, r.rows)
-        return run_layers(self.mlp, concat(select(h, shape), select(r, shape)).evaluate(), first.weight.dtype)
+        return run_layers(
+            self.layers(), concat(select(h, shape), select(r, shape)).evaluate(), first.weight.dtype
+        )
 
     def _layer(self, index: int) -> tuple[Tensor, Tensor]:
         layer: Any = self.mlp[1 + 4 * index]

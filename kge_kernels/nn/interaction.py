@@ -12,6 +12,7 @@ from ..definitions.forms import check_norm
 from ..ops import Form
 from ..query.broadcast import Batch, fold_broadcast
 from ..query.distinct import distinct
+from ..query.layers import Module, is_hooked
 from ..query.query import Fused, Query
 from ..query.rows import Expression, Rows, concat, zeros
 
@@ -234,10 +235,26 @@ def check_interaction(name: str, interaction: Any) -> None:
     if not isinstance(interaction, Interaction):
         raise TypeError(f"{name} must be an interaction of kge_kernels.nn, got {interaction!r}")
     if type(interaction).forward is not Interaction.forward:
-        raise TypeError(
-            f"{type(interaction).__name__} overrides forward, which models and wrappers never call: "
-            "put its formula in tail_query and head_query"
+        _refuse_forward(interaction)
+
+
+def _refuse_forward(module: nn.Module) -> None:
+    raise TypeError(
+        f"{type(module).__name__} overrides forward, which models and wrappers never call: "
+        "put its formula in tail_query and head_query"
+    )
+
+
+def uncalled(module: Module) -> Module:
+    """A module that is about to be used without a call, unless that would ignore a hook or an override."""
+    if "forward" in module.__dict__ or type(module).forward not in (Interaction.forward, nn.Module.forward):
+        _refuse_forward(module)
+    if is_hooked(module):
+        raise RuntimeError(
+            f"{type(module).__name__} is never called, so a hook on it or on all modules cannot act: "
+            "hook a table or a layer, or put the change into tail_query and head_query"
         )
+    return module
 
 
 def unpack(rows: Sequence[Rows]) -> Rows | tuple[Rows, ...]:

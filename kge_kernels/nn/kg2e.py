@@ -9,7 +9,7 @@ from ..ops import Form
 from ..query.query import Fused, Query
 from ..query.rows import Expression, Rows, concat, constant
 from ..query.score_ops import define_score_op
-from .interaction import Interaction
+from .interaction import Interaction, uncalled
 
 Gaussian = tuple[Rows, Rows]
 
@@ -91,10 +91,10 @@ class KG2EInteraction(Interaction):
             ) from None
 
     def tail_query(self, h: Gaussian, r: Gaussian) -> Query:
-        return self.similarity.query(h[0] - r[0], h[1], r[1])
+        return uncalled(self.similarity).query(h[0] - r[0], h[1], r[1])
 
     def head_query(self, r: Gaussian, t: Gaussian) -> Query:
-        return self.similarity.query(t[0] + r[0], t[1], r[1])
+        return uncalled(self.similarity).query(t[0] + r[0], t[1], r[1])
 
 
 define_score_op(

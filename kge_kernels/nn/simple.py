@@ -1,5 +1,6 @@
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from ..ops.library import runs_in_cpp
@@ -7,7 +8,7 @@ from ..query.query import Dot
 from ..query.rows import Rows, concat, constant
 from ..query.score_ops import define_score_op
 from .distmult import DistMultInteraction
-from .interaction import Interaction
+from .interaction import Interaction, uncalled
 
 Pair = tuple[Rows, Rows]
 
@@ -28,16 +29,28 @@ class SimplEInteraction(Interaction):
 
     def tail_query(self, h: Pair, r: Pair) -> Dot:
         half = constant(0.5, h[0].width, h[0])
-        return Dot(concat(*[self.base.tail_query(h[i], r[i]).rows * half for i in range(2)]))
+        return Dot(concat(*[uncalled(self.base).tail_query(h[i], r[i]).rows * half for i in range(2)]))
 
     def triple_scores(self, h: Sequence[Rows], r: Sequence[Rows], t: Sequence[Rows]) -> Tensor:
         if not runs_in_cpp(t[0].table):
             return super().triple_scores(h, r, t)
         # Halving the score spares two steps on whole rows.
-        return Dot(concat(*[self.base.tail_query(h[i], r[i]).rows for i in range(2)])).paired(t) / 2
+        return Dot(concat(*[uncalled(self.base).tail_query(h[i], r[i]).rows for i in range(2)])).paired(t) / 2
 
     def head_query(self, r: Pair, t: Pair) -> Dot:
         return self.tail_query(t, r)
+
+
+class DirectedSimplEInteraction(SimplEInteraction):
+    """The paper's score: a head's first vector meets a tail's second, and its second the tail's first."""
+
+    _tail_indices = (1, 0)
+    commutes = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Tells its model's state_dict from one of the symmetric formula, which has the same tables.
+        self.register_buffer("directed", torch.ones((), dtype=torch.bool))
 
 
 define_score_op("simple", SimplEInteraction, h="h h_inverse", r="r r_inverse", t="t t_inverse")

@@ -85,8 +85,9 @@ def define(
         results = portable and portable(*args)
         return kernel(*args) if results is None else results
 
-    # For every device, so that one without kernels gets our message.
-    LIBRARY.impl(name, portable_or_kernel, "CompositeExplicitAutograd")
+    # The last two have no kernels, and ``backend`` says so.
+    for key in ("CPU", "CUDA", "MPS", "XPU"):
+        LIBRARY.impl(name, portable_or_kernel, key)
     torch.library.register_fake(op, lambda *given: allocate(*given, *defaults[len(given) :]), lib=LIBRARY)
     KERNELS[op] = kernel, portable
     return op

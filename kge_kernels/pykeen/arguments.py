@@ -69,7 +69,7 @@ def _simple(model: Any) -> Arguments:
         interaction, clamp_score = interaction.base, interaction.clamp_score
         check_unchanged("the clamped interaction", interaction, modules.SimplEInteraction)
     check_unchanged("SimplE's base", interaction.base, modules.DistMultInteraction)
-    return {"clamp_score": clamp_score}
+    return {"clamp_score": clamp_score, "symmetric": True}
 
 
 def _ntn(model: Any) -> Arguments:

@@ -6,6 +6,7 @@ from typing import Any
 from class_resolver.contrib.torch import activation_resolver
 from torch import Tensor, nn
 
+from ..definitions.hints import check_kwargs
 from ..ops import Form
 from .layers import call_widened, is_hooked
 from .query import Fused, Query, Unfused
@@ -28,6 +29,7 @@ def make_activation(
     hint: Activation, kwargs: Mapping[str, Any] | None, default: type[nn.Module]
 ) -> nn.Module:
     """Resolve None, a name, a class or an instance."""
+    check_kwargs("the activation", hint, kwargs)
     if isinstance(hint, str) and hint.lower() == "identity":
         hint = nn.Identity  # Not among torch's activation modules, so the resolver does not know it.
     return activation_resolver.make(default if hint is None else hint, kwargs)

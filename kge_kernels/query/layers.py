@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.modules import module as hooks
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.utils.parametrize import type_before_parametrizations
@@ -46,9 +47,21 @@ def is_dynamic(layer: nn.Module | None) -> bool:
 
 
 def is_hooked(layer: nn.Module) -> bool:
-    return bool(
+    """Whether a call would run more than its class's ``forward``."""
+    own = (
         layer._forward_pre_hooks or layer._forward_hooks or layer._backward_pre_hooks or layer._backward_hooks
     )
+    return bool(own or "forward" in layer.__dict__ or has_global_hooks())
+
+
+def has_global_hooks() -> bool:
+    forward = hooks._global_forward_pre_hooks or hooks._global_forward_hooks
+    return bool(forward or hooks._global_backward_pre_hooks or hooks._global_backward_hooks)
+
+
+def layers_of(container: nn.Module) -> list[nn.Module]:
+    """The layers of a ``Sequential``; or the container itself, if it must be called."""
+    return list(container) if type(container) is nn.Sequential and not is_hooked(container) else [container]
 
 
 def letter(layer: nn.Module) -> str:

@@ -1,6 +1,8 @@
 """Scores that are the sum of several forms, each on one of a candidate's tables."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import zip_longest
+from typing import Any
 
 from torch import Tensor
 
@@ -27,14 +29,19 @@ class Summed(Query):
         self.terms, self.known, self.factor, self.together = terms, known, factor, together
 
     def paired(self, candidates: Sequence[Rows]) -> Tensor:
-        return self._sum(
-            [term.paired([rows]) for term, rows in zip(self.terms(self.known), candidates, strict=True)]
-        )
+        return self._sum([term.paired([rows]) for term, rows in self._terms_with(candidates)])
 
     def sweep(self, candidates: Sequence[Tensor]) -> Tensor:
-        return self._sum(
-            [term.sweep([table]) for term, table in zip(self.terms(self.known), candidates, strict=True)]
-        )
+        return self._sum([term.sweep([table]) for term, table in self._terms_with(candidates)])
+
+    def _terms_with(self, candidates: Sequence[Any]) -> Iterator[tuple[Query, Any]]:
+        for term, table in zip_longest(self.terms(self.known), candidates):
+            if term is None or table is None:
+                raise ValueError(
+                    f"Summed takes one term for each of a candidate's {len(candidates)} tables, got "
+                    f"{'more' if table is None else 'fewer'}; transform_candidates may give a table twice"
+                )
+            yield term, table
 
     def reduce(self, candidates: Sequence[Tensor], reduction: Reduction) -> tuple[Tensor, ...]:
         def scores(chunk: Piece) -> Tensor:

@@ -61,7 +61,7 @@ def test_the_instruction_set_can_be_changed(cpp_device, request):
 def test_a_missing_extension_says_how_to_build_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "kge_kernels._C", None)
     with pytest.raises(ImportError, match=r"extension is missing.*pip install"):
-        runpy.run_path(cpu.__file__, run_name=cpu.__name__)
+        runpy.run_path(cpu.__file__, run_name=f"{cpu.__name__}.__init__")
 
 
 @pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc's heap statistics")

@@ -33,9 +33,8 @@ def tying_model(entities=ENTITIES):
 
 
 def small_chunks(monkeypatch):
-    """Make a few dozen queries take several chunks, and each chunk several calls of a kernel."""
-    for name, value in (("CHUNK", 32), ("CALL_WORK", 1)):
-        monkeypatch.setattr(driver, name, value)
+    """Make a few dozen queries take several chunks."""
+    monkeypatch.setattr(driver, "CHUNK", 32)
     monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 20 * ENTITIES)
 
 

@@ -29,6 +29,7 @@ REFERENCES = {
     "PairRE": partial(formulas.normalized_pairre, p=1),
     "RotatE": lambda h, r, t: formulas.rotate(h, r / r.abs(), t),
     "SE": partial(formulas.se, p=1),
+    "SimplE": lambda h, r, t, _: formulas.simple(h, r, t[::-1]),
     "TransE": partial(formulas.transe, p=1),
     "TransH": partial(formulas.transh, p=2),
     "TransR": partial(formulas.transr, p=1, power_norm=False),
@@ -56,6 +57,14 @@ def test_scores_and_gradients_equal_the_reference(name, fast_device):
     actual, expected = model.score_hrt(hrt), reference_scores(model, hrt)
     assert_close(actual, expected)
     assert_close(gradients([actual], model.parameters()), gradients([expected], model.parameters()))
+
+
+@pytest.mark.parametrize("name", ALL_NAMES)
+def test_only_the_models_that_their_papers_make_symmetric_ignore_direction(name):
+    model, hrt = make(name), triples(50)
+    assert torch.allclose(model(hrt), model(hrt.flip(1))) == (
+        name in ("DistMult", "DistMultLiteral", "RGCN", "UM")
+    )
 
 
 def every_triple(model, device):

@@ -1,15 +1,18 @@
 """Fixtures that run a test on each back end, and the seed of every test."""
 
 import contextlib
+import ctypes
 import gc
 import importlib.util
 import os
 import random
+import types
 
 import hypothesis
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from kge_kernels import cpu
 from kge_kernels.ops import chunks, library
@@ -73,8 +76,19 @@ def use_deterministic():
     torch.use_deterministic_algorithms(False)
 
 
+def _at_addresses(template, given):
+    """The given arguments, with a tensor at each address for which the template has a dtype."""
+    if isinstance(template, torch.dtype):
+        first = (ctypes.c_char * template.itemsize).from_address(given)
+        return torch.frombuffer(first, dtype=template) if given else torch.empty(0, dtype=template)
+    if isinstance(template, tuple):
+        return getattr(template, "_make", tuple)(map(_at_addresses, template, given))
+    return given
+
+
 def _mend_interpreter(patch):
     """Make Triton's interpreter more like a GPU where the tests can tell, and quicker."""
+    import triton
     from triton.language import core
     from triton.runtime import interpreter
 
@@ -89,6 +103,22 @@ def _mend_interpreter(patch):
             interpreter._patch_lang(function.fn)
         return function.rewrite()(*args, **kwargs)
 
+    def run(function, *args, run=interpreter.InterpretedFunction.run, **options):
+        """Returns a stand-in for the compiled kernel, so that plans replay here too."""
+        # The interpreter's own ops on the arguments are no part of the call.
+        with torch._C._DisableTorchDispatch():
+            run(function, *args, **options)
+        template = tree_map_only(torch.Tensor, lambda x: x.dtype, args)
+
+        def again(*given):
+            with torch._C._DisableTorchDispatch():
+                run(function, *_at_addresses(template, given[9:]), **options)
+
+        return types.SimpleNamespace(run=again, function=None, packed_metadata=None)
+
+    driver = types.SimpleNamespace(get_current_device=int, get_current_stream=int)
+    patch.setattr(triton.runtime.driver, "_active", driver)
+    patch.setattr(interpreter.InterpretedFunction, "run", run)
     patch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
     patch.setattr(interpreter.InterpretedFunction, "__call__", call)
 

@@ -11,6 +11,8 @@ from typing import Any, dataclass_transform
 
 import triton.language as tl
 
+from .internals import source_key
+
 #: A compile-time integer within a record. Reusing the object spares each launch a comparison in Python.
 fixed = functools.lru_cache(maxsize=4096)(tl.constexpr)
 
@@ -25,7 +27,7 @@ class Constant:
     @functools.cached_property
     def _digest(self) -> str:
         values: list[Any] = [getattr(self, name) for name in vars(type(self))["__dataclass_fields__"]]
-        text = repr([getattr(value, "cache_key", value) for value in values])
+        text = repr(list(map(source_key, values)))
         return hashlib.sha256(text.encode()).hexdigest()[:24]
 
     def __repr__(self) -> str:

@@ -11,6 +11,9 @@ import torch
 import triton
 from torch import Tensor
 
+from ..definitions import recording
+from . import internals
+
 
 class Tile(NamedTuple):
     """What a program holds at once: ``rows`` of its own against ``others``, over ``columns`` of both."""
@@ -210,7 +213,7 @@ def launch(
         return
     elsewhere = like.is_cuda and like.get_device() != torch.cuda.current_device()
     with torch.cuda.device_of(like) if elsewhere else _STAY:
-        kernel[(programs,)](
+        compiled = kernel[(programs,)](
             *arguments,
             num_warps=tile.warps,
             num_stages=tile.stages,
@@ -220,3 +223,8 @@ def launch(
             # Ties and ranks need every copy of a formula to round alike, so only tl.fma fuses.
             enable_fp_fusion=False,
         )
+    if (recorder := recording.current()) is not None:
+        if elsewhere or not internals.can_replay(compiled):
+            recorder.refuse()
+        else:
+            recorder.add(internals.replay_of(compiled, programs, arguments, recorder.locate))

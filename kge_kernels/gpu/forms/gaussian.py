@@ -8,10 +8,11 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from ..formula import Columns, Formula, Pairs, total
+from ..internals import INTERPRETED
 from ..steps import at_least_eps
 
 #: The interpreter has no libdevice.
-_HARDWARE_LOG = tl.constexpr(not triton.knobs.runtime.interpret)
+_HARDWARE_LOG = tl.constexpr(not INTERPRETED)
 
 
 @triton.jit

@@ -1,0 +1,93 @@
+"""On the stub driver: replayed launches equal ordinary ones, and calls keep to their budgets."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+
+from kge_kernels.definitions import recording
+from tests.support.op_cases import OP_NAMES, arguments
+from tests.support.op_oracle import outcome
+
+triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(
+    torch.cuda.is_available(), reason="the stub cannot stand in for a real driver"
+)
+
+from tests.support import gpu_budgets, stub_driver  # noqa: E402
+
+
+class Recorder:
+    """Each storage is a slot, and has a twin for the replay."""
+
+    def __init__(self):
+        self.storages, self.twins, self.moves, self.replays, self.refused = [], [], {}, [], False
+        self.add = self.replays.append
+
+    def locate(self, tensor):
+        storage = tensor.untyped_storage()
+        if storage not in self.storages:
+            self.storages.append(storage)
+            self.twins.append(storage.clone())
+        slot, offset = self.storages.index(storage), tensor.data_ptr() - storage.data_ptr()
+        self.moves[tensor.data_ptr()] = self.twins[slot].data_ptr() + offset
+        return slot, offset
+
+    def refuse(self):
+        self.refused = True
+
+
+def record(name):
+    args, recorder = arguments(name, "cpu"), Recorder()
+    with stub_driver.logging() as launches, mock.patch.object(recording, "current", lambda: recorder):
+        outcome(name, args)
+    return launches, recorder
+
+
+def replay_elsewhere(name, stream):
+    """The ordinary launches, moved to the twins and to another stream; and what the replays launch."""
+    ordinary, recorder = record(name)
+
+    def move(x):
+        return recorder.moves[x] if isinstance(x, stub_driver.Pointer) else x
+
+    moved = [each._replace(stream=stream, arguments=tuple(map(move, each.arguments))) for each in ordinary]
+    triton.runtime.driver.active.streams[0] = stream
+    with stub_driver.logging() as replayed:
+        for replay in recorder.replays:
+            replay([twin.data_ptr() for twin in recorder.twins])
+    triton.runtime.driver.active.streams[0] = 0
+    return moved, replayed
+
+
+@pytest.mark.parametrize("name", OP_NAMES)
+def test_a_replay_launches_the_same_at_new_addresses_on_the_current_stream(worker, name):
+    moved, replayed = worker.submit(replay_elsewhere, name, 7).result()
+    assert moved
+    assert replayed == moved
+
+
+def refuses(cause):
+    stub_driver.install()
+    with contextlib.ExitStack() as stack:
+        if cause == "version":
+            stack.enter_context(mock.patch("kge_kernels.gpu.internals._KNOWN", False))
+        elif cause is not None:
+            getattr(triton.knobs.runtime, cause).add(id)
+            stack.callback(getattr(triton.knobs.runtime, cause).remove, id)
+        launches, recorder = record("fold")
+    return recorder.refused, len(launches) - len(recorder.replays)
+
+
+@pytest.mark.parametrize("cause", ["version", "launch_enter_hook", "launch_exit_hook"])
+def test_what_cannot_be_replayed_is_refused(worker, cause):
+    assert worker.submit(refuses, None).result() == (False, 0)
+    assert worker.submit(refuses, cause).result() == (True, 2)
+
+
+@pytest.mark.parametrize("call", [("DistMult", "score_t"), ("DistMult", "triples")], ids="-".join)
+def test_launches_and_syncs_keep_to_their_budget(worker, call):
+    counts, budget = worker.submit(gpu_budgets.count_job, *call).result(), gpu_budgets.BUDGETS[call]
+    assert 0 < counts.launches <= budget.launches, counts
+    assert len(counts.syncs) <= budget.syncs, counts

@@ -15,6 +15,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from kge_kernels import cpu
+from kge_kernels.definitions import backends
 from kge_kernels.ops import chunks, library
 
 pytest.register_assert_rewrite("tests.support.accuracy", "tests.support.screening_cases")
@@ -164,6 +165,17 @@ def cpp_device(request):
 def interpreted(device):
     """Whether ``device`` stands for Triton's interpreter, so that a test can shrink its sizes."""
     return device.type == "cpu" and library.BACKENDS["cpu"] == library.BACKENDS["cuda"]
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """A function after which the C++ kernels serve a GPU's routes, far sooner than the interpreter would."""
+
+    def switch(**changes):
+        traits = backends.TRITON._replace(**{"chunk_scale": 1, **changes})
+        monkeypatch.setitem(backends.TRAITS, "kge_kernels.cpu", traits)
+
+    return switch
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..definitions.hints import check_kwargs
 from ..nn import Interaction, Rows
-from ..nn.dropout import dropout
+from ..ops import dropout
 from ..ops.checks import COMPUTE_DTYPES
 from .constraints import constrain_all, constrain_updated
 from .ids import assert_range, columns
@@ -222,7 +222,7 @@ class EntityEmbeddingModel(Model):
         if not (rate and self.training):
             return parts
         return [
-            Rows(dropout(rows, rate) if self.tables[name].dropout else rows.gather())
+            Rows(dropout(rows.table, rows.flat().ids, rate) if self.tables[name].dropout else rows.gather())
             for name, rows in zip(names, parts, strict=True)
         ]
 

@@ -11,10 +11,10 @@ from torch.nn import Linear, Sequential, Tanh
 from .. import nn
 from ..nn import Rows
 from ..nn.dropout import Dropout
+from ..ops.checks import widen
 from ..ops.tracing import is_undecided
 from ..query.distinct import fewer_rows
 from ..query.layers import layers_of, run_layers
-from ..query.rows import widen
 from .embedding import EntityRelationEmbeddingModel, Options, Tables
 from .encoder import EncoderModel, beside
 from .tables import check_sizes

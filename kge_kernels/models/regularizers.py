@@ -12,7 +12,8 @@ from torch.nn import functional
 
 from ..nn import Fused, Rows
 from ..ops import Form
-from ..query.rows import widen, zeros
+from ..ops.checks import widen
+from ..query.rows import zeros
 
 if TYPE_CHECKING:
     from .embedding import EntityEmbeddingModel

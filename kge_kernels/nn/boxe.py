@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..query.joint import distinct_parts
+from ..ops.checks import widen
+from ..query.distinct import distinct_parts
 from ..query.query import Query
-from ..query.rows import Rows, widen
+from ..query.rows import Rows
 from ..query.score_ops import define_score_op
 from ..query.summed import Summed
 from .interaction import NormBasedInteraction

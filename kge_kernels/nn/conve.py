@@ -4,24 +4,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import ops
 from ..ops import Form
-from ..ops.library import runs_in_cpp
-from ..ops.tracing import has_values
+from ..ops.checks import widen
+from ..ops.conve import Sizes, row_elements
 from ..query.broadcast import Batch, Shape, select
-from ..query.conve_training import folds_training, training_features
-from ..query.distinct import distinct
+from ..query.conve_training import merges_training, training_features
 from ..query.grouped import Grouped
-from ..query.layers import can_fold, layers_of, run_layers
-from ..query.projections import Projection
+from ..query.layers import (
+    are_plain,
+    check_widths,
+    layers_of,
+    letter,
+    merge_norm,
+    repays_rearranging,
+    run_layers,
+    scale_and_shift,
+)
+from ..query.projections import Projection, projection
 from ..query.query import Query
-from ..query.rows import Expression, Rows, concat
+from ..query.rows import Expression, Rows, concat, vector
 from ..query.score_ops import define_score_op
-from .conve_folds import FusedLayers, Halves, as_images
 from .image_shape import ConvEShapeInformation, resolve_image
 from .network import NetworkInteraction
-
-#: From this many rows, the many small launches of ``Halves`` cost a GPU less than they save.
-_ROWS_TO_FOLD = 16384
 
 
 class ConvEInteraction(NetworkInteraction):
@@ -78,44 +83,83 @@ class ConvEInteraction(NetworkInteraction):
 
     @property
     def has_dynamic_layers(self) -> bool:
-        return not can_fold(self.layers(), "ncnrlnr", "crlr")
+        return not are_plain(self.layers(), "ncnrlnr", "crlr")
 
     def network(self, h: Batch, r: Batch, shape: Shape) -> Tensor:
         dense: Any = self.hr1d[0]
-        images = torch.cat([as_images(select(batch, shape), self.shape_info) for batch in (h, r)], 2)
+        info = self.shape_info
+        check_widths(info.embedding_dim, h.rows, r.rows)
+        image = info.input_channels, info.image_height, info.image_width
+        images = torch.cat([widen(select(batch, shape).gather()).unflatten(1, image) for batch in (h, r)], 2)
         layers, dtype = layers_of(self.hr2d), dense.weight.dtype
         images = run_layers(layers[:-4], images, dtype)
-        if folds_training(layers[-4:], images):
+        if merges_training(layers[-4:], images):
             features = training_features(layers[-4:], images)
         else:
             features = run_layers(layers[-4:], images, dtype).flatten(1)
         return run_layers(layers_of(self.hr1d), features, dtype)
 
     def fixed_network(self, h: Rows, r: Rows) -> Expression:
-        # A single row would not repay the packing of the weights.
-        if runs_in_cpp(h.table) and h.size != 1:
-            return FusedLayers(self).network(h, r)
-        if not has_values(h.table) or h.size < _ROWS_TO_FOLD:
-            return self.network_rows(h, r)
-        halves, (used, ids) = Halves(self), distinct(h)
-        (edges, own), (seam, offsets) = halves.heads(used), halves.relations(r)
-        return (halves.join([Rows(edges, ids), Rows(own, ids)], seam) + offsets).then("relu")
+        if repays_rearranging(h.size, h.table):
+            return _FixedLayers(self).network(h, r)
+        return self.network_rows(h, r)
 
     def fixed_head_query(self, r: Rows, t: Sequence[Rows]) -> Query:
-        form = Form("hidden", "relu", query_bias=True)
-        if runs_in_cpp(r.table):
-            fused = FusedLayers(self)
-            output = Projection("conve_seam", self.shape_info.embedding_dim, " ".join(map(str, fused.seam)))
-            return Grouped(form, concat(fused.relations(r), *t), output, r, fused.seam_weights())
-        halves = Halves(self)
-        seam, offsets = halves.relations(r)
-        output = Projection("conve_output", seam.width)
-        return Grouped(form, concat(offsets, *t), output, seam, halves.seam_weights())
+        return _FixedLayers(self).head_query(r, t)
 
     def transform_candidates(self, heads: bool, entities: Rows) -> Sequence[Tensor]:
         if self.has_dynamic_layers:
             return [entities.gather()]
-        return (FusedLayers if runs_in_cpp(entities.table) else Halves)(self).heads(entities)
+        return [entities.gather(), _FixedLayers(self).heads_share(entities)]
+
+
+class _FixedLayers:
+    """The layers in eval mode, with each BatchNorm merged into its neighbour.
+
+    Only the few rows of the convolution that cover the seam of the two images depend on both. The rows above
+    it go through the dense layer once for each head, and those below once for each relation.
+    """
+
+    def __init__(self, conve: ConvEInteraction) -> None:
+        info = conve.shape_info
+        layers: list[Any] = list(conve.layers())
+        convolution, dense = [x for x in layers if letter(x) in ("c", "l")]
+        first, second, third = [x for x in layers if letter(x) == "n"] or [None] * 3
+        scale, shift = [x.view(-1, 1, 1) for x in scale_and_shift(first, dense.weight, info.input_channels)]
+        bias = convolution.bias + (convolution.weight * shift).sum((1, 2, 3))
+        kernel, bias = merge_norm(convolution.weight * scale, bias, second)
+        self.filters, self.dense = torch.cat([kernel.flatten(1), bias.unsqueeze(1)], 1), dense.weight
+        self.scale, shift = scale_and_shift(third, dense.weight, info.embedding_dim)
+        self.shift = vector(torch.addcmul(shift, dense.bias, self.scale))
+        self.image = info.input_channels, info.image_height, info.image_width, *convolution.kernel_size
+        self.side, self.rows = Sizes(*self.image, 0, 0).side, info.output_height
+
+    def network(self, h: Rows, r: Rows) -> Expression:
+        return (self._product(h, r, 0, self.rows) + self.shift).then("relu")
+
+    def heads_share(self, h: Rows) -> Tensor:
+        return self._product(h, h, 0, self.side).evaluate()
+
+    def head_query(self, r: Rows, t: Sequence[Rows]) -> Query:
+        seam = Sizes(*self.image, self.side, self.rows - self.side)
+        output = Projection("conve_seam", row_elements(self.dense, seam), " ".join([f"{n}" for n in seam]))
+        rows = concat(self._product(r, r, seam.end_row, self.rows) + self.shift, *t)
+        weights = [self.filters, self.dense * self.scale.unsqueeze(1)]
+        return Grouped(Form("hidden", "relu", query_bias=True), rows, output, r, weights)
+
+    def _product(self, h: Rows, r: Rows, first_row: int, end_row: int) -> Expression:
+        check_widths(self.dense.shape[0], h, r)
+        tables = h.table, r.table, self.filters, self.dense
+        product = ops.conve_layers(*tables, h.ids, r.ids, *self.image, first_row, end_row)
+        return Rows(product) * vector(self.scale)
+
+
+@projection
+def conve_seam(heads: Sequence[Rows], r: Rows, weights: Sequence[Tensor], sizes: str) -> Rows:
+    """The dense layer's product, less the relation's own share."""
+    h, own = heads
+    seam = ops.conve_layers(h.table, r.table, *weights, h.ids, r.ids, *[int(n) for n in sizes.split()])
+    return Rows(seam.add_(own.gather()))
 
 
 def _from_shapes(shapes: Sequence[Shape], embedding_height: int | None) -> ConvEInteraction:

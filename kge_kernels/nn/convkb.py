@@ -2,9 +2,10 @@ import torch
 from torch import Tensor, nn
 
 from ..ops import Form
-from ..query.layers import can_fold, check_plain, check_sizes, check_widths
+from ..ops.checks import widen
+from ..query.layers import are_plain, check_plain, check_sizes, check_widths
 from ..query.query import Fused, Query, Unfused
-from ..query.rows import Rows, concat, vector, widen
+from ..query.rows import Rows, concat, vector
 from ..query.score_ops import define_score_op
 from .interaction import Interaction
 
@@ -45,7 +46,7 @@ class ConvKBInteraction(Interaction):
         assert self.conv.bias is not None
         check_widths(self.embedding_dim, x, y)
         output, bias = self.linear.weight.view(self.num_filters, -1), self.conv.bias.unsqueeze(1)
-        if can_fold([self.activation, self.hidden_dropout], "r"):
+        if are_plain([self.activation, self.hidden_dropout], "r"):
             rows = concat(x, y, vector(self.linear.bias))
             return Fused(Form("filters", query_bias=True), rows, torch.cat([output, taps, bias], 1))
 

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ops import Form
+from ..ops.tracing import literal
 from ..query.activations import (
     Activation,
     activate,
@@ -14,12 +15,12 @@ from ..query.activations import (
     make_activation,
 )
 from ..query.broadcast import Batch, broadcast_shapes, select
+from ..query.distinct import distinct_parts
 from ..query.grouped import Grouped
-from ..query.joint import distinct_parts
-from ..query.layers import can_fold, check_sizes, check_widths
+from ..query.layers import are_plain, check_sizes, check_widths
 from ..query.projections import Projection, projection
 from ..query.query import Dot, Query, Unfused
-from ..query.rows import Expression, Rows, concat, literal, vector
+from ..query.rows import Expression, Rows, concat, vector
 from ..query.score_ops import define_score_op
 from .interaction import Interaction
 from .network import PRODUCTS, EachPair
@@ -57,7 +58,7 @@ class CrossEInteraction(Interaction):
 
     @property
     def _drops(self) -> bool:
-        return self.dropout is not None and not can_fold([self.dropout], "")
+        return self.dropout is not None and not are_plain([self.dropout], "")
 
     def tail_query(self, h: Rows, r: Sequence[Rows]) -> Query:
         return Dot(self._hidden(h, r))

@@ -4,19 +4,23 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..ops import Form
-from ..ops.tracing import has_values
 from ..query.broadcast import Batch, Shape, select
 from ..query.distinct import distinct
 from ..query.grouped import Grouped
-from ..query.layers import can_fold, check_sizes, check_widths, fold_norm, layers_of, run_layers
+from ..query.layers import (
+    are_plain,
+    check_sizes,
+    check_widths,
+    layers_of,
+    merge_norm,
+    repays_rearranging,
+    run_layers,
+)
 from ..query.projections import Projection, projection
 from ..query.query import Query
 from ..query.rows import Expression, Rows, concat, linear, vector
 from ..query.score_ops import define_score_op
 from .network import NetworkInteraction
-
-#: From this many rows, folding BatchNorm into the weights costs less than it saves a processor.
-_ROWS_TO_FOLD = 1024
 
 
 @projection
@@ -52,7 +56,7 @@ class ERMLPEInteraction(NetworkInteraction):
 
     @property
     def has_dynamic_layers(self) -> bool:
-        return not can_fold(self.layers(), "lnrlnr", "lrlr")
+        return not are_plain(self.layers(), "lnrlnr", "lrlr")
 
     def network(self, h: Batch, r: Batch, shape: Shape) -> Tensor:
         first: Any = self.mlp[1]
@@ -63,14 +67,14 @@ class ERMLPEInteraction(NetworkInteraction):
 
     def _layer(self, index: int) -> tuple[Tensor, Tensor]:
         layer: Any = self.mlp[1 + 4 * index]
-        return fold_norm(layer.weight, layer.bias, self.mlp[3 + 4 * index])
+        return merge_norm(layer.weight, layer.bias, self.mlp[3 + 4 * index])
 
     def _relation_share(self, r: Rows, weight: Tensor, bias: Tensor) -> Rows:
         used, ids = distinct(r)
         return Rows(linear(used, weight.chunk(2, 1)[1]).table + bias, ids)
 
     def fixed_network(self, h: Rows, r: Rows) -> Expression:
-        if not has_values(h.table) or h.size < _ROWS_TO_FOLD or h.table.is_cuda:
+        if not repays_rearranging(h.size, h.table):
             return self.network_rows(h, r)
         first, (weight, bias), (used, ids) = self._layer(0), self._layer(1), distinct(h)
         heads = Rows(linear(used, first[0].chunk(2, 1)[0]).table, ids)

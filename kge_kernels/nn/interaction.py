@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..definitions.forms import check_norm
 from ..ops import Form
-from ..query.broadcast import Batch, fold_broadcast
+from ..query.broadcast import Batch, score_broadcast
 from ..query.distinct import distinct
 from ..query.layers import Module, is_hooked
 from ..query.query import Fused, Query
@@ -93,7 +93,7 @@ class Interaction(nn.Module, ABC):
 
     def broadcast_scores(self, h: Sequence[Batch], r: Sequence[Batch], t: Sequence[Batch]) -> Tensor:
         """Scores of rows whose batch shapes broadcast, in the dtype that kernels compute in."""
-        return fold_broadcast(self, h, r, t)
+        return score_broadcast(self, h, r, t)
 
     def forward(self, h: Representation, r: Representation, t: Representation) -> Tensor:
         """Score representations of any batch shapes that broadcast; the result has their dtype."""

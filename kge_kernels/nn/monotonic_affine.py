@@ -3,7 +3,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ..query.rows import widen
+from ..ops.checks import widen
 from .interaction import Interaction
 from .wrapper import ScoreWrapper, make_base
 

@@ -19,7 +19,7 @@ from ..query.activations import (
 from ..query.distinct import distinct
 from ..query.layers import check_sizes
 from ..query.query import Fused, Mapped, Projecting, Query
-from ..query.rows import Rows, concat, vector, zeros
+from ..query.rows import Rows, concat, vector
 from ..query.score_ops import define_score_op
 from .initializers import Initializer, make_initializer, xavier_uniform_
 from .interaction import Interaction
@@ -84,11 +84,6 @@ class ProjEInteraction(Interaction):
             activated_dot = Form("activated_dot", form.variant, form.parameter, query_bias=True)
             query = Projecting(activated_dot, concat(t, bias), shift, pairwise=query)
         return self._outer(query)
-
-    def triple_scores(self, h: Sequence[Rows], r: Sequence[Rows], t: Sequence[Rows]) -> Tensor:
-        combined = h[0] * vector(self.d_e) + self._shift(r[0])
-        query = hidden_query(self.inner_activation, combined, t[0], vector(self.b_p))
-        return self._outer(query).paired([zeros(combined.size, t[0])])
 
     def transform_candidates(self, heads: bool, entities: Rows) -> Sequence[Tensor]:
         return [(entities * vector(self.d_e)).evaluate()]

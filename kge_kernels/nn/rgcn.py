@@ -7,10 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .. import ops
-from ..ops.library import runs_in_cpp
 from ..query.layers import letter, run_layers
-from ..query.rows import Rows
-from .dropout import dropout
 from .graph import BundledGraph
 
 
@@ -55,7 +52,7 @@ class RGCNLayer(nn.Module):
         coefficients = None if self.coefficients is None else self.coefficients.flatten(0, 1)
         tables = x, self.matrices.flatten(2).flatten(0, 1), coefficients
         bundles = graph.relations, graph.starts, graph.nodes, weights, graph.num_relations
-        if runs_in_cpp(x) and letter(self.self_loop) == "l":
+        if letter(self.self_loop) == "l":
             weight, bias = self.self_loop.weight, self.self_loop.bias
             rows = weight.reshape(1, -1), None if bias is None else bias.unsqueeze(0)
             y = ops.convolve_graph(*tables, *rows, *bundles, self._dropout_scales(x, weights.dtype))
@@ -69,7 +66,7 @@ class RGCNLayer(nn.Module):
         rate = self.self_loop_dropout
         if not (self.training and rate):
             return None
-        return dropout(Rows(x.new_ones((1, x.shape[1]), dtype=dtype).expand(x.shape)), rate)
+        return ops.dropout(x.new_ones((1, x.shape[1]), dtype=dtype).expand(x.shape), None, rate)
 
     def extra_repr(self) -> str:
         return f"matrices={tuple(self.matrices.shape)}, self_loop_dropout={self.self_loop_dropout}"

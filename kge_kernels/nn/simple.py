@@ -3,7 +3,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..ops.library import runs_in_cpp
 from ..query.query import Dot
 from ..query.rows import Rows, concat, constant
 from ..query.score_ops import define_score_op
@@ -32,8 +31,6 @@ class SimplEInteraction(Interaction):
         return Dot(concat(*[uncalled(self.base).tail_query(h[i], r[i]).rows * half for i in range(2)]))
 
     def triple_scores(self, h: Sequence[Rows], r: Sequence[Rows], t: Sequence[Rows]) -> Tensor:
-        if not runs_in_cpp(t[0].table):
-            return super().triple_scores(h, r, t)
         # Halving the score spares two steps on whole rows.
         return Dot(concat(*[uncalled(self.base).tail_query(h[i], r[i]).rows for i in range(2)])).paired(t) / 2
 

@@ -6,12 +6,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..ops import Form, chunks
+from ..ops.checks import widen
 from ..query.broadcast import Batch, Shape, select
 from ..query.grouped import Grouped
-from ..query.layers import call_widened, can_fold, check_sizes, check_widths, is_hooked, run_layers
+from ..query.layers import are_plain, call_widened, check_sizes, check_widths, is_hooked, run_layers
 from ..query.projections import Projection, projection
 from ..query.query import Query
-from ..query.rows import Expression, Rows, linear, split_rows, widen
+from ..query.rows import Expression, Rows, linear, split_rows
 from ..query.score_ops import define_score_op
 from .initializers import Initializer, make_initializer
 from .network import NetworkInteraction
@@ -60,7 +61,7 @@ def _is_fixed(layer: Any) -> bool:
         return False
     attention, norms = layer.self_attn, [layer.norm1, layer.norm2]
     return (
-        can_fold([layer.linear1, layer.linear2, layer.dropout, layer.dropout1, layer.dropout2], "ll")
+        are_plain([layer.linear1, layer.linear2, layer.dropout, layer.dropout1, layer.dropout2], "ll")
         and all([type(norm) is nn.LayerNorm and norm.eps == 1e-5 for norm in norms])
         and type(attention) is nn.MultiheadAttention
         and not (attention.training and attention.dropout > 0)
@@ -100,7 +101,7 @@ class TransformerInteraction(NetworkInteraction):
     def has_dynamic_layers(self) -> bool:
         encoder = self.transformer
         plain = type(encoder) is nn.TransformerEncoder and encoder.norm is None and not is_hooked(encoder)
-        return not (plain and can_fold([self.final], "l") and all([_is_fixed(x) for x in encoder.layers]))
+        return not (plain and are_plain([self.final], "l") and all([_is_fixed(x) for x in encoder.layers]))
 
     def network(self, h: Batch, r: Batch, shape: Shape) -> Tensor:
         check_widths(self.position_embeddings.shape[1], h.rows, r.rows)

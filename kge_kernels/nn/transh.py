@@ -2,7 +2,6 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..ops.library import runs_in_cpp
 from ..query.query import Query
 from ..query.rows import Rows
 from ..query.score_ops import define_score_op
@@ -26,10 +25,8 @@ class TransHInteraction(NormBasedInteraction):
         return self.distance(t.then("hyperplane", w) - d, w, form="hyperplane_distance")
 
     def triple_scores(self, h: Sequence[Rows], r: Sequence[Rows], t: Sequence[Rows]) -> Tensor:
-        if not runs_in_cpp(t[0].table):
-            return super().triple_scores(h, r, t)
         # One projection serves both entities.
-        return self.negative_norm((h[0] - t[0]).then("hyperplane", r[0]) + r[1], r[1])
+        return self.distance((t[0] - h[0]).then("hyperplane", r[0])).paired([r[1]])
 
 
 define_score_op("transh", TransHInteraction, r="w d", scalars="float p=2, bool power_norm=False")

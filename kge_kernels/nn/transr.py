@@ -3,10 +3,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ..ops.tracing import literal
 from ..query.grouped import Grouped
 from ..query.projections import Projection, projection
 from ..query.query import Query
-from ..query.rows import Expression, Rows, literal, relation_matmul, stack, unstack
+from ..query.rows import Expression, Rows, relation_matmul, stack, unstack
 from ..query.score_ops import define_score_op
 from .interaction import NormBasedInteraction
 
@@ -51,7 +52,7 @@ class TransRInteraction(NormBasedInteraction):
             head, tail = relation_matmul(h[0], matrices), relation_matmul(t[0], matrices)
         else:
             head, tail = unstack(relation_matmul(entities, twice))
-        return self.negative_norm(head.then(self._clamp) + translation - tail.then(self._clamp), translation)
+        return self.distance(tail.then(self._clamp) - head.then(self._clamp)).paired([translation])
 
 
 define_score_op(

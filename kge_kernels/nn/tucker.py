@@ -4,15 +4,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import ops
 from ..ops import Form
 from ..query.broadcast import Batch, Shape, select
-from ..query.core_tensor import core_matrices, core_product
-from ..query.distinct import distinct
-from ..query.layers import can_fold, check_sizes, is_hooked, run_layers, scale_and_shift
+from ..query.core_tensor import core_product, matrices_of
+from ..query.layers import are_plain, check_sizes, is_hooked, run_layers, scale_and_shift
 from ..query.query import Fused, Query
 from ..query.rows import Expression, Rows, concat, linear, relation_matmul, vector
 from ..query.score_ops import define_score_op
-from .dropout import Dropout, dropped_product, fuses
+from .dropout import Dropout
 from .initializers import Initializer, make_initializer
 from .network import NetworkInteraction
 
@@ -63,7 +63,7 @@ class TuckERInteraction(NetworkInteraction):
 
     @property
     def has_dynamic_layers(self) -> bool:
-        return not can_fold(self.layers(), "nn", "")
+        return not are_plain(self.layers(), "nn", "")
 
     def network(self, h: Batch, r: Batch, shape: Shape) -> Tensor:
         self._check(h.rows, r.rows)
@@ -73,15 +73,16 @@ class TuckERInteraction(NetworkInteraction):
         product = self._times_matrices(x, r, shape).gather()
         return run_layers([self.head_relation_batch_norm, self.head_relation_dropout], product, dtype)
 
-    def _times_matrices(self, x: Rows, r: Batch, shape: Shape) -> Expression:
+    def _times_matrices(self, x: Rows, r: Batch, shape: Shape) -> Rows:
         """Each row of ``r`` has one mask, whatever heads it meets."""
         layer, core = self.relation_dropout, self.core_tensor
-        if can_fold([layer], ""):
+        if are_plain([layer], ""):
             return core_product(core, x, select(r, shape))
-        if type(layer) is Dropout and not is_hooked(layer) and fuses(layer.p, core) and r.shape == shape:
-            used, ids = distinct(r.rows.flat())
-            return dropped_product(x, Rows(core_matrices(core, used), ids), layer.p)
-        matrices = layer(core_matrices(core, select(r, r.shape)))
+        own = r.rows.flat()
+        if type(layer) is Dropout and not is_hooked(layer) and r.shape == shape:
+            shared = matrices_of(core, own)
+            return Rows(ops.dropped_product(x.table, shared.table, x.ids, shared.ids, layer.p))
+        matrices = layer(ops.core_matrices(own.table, own.ids, core))
         return relation_matmul(x, select(Batch(Rows(matrices), r.shape), shape))
 
     def fixed_network(self, h: Rows, r: Rows) -> Expression:

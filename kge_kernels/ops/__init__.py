@@ -2,9 +2,8 @@
 
 from ..definitions.forms import Form
 from .conve import conve_layers
-from .core_product import core_product
-from .distinct import distinct
-from .fold import fold
+from .fold import fold, gather
+from .layers import convolve, core_matrices, dropout, dropped_product, linear
 from .library import traits
 from .losses import sweep_loss, sweep_loss_sum
 from .paired import paired
@@ -16,10 +15,14 @@ from .sweep import sweep, sweep_rank, sweep_topk
 __all__ = [
     "Form",
     "conve_layers",
+    "convolve",
     "convolve_graph",
-    "core_product",
-    "distinct",
+    "core_matrices",
+    "dropout",
+    "dropped_product",
     "fold",
+    "gather",
+    "linear",
     "paired",
     "propagate",
     "relation_matmul",

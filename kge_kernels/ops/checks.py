@@ -100,3 +100,9 @@ def broadcast_ids(tables: Sequence[Tensor], ids: Sequence[Tensor | None], size: 
 def dense_rows(table: Tensor) -> Tensor:
     """Kernels take any stride between rows, but none within a row."""
     return table if table.stride(1) == 1 else table.contiguous()
+
+
+def widen(x: Tensor) -> Tensor:
+    """``x`` in the dtype that kernels compute in."""
+    dtype = COMPUTE_DTYPES.get(x.dtype, x.dtype)
+    return x if dtype is x.dtype else x.to(dtype)

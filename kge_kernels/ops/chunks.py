@@ -6,12 +6,11 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from .library import traits
 from .tracing import is_undecided
 
-#: How many elements the largest intermediate array of a chunk may hold.
+#: How many elements the largest intermediate array of a chunk may hold, before a back end's ``chunk_scale``.
 CHUNK_ELEMENTS = 1 << 22
-#: A GPU takes so many at once, to outlast their launches.
-GPU_CHUNKS = 8
 #: A graph for all batch sizes has as many pieces as this batch would. They grow and shrink with the batch.
 PLANNED_BATCH = 1024
 #: Each piece adds to the time that such a graph takes to compile.
@@ -22,11 +21,11 @@ Piece = slice | torch.Tensor
 T = TypeVar("T")
 
 
-def elements(like: torch.Tensor | None) -> int:
-    return CHUNK_ELEMENTS if like is None or like.is_cpu else GPU_CHUNKS * CHUNK_ELEMENTS
+def elements(like: torch.Tensor) -> int:
+    return CHUNK_ELEMENTS * traits(like).chunk_scale
 
 
-def slices(count: int, elements_each: int, like: torch.Tensor | None = None) -> list[slice]:
+def slices(count: int, elements_each: int, like: torch.Tensor) -> list[slice]:
     """Cut ``range(count)`` into chunks. There is always one, so that empty results keep their shape."""
     size = max(1, elements(like) // max(1, elements_each))
     if count <= size:

@@ -1,54 +1,132 @@
 """``fold``: gather rows and combine them into queries. The program ``"row"`` is a plain gather."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..definitions.folds import fold_width
-from .checks import batch_size, broadcast_ids, check_like, check_tables, dense_rows
-from .library import allocate_gradients, backend, define, differentiable, no_second_derivative
+from ..definitions.folds import Node, fold_width, node_width, parse
+from ..reference.forms import STEPS
+from .calls import Result, define_call
+from .checks import batch_size, broadcast_ids, check_tables, dense_rows, widen
+from .library import traits
+from .tracing import has_values
 
-_Ids = list[Tensor | None]
-
-
-def _check(operands: list[Tensor], ids: _Ids, fold: str) -> tuple[tuple[int, int], torch.dtype]:
-    dtype, device = check_tables(operands=operands)
-    width = fold_width(fold, [table.shape[1] for table in operands])
-    return (batch_size("ids", operands, ids, device), width), dtype
+#: Up to this width, a kernel sums a circular product's d^2 terms sooner than torch's FFTs run.
+DIRECT_WIDTH = 384
 
 
-def _allocate(operands: list[Tensor], ids: _Ids, fold: str) -> Tensor:
-    shape, dtype = _check(operands, ids, fold)
-    return operands[0].new_empty(shape, dtype=dtype)
+class Fold(NamedTuple):
+    operands: list[Tensor]
+    ids: list[Tensor | None]
+    program: str
+
+    def width(self) -> int:
+        return fold_width(self.program, [table.shape[1] for table in self.operands])
+
+    def check(self) -> Result:
+        dtype, device = check_tables(operands=self.operands)
+        width = self.width()
+        return (batch_size("ids", self.operands, self.ids, device), width), dtype
+
+    def for_kernel(self, result: Tensor) -> "Fold":
+        ids = broadcast_ids(self.operands, self.ids, result.shape[0])
+        return Fold(list(map(dense_rows, self.operands)), ids, self.program)
+
+    def lacks_steps(self) -> bool:
+        nodes = _optional_steps(self.program)
+        if nodes:
+            self.check()
+        return any([self._lacks(node) for node in nodes])
+
+    def _lacks(self, node: Node) -> bool:
+        if node.step in traits(self.operands[0]).lacks:
+            return True
+        widths = [table.shape[1] for table in self.operands]
+        return node.step in ("convolve", "correlate") and node_width(node, widths) > DIRECT_WIDTH
+
+    def lowered(self) -> "Fold":
+        """The same rows, with the result of each step that has no kernel as an operand."""
+        return _joined([self._lowered(node) for node in parse(self.program)[0]])
+
+    def _lowered(self, node: Node) -> "Fold":
+        if node.step == "row":
+            return Fold([self.operands[node.operand]], [self.ids[node.operand]], "row")
+        arguments = [self._lowered(argument) for argument in node.arguments]
+        if not self._lacks(node):
+            return _joined(arguments, ":".join([node.step, *map(str, node.scalars)]))
+        return Fold([_PORTABLE_STEPS[node.step](*map(_evaluate, arguments), *node.scalars)], [None], "row")
 
 
-def _kernel_arguments(queries: int, operands: list[Tensor], ids: _Ids, fold: str) -> tuple[Any, ...]:
-    return list(map(dense_rows, operands)), broadcast_ids(operands, ids, queries), fold
+def _joined(parts: list[Fold], *step: str) -> Fold:
+    program = " ".join([*[part.program for part in parts], *step])
+    return Fold(
+        [x for part in parts for x in part.operands], [x for part in parts for x in part.ids], program
+    )
 
 
-def _launch(out: Tensor, *args: Any) -> None:
-    backend(out).fold(out, *_kernel_arguments(out.shape[0], *args))
+def _evaluate(x: Fold) -> Tensor:
+    return widen(gather(x.operands[0], x.ids[0])) if x.program == "row" else fold(*x)
 
 
-def _allocate_backward(
-    grad: Tensor, operands: list[Tensor], ids: _Ids, fold: str, slots: list[int]
-) -> list[Tensor]:
-    shape, dtype = _check(operands, ids, fold)
-    check_like("grad", grad, shape, dtype, operands[0].device)
-    return allocate_gradients(operands, slots, dtype)
+@functools.lru_cache(maxsize=256)
+def _optional_steps(program: str) -> list[Node]:
+    """Those that a back end may lack."""
+
+    def walk(nodes: tuple[Node, ...]) -> list[Node]:
+        return [found for node in nodes for found in (node, *walk(node.arguments))]
+
+    return [node for node in walk(parse(program)[0]) if node.step in _PORTABLE_STEPS]
 
 
-def _launch_backward(grads: list[Tensor], grad: Tensor, *args: Any) -> None:
-    arguments = _kernel_arguments(grad.shape[0], *args[:-1])
-    backend(grad).fold_backward(grads, args[-1], dense_rows(grad), *arguments)
+def rfft(x: Tensor) -> Tensor:
+    """The rows' Fourier transforms, with real and imaginary parts interleaved."""
+    if not x.shape[0]:
+        return x[:, :1].expand(0, x.shape[1] // 2 * 2 + 2)
+    return torch.view_as_real(torch.fft.rfft(x)).flatten(1)
 
 
-_ARGUMENTS = "Tensor[] operands, Tensor?[] ids, str fold"
+def _circular(program: str, a: Tensor, b: Tensor) -> Tensor:
+    product = fold([rfft(a), rfft(b)], [None, None], program)
+    if not product.shape[0]:
+        return product[:, : a.shape[1]]
+    return torch.fft.irfft(torch.view_as_complex(product.unflatten(1, (-1, 2))), a.shape[1])
+
+
+_PORTABLE_STEPS: dict[str, Callable[..., Tensor]] = {
+    "convolve": functools.partial(_circular, "row row complex_multiply"),
+    "correlate": functools.partial(_circular, "row conjugate row complex_multiply"),
+    "dropout": STEPS["dropout"],
+    "dropped_product": STEPS["dropped_product"],
+}
+
+
+def _in_stages(x: Fold) -> Tensor:
+    return _evaluate(x.lowered())
+
+
 #: Returns ``(B, width)``: row b is the fold of ``operands[i][ids[i][b]]``, or of row b where ids are None.
-fold = define(f"fold({_ARGUMENTS}) -> Tensor", _allocate, _launch)
-fold_backward = define(
-    f"fold_backward(Tensor grad, {_ARGUMENTS}, int[] slots) -> Tensor[]", _allocate_backward, _launch_backward
+fold, fold_backward = define_call(
+    "fold",
+    "Tensor[] operands, Tensor?[] ids, str fold",
+    Fold,
+    1,
+    lambda x: _in_stages if x.lacks_steps() else None,
 )
-differentiable(fold, 1, lambda args, _, grads, slots: fold_backward(grads[0], *args, slots))
-differentiable(fold_backward, 2, no_second_derivative)
+
+
+def gather(table: Tensor, ids: Tensor | None) -> Tensor:
+    """``table[ids]`` as flat rows; or the table itself, in its own dtype, where ids are None."""
+    if ids is None:
+        return table
+    # Compiled, index_select would wrap negative ids; and its backward sums in the table's dtype.
+    if (
+        traits(table).prefers_torch
+        and has_values(table)
+        and table.itemsize >= 4
+        and ids.device == table.device
+    ):
+        return table.index_select(0, ids.flatten())
+    return fold([table], [ids.flatten()], "row")

@@ -17,6 +17,7 @@ from .checks import (
     check_tables,
     dense_rows,
 )
+from .fold import Fold
 from .library import allocate_gradients, backend, define, differentiable, no_second_derivative, optional
 
 
@@ -72,12 +73,20 @@ def _launch_backward(grads: list[Tensor], grad: Tensor, *args: Any) -> None:
     backend(grad).paired_backward(grads, slots, grad.contiguous(), _for_kernels(x, grad.shape[0]))
 
 
+def _lowered(operands: Any, candidates: Any, weights: Any, ids: Any, own: Any, fold: str, *form: Any) -> Any:
+    x = Fold(operands, ids, fold)
+    if not x.lacks_steps():
+        return None
+    x = x.lowered()
+    return paired(x.operands, candidates, weights, x.ids, own, x.program, *form)
+
+
 _ARGUMENTS = (
     "Tensor[] operands, Tensor[] candidates, Tensor? weights, Tensor?[] operand_ids, "
     f"Tensor? candidate_ids, str fold, {SCHEMA}"
 )
 #: Returns the ``(B, K)`` scores of ``Pairs``.
-paired = define(f"paired({_ARGUMENTS}, Tensor? relation_ids=None) -> Tensor", _allocate, _launch)
+paired = define(f"paired({_ARGUMENTS}, Tensor? relation_ids=None) -> Tensor", _allocate, _launch, _lowered)
 paired_backward = define(
     f"paired_backward(Tensor grad, {_ARGUMENTS}, int[] slots, Tensor? relation_ids=None) -> Tensor[]",
     _allocate_backward,

@@ -12,136 +12,110 @@ are unused. Without ``coefficients``, ``matrices`` are the ``2 num_relations`` m
 ``matrices`` are B bases for each direction, and each M mixes those of its direction by its B coefficients.
 
 ``convolve_graph`` adds each node's self-loop in the same pass: ``scales * (x W^T + bias)``, where ``loop`` is
-W as one flat row, and ``scales`` is a dropout mask in the shape of ``x``. It is for the CPU alone: on a GPU
-that is a job for cuBLAS.
+W as one flat row, and ``scales`` is a dropout mask in the shape of ``x``.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from .. import cpu
+from .calls import Result, define_call
 from .checks import check_ids, check_like, check_tables, dense_rows
-from .library import allocate_gradients, backend, define, differentiable, no_second_derivative, optional
+from .layers import linear
+from .library import optional, traits
 
 
-def _check(
-    x: Tensor,
-    matrices: Tensor,
-    coefficients: Tensor | None,
-    relations: Tensor,
-    starts: Tensor,
-    nodes: Tensor,
-    weights: Tensor,
-    num_relations: int,
-) -> torch.dtype:
-    dtype, device = check_tables(x=[x], matrices=[matrices], coefficients=optional(coefficients))
-    d, (count, width) = x.shape[1], matrices.shape
-    if num_relations < 1:
-        raise ValueError(f"num_relations must be positive, got {num_relations}")
-    if coefficients is not None and coefficients.shape[0] != 2 * num_relations:
-        raise ValueError(f"coefficients must have {2 * num_relations} rows, got {coefficients.shape[0]}")
-    rows = 2 * (num_relations if coefficients is None else coefficients.shape[1])
-    if count != rows or width % d or width > d * d:
-        raise ValueError(f"matrices must have shape ({rows}, {d} k) for a k up to {d}, got {(count, width)}")
-    for name, ids in (("relations", relations), ("starts", starts), ("nodes", nodes)):
-        check_ids(name, ids, device)
-    if starts.shape[0] != 2 * relations.shape[0] + 1:
-        raise ValueError(f"starts must have {2 * relations.shape[0] + 1} entries, got {starts.shape[0]}")
-    check_like("weights", weights, (nodes.shape[0],), dtype, device)
-    if weights.requires_grad:
-        raise ValueError("weights have no gradient, got some that require one")
-    return dtype
+class _Messages(NamedTuple):
+    x: Tensor
+    matrices: Tensor
+    coefficients: Tensor | None
+    relations: Tensor
+    starts: Tensor
+    nodes: Tensor
+    weights: Tensor
+    num_relations: int
+
+    def check(self) -> Result:
+        x, matrices, coefficients, relations, starts, nodes, weights, num_relations = self
+        dtype, device = check_tables(x=[x], matrices=[matrices], coefficients=optional(coefficients))
+        d, (count, width) = x.shape[1], matrices.shape
+        if num_relations < 1:
+            raise ValueError(f"num_relations must be positive, got {num_relations}")
+        if coefficients is not None and coefficients.shape[0] != 2 * num_relations:
+            raise ValueError(f"coefficients must have {2 * num_relations} rows, got {coefficients.shape[0]}")
+        rows = 2 * (num_relations if coefficients is None else coefficients.shape[1])
+        if count != rows or width % d or width > d * d:
+            raise ValueError(
+                f"matrices must have shape ({rows}, {d} k) for a k up to {d}, got {(count, width)}"
+            )
+        for name, ids in (("relations", relations), ("starts", starts), ("nodes", nodes)):
+            check_ids(name, ids, device)
+        if starts.shape[0] != 2 * relations.shape[0] + 1:
+            raise ValueError(f"starts must have {2 * relations.shape[0] + 1} entries, got {starts.shape[0]}")
+        check_like("weights", weights, (nodes.shape[0],), dtype, device)
+        if weights.requires_grad:
+            raise ValueError("weights have no gradient, got some that require one")
+        return tuple(x.shape), dtype
+
+    def for_kernel(self, result: Tensor) -> list[Any]:
+        graph = [part.contiguous() for part in (self.relations, self.starts, self.nodes, self.weights)]
+        return [*_dense(self.x, self.matrices, self.coefficients), *graph, self.num_relations]
 
 
-def _allocate(x: Tensor, *args: Any) -> Tensor:
-    return x.new_empty(x.shape, dtype=_check(x, *args))
+class _Convolution(NamedTuple):
+    messages: _Messages
+    loop: Tensor
+    bias: Tensor | None
+    scales: Tensor | None
+
+    @classmethod
+    def of(
+        cls,
+        x: Tensor,
+        matrices: Tensor,
+        coefficients: Tensor | None,
+        loop: Tensor,
+        bias: Tensor | None,
+        *rest: Any,
+    ) -> "_Convolution":
+        *graph, scales = rest
+        return cls(_Messages(x, matrices, coefficients, *graph), loop, bias, scales)
+
+    def check(self) -> Result:
+        (shape, dtype), x = self.messages.check(), self.messages.x
+        check_tables(x=[x], loop=[self.loop], bias=optional(self.bias))
+        for name, table, width in (("loop", self.loop, shape[1] ** 2), ("bias", self.bias, shape[1])):
+            if table is not None and table.shape != (1, width):
+                raise ValueError(f"{name} must have shape (1, {width}), got {tuple(table.shape)}")
+        if self.scales is not None:
+            check_like("scales", self.scales, shape, dtype, x.device)
+            if self.scales.requires_grad:
+                raise ValueError("scales have no gradient, got some that require one")
+        return shape, dtype
+
+    def for_kernel(self, result: Tensor) -> list[Any]:
+        return [*self.messages.for_kernel(result), *_dense(self.loop, self.bias, self.scales)]
+
+    def in_two_passes(self) -> Tensor:
+        total, own = propagate(*self.messages), linear(self.messages.x, None, self.loop)
+        own = own if self.bias is None else own.add_(self.bias)
+        return total.add_(own) if self.scales is None else total.addcmul_(own, self.scales)
 
 
-def _kernel_arguments(*args: Any) -> list[Any]:
-    tables = [None if table is None else dense_rows(table) for table in args[:3]]
-    return [*tables, *[part.contiguous() for part in args[3:7]], args[7]]
-
-
-def _launch(out: Tensor, *args: Any) -> None:
-    backend(out).propagate(out, *_kernel_arguments(*args))
-
-
-def _allocate_backward(grad: Tensor, x: Tensor, *args: Any) -> list[Tensor]:
-    dtype = _check(x, *args[:-1])
-    check_like("grad", grad, tuple(x.shape), dtype, x.device)
-    return allocate_gradients([x, args[0], *optional(args[1])], args[-1], dtype)
-
-
-def _launch_backward(grads: list[Tensor], grad: Tensor, *args: Any) -> None:
-    backend(grad).propagate_backward(grads, args[-1], dense_rows(grad), *_kernel_arguments(*args))
-
-
-def _check_convolution(
-    x: Tensor, matrices: Tensor, coefficients: Tensor | None, loop: Tensor, bias: Tensor | None, *rest: Any
-) -> torch.dtype:
-    dtype, d, scales = _check(x, matrices, coefficients, *rest[:-1]), x.shape[1], rest[-1]
-    if x.is_cuda:
-        raise ValueError(f"x must be on the CPU, got {x.device}")
-    check_tables(x=[x], loop=[loop], bias=optional(bias))
-    for name, table, width in (("loop", loop, d * d), ("bias", bias, d)):
-        if table is not None and table.shape != (1, width):
-            raise ValueError(f"{name} must have shape (1, {width}), got {tuple(table.shape)}")
-    if scales is not None:
-        check_like("scales", scales, tuple(x.shape), dtype, x.device)
-        if scales.requires_grad:
-            raise ValueError("scales have no gradient, got some that require one")
-    return dtype
-
-
-def _allocate_convolution(x: Tensor, *args: Any) -> Tensor:
-    return x.new_empty(x.shape, dtype=_check_convolution(x, *args))
-
-
-def _convolution_arguments(*args: Any) -> list[Any]:
-    loop = [None if table is None else dense_rows(table) for table in (*args[3:5], args[10])]
-    return [*_kernel_arguments(*args[:3], *args[5:10]), *loop]
-
-
-def _launch_convolution(out: Tensor, *args: Any) -> None:
-    cpu.propagate(out, *_convolution_arguments(*args))
-
-
-def _allocate_convolution_backward(grad: Tensor, *args: Any) -> list[Tensor]:
-    dtype = _check_convolution(*args[:-1])
-    check_like("grad", grad, tuple(args[0].shape), dtype, args[0].device)
-    return allocate_gradients([table for table in args[:5] if table is not None], args[-1], dtype)
-
-
-def _launch_convolution_backward(grads: list[Tensor], grad: Tensor, *args: Any) -> None:
-    cpu.propagate_backward(grads, args[-1], dense_rows(grad), *_convolution_arguments(*args))
+def _dense(*tables: Tensor | None) -> list[Tensor | None]:
+    return [None if table is None else dense_rows(table) for table in tables]
 
 
 _TABLES = "Tensor x, Tensor matrices, Tensor? coefficients"
 _GRAPH = "Tensor relations, Tensor starts, Tensor nodes, Tensor weights, SymInt num_relations"
-_ARGUMENTS = f"{_TABLES}, {_GRAPH}"
-_CONVOLUTION = f"{_TABLES}, Tensor loop, Tensor? bias, {_GRAPH}, Tensor? scales"
 #: Returns the sum of the messages to each node, in the shape of ``x``.
-propagate = define(f"propagate({_ARGUMENTS}) -> Tensor", _allocate, _launch)
-propagate_backward = define(
-    f"propagate_backward(Tensor grad, {_ARGUMENTS}, int[] slots) -> Tensor[]",
-    _allocate_backward,
-    _launch_backward,
-)
-differentiable(propagate, 3, lambda args, _, grads, slots: propagate_backward(grads[0], *args, slots))
-differentiable(propagate_backward, 4, no_second_derivative)
-
+propagate, propagate_backward = define_call("propagate", f"{_TABLES}, {_GRAPH}", _Messages, tables=3)
 #: Returns the sum of each node's messages and its self-loop.
-convolve_graph = define(
-    f"convolve_graph({_CONVOLUTION}) -> Tensor", _allocate_convolution, _launch_convolution
+convolve_graph, convolve_graph_backward = define_call(
+    "convolve_graph",
+    f"{_TABLES}, Tensor loop, Tensor? bias, {_GRAPH}, Tensor? scales",
+    _Convolution.of,
+    tables=5,
+    portable=lambda x: _Convolution.in_two_passes if "convolve_graph" in traits(x.loop).lacks else None,
+    kernel_name="propagate",
 )
-convolve_graph_backward = define(
-    f"convolve_graph_backward(Tensor grad, {_CONVOLUTION}, int[] slots) -> Tensor[]",
-    _allocate_convolution_backward,
-    _launch_convolution_backward,
-)
-differentiable(
-    convolve_graph, 5, lambda args, _, grads, slots: convolve_graph_backward(grads[0], *args, slots)
-)
-differentiable(convolve_graph_backward, 6, no_second_derivative)

@@ -23,7 +23,7 @@ class Batch(NamedTuple):
     shape: Shape
 
 
-def fold_broadcast(
+def score_broadcast(
     interaction: "Interaction", h: Sequence[Batch], r: Sequence[Batch], t: Sequence[Batch]
 ) -> Tensor:
     shapes = [batch.shape for batch in (*h, *r, *t)]

@@ -1,7 +1,7 @@
-"""ConvE's convolution, training BatchNorm, ReLU and channel dropout as one product, for the CPU.
+"""ConvE's convolution, training BatchNorm, ReLU and channel dropout as one product.
 
 A convolution is linear in its patches, so their moments give BatchNorm's statistics before any feature
-exists. The normalisation and the masks then fold into the filters, and the features are written once.
+exists. The normalisation and the masks then merge into the filters, and the features are written once.
 """
 
 from collections.abc import Sequence
@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..ops.library import runs_in_cpp
-from .layers import can_fold, is_hooked
+from ..ops.layers import is_autocast
+from .layers import are_plain, is_hooked, repays_rearranging
 
 
-def folds_training(layers: Sequence[Any], images: Tensor) -> bool:
+def merges_training(layers: Sequence[Any], images: Tensor) -> bool:
     """Whether these are still ConvE's four layers, and their patches are smaller than their features."""
-    if not runs_in_cpp(images) or images.shape[0] < 2 or torch.is_autocast_enabled("cpu") or len(layers) != 4:
+    if not repays_rearranging(images.shape[0], images) or is_autocast(images) or len(layers) != 4:
         return False
     convolution, norm, relu, dropout = layers
     return (
@@ -27,7 +27,7 @@ def folds_training(layers: Sequence[Any], images: Tensor) -> bool:
         and norm.bias is not None
         and norm.bias.dtype == images.dtype
         and not (is_hooked(norm) or is_hooked(dropout))
-        and can_fold([convolution, relu], "cr")
+        and are_plain([convolution, relu], "cr")
         and convolution.in_channels * convolution.kernel_size[0] * convolution.kernel_size[1]
         < convolution.out_channels
     )
@@ -60,7 +60,7 @@ def training_features(layers: Sequence[Any], images: Tensor) -> Tensor:
     norm.running_mean.lerp_(true_mean.detach().to(images.dtype), norm.momentum)
     norm.running_var.lerp_(unbiased.detach().to(images.dtype), norm.momentum)
     norm.num_batches_tracked.add_(1)
-    folded = torch.cat([filters * scale.unsqueeze(1), shift.unsqueeze(1)], 1).to(images.dtype)
+    merged = torch.cat([filters * scale.unsqueeze(1), shift.unsqueeze(1)], 1).to(images.dtype)
     # No mask is negative, so it may come before ReLU.
-    masks = dropout(images.new_ones(images.shape[0], folded.shape[0], 1, 1)).squeeze(3)
-    return torch.bmm(masks * folded, patches).relu_().flatten(1)
+    masks = dropout(images.new_ones(images.shape[0], merged.shape[0], 1, 1)).squeeze(3)
+    return torch.bmm(masks * merged, patches).relu_().flatten(1)

@@ -13,11 +13,11 @@ from torch import Tensor
 from .. import ops
 from ..definitions.forms import SCHEMA
 from ..ops import Form, chunks
-from ..ops.checks import batch_size, check_ids, check_like, check_tables
+from ..ops.checks import batch_size, check_ids, check_like, check_tables, widen
 from ..ops.library import allocate_gradients, define, differentiable, no_second_derivative
 from .distinct import merge_copies
 from .projections import PROJECTIONS, Projection, groups, may_wait, padded_groups
-from .rows import Rows, widen
+from .rows import Rows
 
 #: A processor does best on pieces that fit its cache.
 _PIECES_IN_A_CHUNK = 4

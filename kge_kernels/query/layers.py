@@ -1,4 +1,4 @@
-"""Torch's layers inside interactions: running them, and folding them where they are fixed functions."""
+"""Torch's layers inside interactions: running them, and merging them where they are fixed functions."""
 
 import copy
 from collections.abc import Callable, Iterable
@@ -6,16 +6,19 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.nn.modules import module as hooks
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from .rows import Rows, linear, no_autocast, widen
+from .. import ops
+from ..ops import chunks
+from ..ops.checks import widen
+from ..ops.tracing import is_undecided
+from .rows import Rows, linear
 
 Module = TypeVar("Module", bound=nn.Module)
-#: The layers that can be folded, each as a letter. Some do nothing once they are fixed.
+#: The layers that a kernel may stand in for, each as a letter. Some do nothing once they are fixed.
 LETTERS: dict[type, str] = {
     nn.Conv2d: "c",
     nn.Embedding: "e",
@@ -77,12 +80,12 @@ def letter(layer: nn.Module) -> str:
     return name
 
 
-def can_fold(layers: Iterable[nn.Module], *spellings: str) -> bool:
+def are_plain(layers: Iterable[nn.Module], *spellings: str) -> bool:
     """Whether the layers are a fixed function, and still those that one of the spellings names."""
-    return "".join([_folded_letter(layer) for layer in layers]) in spellings
+    return "".join([_fixed_letter(layer) for layer in layers]) in spellings
 
 
-def _folded_letter(layer: nn.Module) -> str:
+def _fixed_letter(layer: nn.Module) -> str:
     name = letter(layer)
     return "?" if is_dynamic(layer) or (name in ("c", "l", "n") and layer.bias is None) else name
 
@@ -90,7 +93,7 @@ def _folded_letter(layer: nn.Module) -> str:
 def check_plain(kind: type[nn.Module], **layers: nn.Module) -> None:
     """For layers that are never called, as their inputs never exist."""
     for name, layer in layers.items():
-        if not can_fold([layer], LETTERS[kind]):
+        if not are_plain([layer], LETTERS[kind]):
             raise ValueError(
                 f"{name} must be a plain nn.{kind.__name__} with a bias, since the kernels only read its "
                 f"weights; got {layer}{' with a hook' if is_hooked(layer) else ''}. "
@@ -126,22 +129,13 @@ def call_widened(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return torch.func.functional_call(layer, {name: value.to(x.dtype) for name, value in narrow.items()}, x)
 
 
-def convolve(images: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
-    """``conv2d`` with no padding. On a GPU it is a matrix product, since cuDNN takes TF32 by default."""
-    if not images.is_cuda:
-        return functional.conv2d(images, kernel, bias)
-    patches = images.unfold(2, kernel.shape[2], 1).unfold(3, kernel.shape[3], 1).permute(0, 1, 4, 5, 2, 3)
-    filters, columns = (
-        widen(kernel).flatten(1).expand(images.shape[0], -1, -1),
-        patches.flatten(4).flatten(1, 3),
-    )
-    with no_autocast():
-        out = filters @ columns if bias is None else torch.baddbmm(widen(bias).unsqueeze(1), filters, columns)
-    return out.unflatten(2, patches.shape[4:])
+def repays_rearranging(rows: int, like: Tensor) -> bool:
+    """Whether so many rows repay the many small ops that rearrange a network's weights."""
+    return (chunks.PLANNED_BATCH if is_undecided(rows) else rows) >= ops.traits(like).rows_to_rearrange
 
 
 def run_layers(layers: Iterable[Any], x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Apply layers whose weights have ``dtype``, with the package's own product for linear ones."""
+    """Apply layers whose weights have ``dtype``, with the package's own products where they are plain."""
     x = widen(x)
     for layer in layers:
         if layer is None:
@@ -151,8 +145,8 @@ def run_layers(layers: Iterable[Any], x: Tensor, dtype: torch.dtype) -> Tensor:
         if kind == "l" and x.shape[0] != 1:
             x = linear(Rows(x), layer.weight).table
             x = x if layer.bias is None else x.add_(layer.bias)
-        elif kind == "c" and x.is_cuda:
-            x = convolve(x, layer.weight, layer.bias)
+        elif kind == "c":
+            x = ops.convolve(x, layer.weight, layer.bias)
         elif kind or layer.training:
             x = call_widened(layer, x) if dtype.itemsize < 4 else layer(x)
     return x
@@ -169,7 +163,7 @@ def scale_and_shift(norm: nn.Module | None, like: Tensor, channels: int) -> tupl
     return scale, torch.addcmul(norm.bias, norm.running_mean.clone(), scale, value=-1)
 
 
-def fold_norm(weight: Tensor, bias: Tensor, norm: nn.Module | None) -> tuple[Tensor, Tensor]:
+def merge_norm(weight: Tensor, bias: Tensor, norm: nn.Module | None) -> tuple[Tensor, Tensor]:
     """The weight and bias of a linear layer or a convolution together with the BatchNorm after it."""
     scale, shift = scale_and_shift(norm, weight, weight.shape[0])
     return weight * scale.view(-1, *[1] * (weight.ndim - 1)), torch.addcmul(shift, bias, scale)

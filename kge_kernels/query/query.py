@@ -9,8 +9,9 @@ from torch import Tensor
 from .. import ops
 from ..definitions.arguments import Sweep
 from ..ops import Form, chunks
+from ..ops.checks import widen
 from ..ops.chunks import Piece
-from .rows import Expression, Rows, concat, constant, split_rows, widen
+from .rows import Expression, Rows, concat, constant, split_rows
 
 #: Gets the sweep of some of the queries, and those queries' positions.
 #: Returns tensors with one row for each of them.

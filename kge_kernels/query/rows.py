@@ -1,8 +1,6 @@
 """Rows of tables that are not gathered yet, and lazy arithmetic on them, which the kernels fuse."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -77,13 +75,7 @@ class Rows(Expression):
         return self if self.ids is None or self.ids.ndim == 1 else Rows(self.table, self.ids.flatten())
 
     def gather(self) -> Tensor:
-        table, ids = self.table, self.ids
-        if ids is None:
-            return table
-        # On a GPU this spares Python's share. Compiled, it would wrap negative ids; and it sums as it stores.
-        if table.is_cuda and ids.is_cuda and table.itemsize >= 4 and not torch.compiler.is_compiling():
-            return table.index_select(0, ids.flatten())
-        return ops.fold([table], [ids.flatten()], "row")
+        return ops.gather(self.table, self.ids)
 
 
 def concat(first: Expression, *others: Expression) -> Expression:
@@ -107,18 +99,10 @@ def relation_matmul(x: Rows, matrices: Rows, slices: int = 1, transpose: bool = 
 
 
 def linear(x: Rows, weight: Tensor) -> Rows:
-    """``x weight^T``. On the CPU it gathers as it reads, and keeps equal rows exactly equal."""
+    """``x weight^T``."""
     if weight.shape[-1] != x.width:
         raise ValueError(f"rows must have the width {weight.shape[-1]} of their layer, got {x.width}")
-    if not weight.is_cuda:
-        return relation_matmul(x, Rows(weight.reshape(1, -1)), transpose=True)
-    # One matrix for all rows is what cuBLAS does best.
-    with no_autocast():
-        return Rows(widen(x.gather()) @ widen(weight.reshape(-1, x.width)).T)
-
-
-def no_autocast() -> AbstractContextManager[Any]:
-    return torch.autocast("cuda", enabled=False) if torch.is_autocast_enabled("cuda") else nullcontext()
+    return Rows(ops.linear(x.table, x.ids, weight))
 
 
 def vector(x: Tensor) -> Rows:
@@ -134,12 +118,6 @@ def zeros(size: int, like: Rows) -> Rows:
     """Candidates at the origin, for a query that holds the whole triple."""
     table = constant(0.0, like.width, like).table
     return Rows(table, table.new_zeros(1, dtype=torch.int64).expand(size))
-
-
-def widen(x: Tensor) -> Tensor:
-    """``x`` in the dtype that kernels compute in."""
-    dtype = COMPUTE_DTYPES.get(x.dtype, x.dtype)
-    return x if dtype is x.dtype else x.to(dtype)
 
 
 def stack(first: Rows, second: Rows) -> Rows | None:
@@ -164,12 +142,3 @@ def split_rows(rows: Rows, pieces: Sequence[chunks.Piece], rows_each: int = 1) -
 
 def some_rows(rows: Rows, piece: chunks.Piece) -> Rows:
     return Rows(rows.table[piece]) if rows.ids is None else Rows(rows.table, rows.ids[piece])
-
-
-def literal(value: float) -> str:
-    """A setting as text for a program. The compiler is told to keep it fixed, not to make it an input."""
-    if torch.compiler.is_compiling():
-        from torch.fx.experimental.symbolic_shapes import guard_scalar
-
-        value = guard_scalar(value)
-    return str(value)

@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import kge_kernels as kk
-from kge_kernels.nn import conve, ermlpe
+from kge_kernels.definitions import backends
 from kge_kernels.ops import chunks
 from tests.support.accuracy import assert_accurate
 from tests.support.model_cases import ALL_NAMES, gradients, make, perturb, scores_and_losses, triples
@@ -27,8 +27,7 @@ def model(request, monkeypatch):
     name, way = request.param
     if way == "as if large":
         monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 200)
-        for module in (conve, ermlpe):
-            monkeypatch.setattr(module, "_ROWS_TO_FOLD", 1)
+        monkeypatch.setitem(backends.TRAITS, "kge_kernels.gpu", backends.TRITON._replace(rows_to_rearrange=1))
     return make(name, inverse_relations=way == "inverse").float().train(way == "training")
 
 

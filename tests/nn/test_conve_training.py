@@ -1,4 +1,4 @@
-"""ConvE's folded training layers, against calling them."""
+"""ConvE's merged training layers, against calling them."""
 
 import copy
 import io
@@ -28,13 +28,13 @@ def two_steps(interaction, inputs):
     return [x.double() for x in (scores, *gradients, *interaction.buffers())]
 
 
-def draw(width, count=20):
+def draw(width, count=40):
     return [*torch.randn(3, count, width), torch.randn(count)]
 
 
 @pytest.fixture
-def folded(monkeypatch):
-    """The calls that were folded."""
+def merged(monkeypatch):
+    """The calls that were merged."""
     calls, original = [], conve.training_features
     monkeypatch.setattr(conve, "training_features", lambda *args: calls.append(1) or original(*args))
     return calls
@@ -42,20 +42,20 @@ def folded(monkeypatch):
 
 def called(interaction, inputs):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(conve, "folds_training", lambda *_: False)
+        patch.setattr(conve, "merges_training", lambda *_: False)
         return two_steps(copy.deepcopy(interaction), inputs)
 
 
 @pytest.mark.parametrize("channels", [1, 2])
-def test_same_masks_gradients_and_statistics(channels, folded):
+def test_same_masks_gradients_and_statistics(channels, merged):
     interaction, inputs = make(channels), draw(24 * channels)
     expected = called(interaction, inputs)
     torch.testing.assert_close(two_steps(interaction, inputs), expected)
-    assert len(folded) == 2
+    assert len(merged) == 2
 
 
 @pytest.mark.parametrize("offset", [0, 100])
-def test_float32_is_as_accurate_as_the_layers(offset, folded):
+def test_float32_is_as_accurate_as_the_layers(offset, merged):
     interaction, inputs = make(dtype=torch.float32), draw(24, 500)
     interaction.hr2d[0].bias.data += offset
     for layer in (interaction.hr2d[1], interaction.hr2d[5], interaction.hr1d[1]):
@@ -63,7 +63,7 @@ def test_float32_is_as_accurate_as_the_layers(offset, folded):
     exact, theirs = called(copy.deepcopy(interaction).double(), inputs), called(interaction, inputs)
     for ours, plain, truth in zip(two_steps(interaction, inputs), theirs, exact, strict=True):
         assert (ours - truth).norm() <= 4 * (plain - truth).norm() + 1e-6 * truth.norm()
-    assert folded
+    assert merged
 
 
 CHANGES = {
@@ -79,11 +79,11 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_changed_layers_are_called(change, folded):
+def test_changed_layers_are_called(change, merged):
     interaction = make()
     CHANGES[change](interaction.hr2d)
     two_steps(interaction, draw(24))
-    assert not folded
+    assert not merged
 
 
 def test_it_compiles_whole():
@@ -93,8 +93,8 @@ def test_it_compiles_whole():
     torch.testing.assert_close(two_steps(interaction, inputs), expected)
 
 
-def test_an_exported_training_model_is_saved_and_loaded(folded):
-    model, hrt, file = kk.models.ConvE(30, 5, 16), torch.randint(5, (9, 3)), io.BytesIO()
+def test_an_exported_training_model_is_saved_and_loaded(merged):
+    model, hrt, file = kk.models.ConvE(30, 5, 16), torch.randint(5, (40, 3)), io.BytesIO()
     torch.export.save(torch.export.export(copy.deepcopy(model), (hrt,)), file)
     file.seek(0)
     scores = []
@@ -102,7 +102,7 @@ def test_an_exported_training_model_is_saved_and_loaded(folded):
         torch.manual_seed(0)
         scores.append(each(hrt))
     torch.testing.assert_close(*scores)
-    assert folded
+    assert merged
 
 
 def test_a_training_call_leaves_an_earlier_call_s_gradient():

@@ -116,11 +116,8 @@ def test_groups_found_without_waiting_score_alike(monkeypatch, name, queries, el
     torch.testing.assert_close(outcome(), expected)
 
 
-@pytest.mark.parametrize(
-    ("name", "module"), [("ConvE", "conve"), ("HolE", "hole"), ("TuckER", "core_tensor")]
-)
-def test_the_way_without_cpp_layers_scores_alike(monkeypatch, name, module):
-    """The way of a GPU, and of HolE's long rows."""
+@pytest.mark.parametrize("name", ["ConvE", "HolE", "TuckER", "ERMLPE", "ProjE", "RGCN"])
+def test_the_routes_of_a_gpu_score_alike(as_on_a_gpu, name):
     model, hrt, known = model_cases.make(name), model_cases.triples(20), model_cases.triples(90)
 
     def outcome():
@@ -128,8 +125,7 @@ def test_the_way_without_cpp_layers_scores_alike(monkeypatch, name, module):
         return outputs, model_cases.gradients(outputs, model.parameters())
 
     expected = outcome()
-    monkeypatch.setattr(getattr(kk.nn, module), "runs_in_cpp", lambda _: False)
-    monkeypatch.setattr(kk.nn.conve, "_ROWS_TO_FOLD", 1)
+    as_on_a_gpu(rows_to_rearrange=1)
     torch.testing.assert_close(outcome(), expected)
 
 

@@ -4,9 +4,11 @@ import pytest
 import torch
 from torch.nn import functional
 
+from kge_kernels.ops import chunks
 from kge_kernels.ops.conve import Sizes
+from tests.conftest import TRITON
 from tests.support.op_cases import DTYPES, SELECTIONS, cover, operand
-from tests.support.op_oracle import OPS, check_against, differentiate, select, trainable
+from tests.support.op_oracle import OPS, check_against, differentiate, map_tensors, select, trainable
 
 #: Channels, height and width of an image, and height and width of the kernel.
 IMAGES = [
@@ -63,6 +65,23 @@ def check(args, frozen=()):
 )
 def test_values_and_gradients(cpp_device, image, outputs, batch, part, heads, relations, dtype):
     check(arguments(image, outputs, batch, part, heads, relations, dtype))
+
+
+@pytest.mark.parametrize(
+    ("image", "batch", "part", "heads", "relations", "dtype"),
+    cover(IMAGES, [1, 7], ["all", "top", "bottom"], SELECTIONS, SELECTIONS, DTYPES),
+)
+@pytest.mark.parametrize("device", TRITON, indirect=True)
+def test_without_a_kernel(device, monkeypatch, image, batch, part, heads, relations, dtype):
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 20)
+    check(map_tensors(lambda x: x.to(device), arguments(image, 5, batch, part, heads, relations, dtype)))
+
+
+def test_the_backward_op(device):
+    args = map_tensors(lambda x: x.to(device), arguments())
+    grad = torch.randn(7, 5, generator=torch.Generator().manual_seed(1)).to(device)
+    ours = OPS.conve_layers_backward(grad, *args, [0, 1, 2, 3])
+    torch.testing.assert_close(ours, list(differentiate(oracle, args)[1:]), rtol=1e-4, atol=1e-4)
 
 
 def test_many_rows_on_three_threads(two_threads):

@@ -35,7 +35,7 @@ PROGRAMS = {
     "row row normalize hyperplane row add row normalize": "eeee",
     "row row row row multiply subtract multiply": "eeee",
 }
-CPU_PROGRAMS = ["row row convolve", "row row correlate"]
+CIRCULAR = ["row row convolve", "row row correlate", "row row relu correlate clamp_norm:2:1"]
 #: With the power of the width that each operand after the keys has.
 DROPOUTS = {"row row dropout:0.3": [1], "row row row dropped_product:0.4": [2, 1]}
 WIDTHS = [(38, 19), (6, 11), (70, 67)]
@@ -59,7 +59,7 @@ def paired_arguments(tables, ids, program, count, form=DOT):
 
 
 def test_the_programs_use_every_step():
-    programs = [*PROGRAMS, *CPU_PROGRAMS, *DROPOUTS]
+    programs = [*PROGRAMS, *CIRCULAR, *DROPOUTS]
     used = {token.split(":")[0] for program in programs for token in program.split()}
     assert used == {"row", *folds._STEPS} == {"row", *forms.STEPS}
 
@@ -77,18 +77,18 @@ def test_fold_inside_paired(device, program, dtype, widths, count, form):
     check("paired", paired_arguments(*operands(program, widths, device, dtype), program, count, form))
 
 
-@pytest.mark.parametrize(("program", "dtype", "width"), cover(CPU_PROGRAMS, DTYPES, [1, 2, 19, 112, 129]))
-def test_circular_steps(cpp_device, program, dtype, width):
-    tables, ids = operands("row row add", (2, width), cpp_device, dtype)
+@pytest.mark.parametrize(("program", "dtype", "width"), cover(CIRCULAR, DTYPES, [1, 2, 19, 112, 129, 385]))
+def test_circular_steps(device, program, dtype, width):
+    tables, ids = operands("row row add", (2, width), device, dtype)
     check("fold", [tables, ids, program])
     check("paired", paired_arguments(tables, ids, program, 5))
 
 
 @pytest.mark.parametrize(("program", "dtype", "width"), cover(list(DROPOUTS), DTYPES, [1, 19, 48]))
-def test_dropout_steps(cpp_device, program, dtype, width):
+def test_dropout_steps(device, program, dtype, width):
     tables = [torch.rand(13, 2), *[torch.randn(5, width**power) for power in DROPOUTS[program]]]
     tables = [table.to(dtype) for table in tables]
-    ids = [random_ids(len(table), 13, cpp_device) for table in tables]
+    ids = [random_ids(len(table), 13, device) for table in tables]
     check("fold", [tables, ids, program], frozen=[0])
     check("paired", paired_arguments(tables, ids, program, 5), frozen=[0])
 

@@ -154,7 +154,7 @@ def check_convolution(args, edges, bias=True, dropout=True, trained=range(5)):
     x, dtype, (nodes, d) = args[0], args[6].dtype, args[0].shape
     loop = [torch.randn(1, d * d).to(x), torch.randn(1, d).to(x) if bias else None]
     tables = [t if t is None else t.requires_grad_(i in trained) for i, t in enumerate(args[:3] + loop)]
-    scales = torch.randn(nodes, d, dtype=dtype) if dropout else None
+    scales = torch.randn(nodes, d).to(x.device, dtype) if dropout else None
 
     def formula(x, matrices, coefficients, weight, bias):
         own = x @ weight.view(d, d).T + (0 if bias is None else bias)
@@ -164,7 +164,8 @@ def check_convolution(args, edges, bias=True, dropout=True, trained=range(5)):
         return ops.convolve_graph(*tables, *args[3:], scales)
 
     compare(outcome(fused, tables), formula, tables, dtype)
-    torch.testing.assert_close(outcome(fused, tables), outcome(fused, tables), rtol=0, atol=0)
+    if x.is_cpu:
+        torch.testing.assert_close(outcome(fused, tables), outcome(fused, tables), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -176,8 +177,8 @@ def check_convolution(args, edges, bias=True, dropout=True, trained=range(5)):
         (23, 10, 0, torch.float64, False, False),
     ],
 )
-def test_convolution_adds_the_self_loops(cpp_device, d, k, bases, dtype, bias, dropout):
-    check_convolution(*arguments(cpp_device, d, k, bases, dtype, nodes=200), bias, dropout)
+def test_convolution_adds_the_self_loops(device, d, k, bases, dtype, bias, dropout):
+    check_convolution(*arguments(device, d, k, bases, dtype, nodes=200), bias, dropout)
 
 
 @pytest.mark.parametrize("threads", [2, 3])

@@ -132,7 +132,7 @@ def differentiate(function, args, frozen=()):
     args, leaves = trainable(args, frozen)
     result = first(function(*args))
     grad = torch.randn(result.shape, generator=torch.Generator().manual_seed(1)).to(result)
-    return result, *torch.autograd.grad(result, leaves, grad)
+    return result, *torch.autograd.grad(result, leaves, grad, materialize_grads=True)
 
 
 def outcome(name, args):

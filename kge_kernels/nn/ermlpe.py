@@ -85,7 +85,9 @@ class ERMLPEInteraction(NetworkInteraction):
     def fixed_head_query(self, r: Rows, t: Sequence[Rows]) -> Query:
         relations, (weight, bias) = self._relation_share(r, *self._layer(0)), self._layer(1)
         output = Projection("ermlpe_output", max(weight.shape))
-        query = Grouped(Form("hidden", "relu"), concat(vector(bias), *t), output, relations, [weight])
+        # Picked by the relations' ids, so that the fold checks those.
+        biases = Rows(bias.expand(relations.table.shape[0], -1), relations.ids)
+        query = Grouped(Form("hidden", "relu"), concat(biases, *t), output, relations, [weight])
         return query.fused("layer_hidden")
 
     def transform_candidates(self, heads: bool, entities: Rows) -> Sequence[Tensor]:

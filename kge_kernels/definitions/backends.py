@@ -16,7 +16,13 @@ class Traits(NamedTuple):
     rows_to_rearrange: int
 
 
-CPP = Traits(lacks=frozenset(), synchronous=True, prefers_torch=False, chunk_scale=1, rows_to_rearrange=32)
+CPP = Traits(
+    lacks=frozenset({"relation_products"}),
+    synchronous=True,
+    prefers_torch=False,
+    chunk_scale=1,
+    rows_to_rearrange=32,
+)
 TRITON = Traits(
     lacks=frozenset(
         {

@@ -6,7 +6,7 @@ from .losses import sweep_loss, sweep_loss_backward, sweep_loss_gradients
 from .paired import paired, paired_backward
 from .propagate import propagate, propagate_backward
 from .reductions import sweep, sweep_rank
-from .relation_matmul import relation_matmul, relation_outer
+from .relation_matmul import relation_matmul, relation_outer, relation_products, relation_products_backward
 from .sweep_gradients import sweep_backward
 from .topk import sweep_topk
 
@@ -19,6 +19,8 @@ __all__ = [
     "propagate_backward",
     "relation_matmul",
     "relation_outer",
+    "relation_products",
+    "relation_products_backward",
     "sweep",
     "sweep_backward",
     "sweep_loss",

@@ -15,12 +15,13 @@ import triton.language as tl
 from torch import Tensor
 
 from ..definitions import folds
+from .checks import prepare
 from .formula import Columns, Formula, Pairs, Scoring, Side, read_parts
 from .launch import Tile, blocks, choose_tile, launch
 from .pairs import batch_of, differentiate_pairs
 from .rows import Node, concatenate, select
 from .steps import COPY, ELEMENTWISE_STEPS, WHOLE_ROW_STEPS
-from .tables import Table, operands, widths, with_gradients
+from .tables import Table, operands, sums_of, widths, with_gradients
 
 
 class Stage(NamedTuple):
@@ -160,5 +161,6 @@ def fold_backward(
     program: str,
 ) -> None:
     tables = with_gradients(list(map(Table, rows, ids)), grads, slots)
+    prepare(grad, zeroed=sums_of(tables))
     stages = _plan(program, widths(tables), grad.dtype, choose_tile("triples", grad))
     differentiate_stages(stages, [*run_stages(stages[:-1], tables, grad), Table(grad, grad=grad)])

@@ -1,5 +1,6 @@
 """Rows grouped by their relation on the device, and the check of their ids."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -7,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .checks import check_ids, selections
-from .launch import TILES, launch
-from .rows import Operand, select
+from .checks import Selection, chores, do_chores, prepare
+from .launch import TILES, blocks, launch
+from .rows import Operand
 
 (_TILE,) = TILES["groups"]
 #: Up to so many rows, and rows times relations, one launch takes less time than a sort's several.
@@ -40,65 +41,61 @@ def group_kernel(
     bounds: tl.tensor,
     tables: tl.tuple,
     count: tl.tensor,
+    zeroed: tl.tuple,
     BLOCK: tl.constexpr,
 ) -> None:
     """A program counts the rows of lower relations, and then places those of its own."""
     own, lane = tl.program_id(0), tl.arange(0, BLOCK)
-    position, lower = own * 0, tl.full((BLOCK,), 0, tl.int32)
-    while position < count:
-        lower += (_relations(tables[0], position + lane, count) < own).to(tl.int32)
-        position += BLOCK
-    position, place = own * 0, tl.sum(lower)
-    tl.store(bounds + own, place)
-    while position < count:
-        found = (_relations(tables[0], position + lane, count) == own).to(tl.int32)
-        places = place + tl.cumsum(found, 0) - 1
-        tl.store(order + places, position + lane, found != 0)
-        tl.store(relations + places, own, found != 0)
-        place += tl.sum(found)
-        position += BLOCK
-    if own == tl.num_programs(0) - 1:
-        tl.store(bounds + own + 1, place)
-
-    checked = own.to(tl.int64) * BLOCK
-    while checked < count:
-        select(tables, checked + lane, checked + lane < count, True)
-        checked += tl.num_programs(0).to(tl.int64) * BLOCK
+    if own < tables[0].limit:
+        position, lower = own * 0, tl.full((BLOCK,), 0, tl.int32)
+        while position < count:
+            lower += (_relations(tables[0], position + lane, count) < own).to(tl.int32)
+            position += BLOCK
+        position, place = own * 0, tl.sum(lower)
+        tl.store(bounds + own, place)
+        while position < count:
+            found = (_relations(tables[0], position + lane, count) == own).to(tl.int32)
+            places = place + tl.cumsum(found, 0) - 1
+            tl.store(order + places, position + lane, found != 0)
+            tl.store(relations + places, own, found != 0)
+            place += tl.sum(found)
+            position += BLOCK
+        if own == tables[0].limit - 1:
+            tl.store(bounds + own + 1, place)
+    do_chores(tables, count, zeroed, BLOCK)
 
 
 def group(
-    ids: Tensor | None, relations: int, *others: tuple[Tensor | None, int]
+    like: Tensor,
+    ids: Tensor | None,
+    relations: int,
+    *others: Selection,
+    zeroed: Sequence[Tensor] = (),
+    bounded: bool = False,
 ) -> tuple[Groups, Tensor | None]:
-    """Check the ids, and ``others`` as ``check_ids`` does. Returns the bounds too, if they came free."""
-    count = 0 if ids is None or ids.stride(0) == 0 else ids.shape[0]
-    if ids is not None and 1 < count <= _MOST_ROWS and 0 < count * relations <= _MOST_COMPARISONS:
-        ordered, order, bounds = [ids.new_empty(n, dtype=torch.int64) for n in (count, count, relations + 1)]
-        tables = selections((ids, relations), *others)
-        launch(
-            group_kernel,
-            relations,
-            _TILE,
-            ids,
-            ordered,
-            order,
-            bounds,
-            tables,
-            count,
-            _TILE.rows,
-            asserts=True,
-        )
-        return Groups(ordered, 1, order), bounds
-    check_ids((ids, relations), *others)
-    if count < 2 or ids is None:
-        return Groups(ids, None if ids is None else 0, None), None
-    ordered, order = ids.sort(stable=True)
-    return Groups(ordered, ordered.stride(0), order), None
+    """Group the rows, and do the chores of these and the ``others`` ids.
 
-
-def bounds_of(groups: Groups, relations: int) -> Tensor:
-    """Where each relation's rows start, and where the last one's end."""
-    every = torch.arange(relations + 1, dtype=groups.relations.dtype, device=groups.relations.device)
-    return torch.searchsorted(groups.relations.contiguous(), every)
+    With ids and ``bounded``, the second result says where each relation starts and the last one ends.
+    """
+    if ids is None:
+        prepare(like, *others, zeroed=zeroed)
+        return Groups(None, None, None), None
+    count = ids.shape[0]
+    alike = count < 2 or ids.stride(0) == 0
+    if (bounded or not alike) and count <= _MOST_ROWS and 0 < count * relations <= _MOST_COMPARISONS:
+        # Rows of an even length stay aligned.
+        ordered, order, bounds = ids.new_empty(3, 2 * blocks(max(count, relations + 1), 2), dtype=torch.int64)
+        work = chores([(ids, relations), *others], zeroed, _TILE)
+        arguments = ordered, order, bounds, *work.arguments, _TILE.rows
+        launch(group_kernel, max(relations, work.programs), _TILE, ids, *arguments, asserts=True)
+        return Groups(ordered[:count], 1, order), bounds
+    prepare(like, (ids, relations), *others, zeroed=zeroed)
+    ordered, order = (ids, None) if alike else ids.sort(stable=True)
+    groups = Groups(ordered, 0 if alike else ordered.stride(0), order)
+    if not bounded:
+        return groups, None
+    every = torch.arange(relations + 1, dtype=ids.dtype, device=ids.device)
+    return groups, torch.searchsorted(ordered.contiguous(), every)
 
 
 @triton.jit

@@ -79,7 +79,7 @@ TILES = {
     "halves": (Tile(16, 1, 128),),
     "merge": (Tile(2, 128, 1),),
     "groups": (Tile(2048, 1, 1, 8),),
-    "checks": (Tile(128, 1, 1, 1),),
+    "checks": (Tile(128, 1, 1, 1, programs=32),),
 }
 _PRODUCTS = ("sweep product", "sweep medium product")
 _HEAVY_PRODUCTS = ("sweep heavy product", "sweep crowded product")
@@ -169,9 +169,9 @@ def load_as_vectors(*tables: Tensor) -> bool:
     return all([table.stride(0) % 4 == table.shape[1] % 4 == 0 for table in tables])
 
 
-def dot_precision(dtype: torch.dtype) -> str:
+def dot_precision(like: Tensor) -> str:
     """Three TF32 products keep float32's accuracy; one is used only where the user allows TF32."""
-    if dtype == torch.float64:
+    if like.dtype == torch.float64:
         return "ieee"
     # This follows set_float32_matmul_precision. Its getter raises once the newer settings have been used.
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"

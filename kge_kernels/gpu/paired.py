@@ -10,12 +10,13 @@ from ..definitions import folds
 from ..definitions.arguments import Pairs
 from ..definitions.forms import Form
 from . import forms
+from .checks import prepare
 from .fold import Planner, Stage, differentiate_stages, run_stages
 from .forms.filters import add_weights_gradient
 from .formula import Scoring
 from .launch import CHUNK_ELEMENTS, Tile, choose_tile, pieces
 from .pairs import batch_of, differentiate_pairs, score_pairs
-from .tables import Table, widths, with_gradients
+from .tables import Table, sums_of, widths, with_gradients
 
 #: From so many candidates each, a program holds one query.
 _MANY = 8
@@ -85,15 +86,12 @@ def paired_backward(grads: list[Tensor], slots: list[int], grad: Tensor, x: Pair
     plan, tables, candidates, weights = _prepare(grad, x)
     queries, count = grad.shape
     if not grad.numel():
-        for empty in grads:
-            empty.zero_()
-        return
+        return prepare(grad, zeroed=grads)
     trained = with_gradients(
         [*tables, *candidates, *([] if weights is None else [Table(weights)])], grads, slots
     )
-    filters = None if weights is None else trained.pop()
-    if filters is not None and filters.grad is not None and filters.blank:
-        filters.grad.zero_()
+    filters = None if weights is None else trained.pop()._replace(blank=False)
+    prepare(grad, zeroed=sums_of([*trained, filters] if filters else trained))
     tables, candidates = trained[: len(tables)], trained[len(tables) :]
     if not torch.are_deterministic_algorithms_enabled():
         return _differentiate(grad, plan, tables, candidates, filters)

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import launch as schedule
+from .checks import prepare
 from .launch import TILES, blocks, launch, pieces
 from .relation_matmul import relation_matmul, relation_outer
 from .rows import load
@@ -223,8 +224,7 @@ def propagate_backward(
     *bundles: Any,
 ) -> None:
     graph, dtype = _Graph(x, *bundles), grad.dtype
-    for result in grads:
-        result.zero_()
+    prepare(grad, zeroed=grads)
     x_grad, matrix_grad, mix_grad = [None if slot < 0 else grads[slot] for slot in [*slots, -1][:3]]
     for direction in (0, 1):
         own = _matrices(matrices, coefficients, direction, dtype)

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..definitions.arguments import Sweep as SweepArguments
-from .checks import check_ids
+from .checks import prepare
 from .sets import as_mask, only
 from .sweep import Block, Reduction, Scored, Sweep
 
@@ -112,8 +112,8 @@ def sweep_rank(
     competitors: int,
 ) -> None:
     problem = Sweep(x, use="rank").with_sets(spans, members)
-    check_ids((targets, problem.count))
+    prepare(nan, (targets, problem.count), zeroed=[counts, nan])
     scores = problem.queries.rows.new_empty(targets.shape)
-    rank = _Rank(counts.zero_(), nan.zero_(), targets, scores, problem.count)
+    rank = _Rank(counts, nan, targets, scores, problem.count)
     for ids in problem.stretches(competitors):
         problem.run(_RANK, rank, ids)

@@ -6,18 +6,21 @@ programs find their runs of equal relations themselves. A matrix is ``(slices, d
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from .checks import prepare
 from .constant import Constant
 from .forms.dot import accumulate
-from .groups import Groups, bounds_of, group, relations_at, rows_at
+from .groups import Groups, group, relations_at, rows_at
 from .launch import Tile, blocks, choose_tile, dot_precision, launch, load_as_vectors
-from .rows import Operand, load, select
-from .tables import Table
+from .rows import Node, Operand, load, select, write
+from .tables import Table, sinks, sums_of, with_gradients
 
 #: A relation's gradient is summed in pieces of at least this many rows, and a batch has at most so many.
 _PIECE_ROWS = 256
@@ -32,13 +35,21 @@ class _Shape(Constant):
     transpose: bool
     tile: Tile
     precision: str
+    double: bool
 
     @property
     def dtype(self) -> Any:
-        return tl.float64 if self.precision == "ieee" else tl.float32
+        return tl.float64 if self.double else tl.float32
+
+    def result(self) -> Node:
+        return Node(self.d if self.transpose else self.wide, operand=0)
 
 
-_shape = functools.lru_cache(maxsize=1024)(_Shape)
+_shapes = functools.lru_cache(maxsize=1024)(_Shape)
+
+
+def _shape(d: int, wide: int, slices: int, transpose: bool, tile: Tile, like: Tensor) -> _Shape:
+    return _shapes(d, wide // slices, wide, transpose, tile, dot_precision(like), like.dtype == torch.float64)
 
 
 @triton.jit
@@ -48,7 +59,8 @@ def _offsets(i: tl.tensor, column: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["count", "limit", "lanes"])
 def relation_matmul_kernel(
-    out: tl.tensor,
+    out: tl.tuple,
+    out_sinks: tl.tuple,
     x: Operand,
     matrices: Operand,
     groups: Groups,
@@ -84,47 +96,53 @@ def relation_matmul_kernel(
             at = _offsets(outer, inner[:, None], S) if S.transpose else _offsets(inner[:, None], outer, S)
             right = load(matrix + at, exists & (inner[:, None] < INNER) & (outer < OUTER))
             sums = accumulate(left, right, sums, PRECISION)
-        tl.store(out + b * OUTER + outer, sums, own & (outer < OUTER))
+        write(select(out, b, own), out_sinks, b, outer, outer < OUTER, sums, S.result())
         run += lanes
 
 
-def relation_matmul(
-    out: Tensor,
-    x: Tensor,
-    matrices: Tensor,
-    x_ids: Tensor | None,
-    relation_ids: Tensor | None,
-    slices: int,
-    transpose: bool,
+def _multiply(
+    out: Table, x: Table, matrices: Tensor, groups: Groups, count: int, slices: int, transpose: bool
 ) -> None:
-    count, relations = out.shape[0], matrices.shape[0]
-    if not count:
+    """The products go the way of the gradient of ``out``."""
+    if out.grad is None:
         return
-    groups, _ = group(relation_ids, relations, (x_ids, x.shape[0]))
+    relations, width = matrices.shape[0], out.rows.shape[1]
     distinct = 1 if groups.stride == 0 else max(1, min(relations, count))
-    kind = "relation matmul" if load_as_vectors(x, out) else "ragged relation matmul"
-    tile = choose_tile(kind, out, count // distinct)
-    d, wide = (out.shape[1], x.shape[1]) if transpose else (x.shape[1], out.shape[1])
-    shape = _shape(d, wide // slices, wide, transpose, tile, dot_precision(out.dtype))
+    kind = "relation matmul" if load_as_vectors(x.rows, out.grad) else "ragged relation matmul"
+    tile = choose_tile(kind, out.grad, count // distinct)
+    d, wide = (width, x.rows.shape[1]) if transpose else (x.rows.shape[1], width)
     row_blocks = blocks(count, tile.rows)
     # Twice the mean number of runs in a block: rare relations crowd together.
     lanes = min(tile.rows, count, 2 * blocks(distinct, row_blocks) if distinct > 1 else 1)
-    arguments = (
-        out,
-        Table(x, x_ids).operand(),
-        Table(matrices).operand(),
-        groups,
-        count,
-        relations,
-        lanes,
-        shape,
-    )
-    launch(
-        relation_matmul_kernel, row_blocks * lanes * blocks(out.shape[1], tile.others), tile, out, *arguments
-    )
+    sizes = count, relations, lanes, _shape(d, wide, slices, transpose, tile, out.grad)
+    with sinks([out], count) as (sink,):
+        # Finding a hub would compare all of a tile's rows with each other.
+        tables = (out.operand(),), (sink._replace(hubs=None),), x.operand(), Table(matrices).operand()
+        programs = row_blocks * lanes * blocks(width, tile.others)
+        launch(relation_matmul_kernel, programs, tile, matrices, *tables, groups, *sizes)
 
 
-@triton.jit(do_not_specialize=["count", "relations", "span"])
+def relation_products(
+    outs: Sequence[Tensor],
+    x: Tensor,
+    matrices: Sequence[Tensor],
+    x_ids: Tensor | None,
+    relation_ids: Tensor | None,
+    slices: Sequence[int],
+    transposes: Sequence[bool],
+) -> None:
+    if count := outs[0].shape[0]:
+        groups, _ = group(x, relation_ids, matrices[0].shape[0], (x_ids, x.shape[0]))
+        for out, table, own, flip in zip(outs, matrices, slices, transposes, strict=True):
+            _multiply(Table(out, grad=out, blank=True), Table(x, x_ids), table, groups, count, own, flip)
+
+
+def relation_matmul(out: Tensor, x: Tensor, matrices: Tensor, *arguments: Any) -> None:
+    x_ids, relation_ids, slices, transpose = arguments
+    relation_products([out], x, [matrices], x_ids, relation_ids, [slices], [transpose])
+
+
+@triton.jit(do_not_specialize=["count", "relations", "span", "shared"])
 def relation_outer_kernel(
     out: tl.tensor,
     spill: tl.tensor,
@@ -134,12 +152,14 @@ def relation_outer_kernel(
     count: tl.tensor,
     relations: tl.tensor,
     span: tl.tensor,
+    shared: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    """A program sums ``x y^T`` over one piece of a relation's rows, for one tile of the matrix.
+    """A program adds ``x y^T`` over one piece of a relation's rows to one tile of the zeroed matrix.
 
     The sorted rows are cut at each new relation and at each multiple of ``span``. Pieces that start at such
-    a multiple go to ``spill`` and the others to ``out``, so every element is stored once.
+    a multiple go to ``spill``, if there is one. A relation's only piece is stored, unless ``out`` is
+    ``shared`` with another launch.
     """
     PRECISION: tl.constexpr = S.precision
     CHUNKS: tl.constexpr = (S.wide + S.tile.columns - 1) // S.tile.columns
@@ -148,28 +168,56 @@ def relation_outer_kernel(
     column = program % CHUNKS * S.tile.columns + tl.arange(0, S.tile.columns)[None, :]
     i = program // CHUNKS % BANDS * S.tile.rows + tl.arange(0, S.tile.rows)
     piece = (program // (CHUNKS * BANDS)).to(tl.int64)
-    result = out + piece * (S.d * S.wide)
+    result, alone = out + piece * (S.d * S.wide), shared == 0
     if bounds is None:
         position, last = piece, piece + 1
     elif piece < relations:
-        position = tl.load(bounds + piece)
-        last = tl.minimum(tl.load(bounds + piece + 1), tl.maximum((position + span - 1) // span, 1) * span)
+        position, end = tl.load(bounds + piece), tl.load(bounds + piece + 1)
+        last = tl.minimum(end, tl.maximum((position + span - 1) // span, 1) * span)
+        alone &= last == end
     else:
-        result = spill + (piece - relations) * (S.d * S.wide)
         position = (piece - relations + 1) * span
         relation = relations_at(groups, position, position < count)
         last = tl.load(bounds + relation + 1, (relation >= 0) & (relation < relations), 0)
-        last = tl.minimum(last, position + span)
+        last, alone = tl.minimum(last, position + span), piece < relations
+        if spill is None:
+            result = out + relation * (S.d * S.wide)
+        else:
+            result = spill + (piece - relations) * (S.d * S.wide)
 
-    sums = tl.full((S.tile.rows, S.tile.columns), 0, S.dtype)
-    while position < last:
-        positions = position + tl.arange(0, S.tile.others)[:, None]
-        rows = select(factors, rows_at(groups, positions, positions < last), positions < last)
-        x = load(rows.starts[0] + i[None, :], rows.valid[0] & (i[None, :] < S.d))
-        y = load(rows.starts[1] + column, rows.valid[1] & (column < S.wide))
-        sums = accumulate(tl.trans(x), y, sums, PRECISION)
-        position += S.tile.others
-    tl.store(result + _offsets(i[:, None], column, S), sums, (i[:, None] < S.d) & (column < S.wide))
+    if position < last:
+        sums = tl.full((S.tile.rows, S.tile.columns), 0, S.dtype)
+        while position < last:
+            positions = position + tl.arange(0, S.tile.others)[:, None]
+            rows = select(factors, rows_at(groups, positions, positions < last), positions < last)
+            x = load(rows.starts[0] + i[None, :], rows.valid[0] & (i[None, :] < S.d))
+            y = load(rows.starts[1] + column, rows.valid[1] & (column < S.wide))
+            sums = accumulate(tl.trans(x), y, sums, PRECISION)
+            position += S.tile.others
+        at, inside = result + _offsets(i[:, None], column, S), (i[:, None] < S.d) & (column < S.wide)
+        if alone:
+            tl.store(at, sums, inside)
+        else:
+            tl.atomic_add(at, sums, inside, sem="relaxed")
+
+
+def _add_outer(
+    out: Tensor, x: Table, y: Table, grouping: tuple[Groups, Tensor | None], slices: int, shared: bool
+) -> None:
+    (groups, bounds), relations = grouping, out.shape[0]
+    count = (x.rows if x.ids is None else x.ids).shape[0]
+    span = max(_PIECE_ROWS, blocks(count, _MOST_PIECES))
+    more = 0 if bounds is None else blocks(count, span) - 1
+    spill = (
+        out.new_zeros(more, out.shape[1]) if more and torch.are_deterministic_algorithms_enabled() else None
+    )
+    tile = choose_tile("relation outer", out)
+    shape = _shape(x.rows.shape[1], y.rows.shape[1], slices, False, tile, out)
+    programs = (relations + more) * blocks(shape.d, tile.rows) * blocks(shape.wide, tile.columns)
+    arguments = out, spill, (x.operand(), y.operand()), groups, bounds, count, relations, span, int(shared)
+    launch(relation_outer_kernel, programs, tile, out, *arguments, shape)
+    if spill is not None:
+        out.index_add_(0, groups.relations[span::span], spill)
 
 
 def relation_outer(
@@ -181,23 +229,34 @@ def relation_outer(
     relation_ids: Tensor | None,
     slices: int,
 ) -> None:
-    count, relations = (x if x_ids is None else x_ids).shape[0], out.shape[0]
-    if not count:
-        out.zero_()
-        return
-    factors = Table(x, x_ids), Table(y, y_ids)
-    groups, bounds = group(relation_ids, relations, (x_ids, x.shape[0]), (y_ids, y.shape[0]))
-    span = spills = 0
-    if groups.relations is not None:
-        bounds = bounds_of(groups, relations) if bounds is None else bounds
-        span = max(_PIECE_ROWS, blocks(count, _MOST_PIECES))
-        spills = blocks(count, span) - 1
-    spill = out.new_empty(spills, out.shape[1]) if spills else out
+    if not (x if x_ids is None else x_ids).shape[0]:
+        return prepare(out, zeroed=[out])
+    others, zeroed = [(x_ids, x.shape[0]), (y_ids, y.shape[0])], [] if relation_ids is None else [out]
+    grouping = group(out, relation_ids, out.shape[0], *others, zeroed=zeroed, bounded=True)
+    _add_outer(out, Table(x, x_ids), Table(y, y_ids), grouping, slices, shared=False)
 
-    tile = choose_tile("relation outer", out)
-    shape = _shape(x.shape[1], y.shape[1] // slices, y.shape[1], False, tile, dot_precision(out.dtype))
-    programs = (relations + spills) * blocks(shape.d, tile.rows) * blocks(shape.wide, tile.columns)
-    arguments = out, spill, tuple(map(Table.operand, factors)), groups, bounds, count, relations, span, shape
-    launch(relation_outer_kernel, programs, tile, out, *arguments)
-    if spills:
-        out.index_add_(0, groups.relations[span::span], spill)
+
+def relation_products_backward(
+    grads: Sequence[Tensor],
+    slots: list[int],
+    out_grads: Sequence[Tensor],
+    x: Tensor,
+    matrices: Sequence[Tensor],
+    x_ids: Tensor | None,
+    relation_ids: Tensor | None,
+    slices: Sequence[int],
+    transposes: Sequence[bool],
+) -> None:
+    count = out_grads[0].shape[0]
+    if not count:
+        return prepare(x, zeroed=grads)
+    # The rows get a share of gradient from each product.
+    tables = [Table(table, relation_ids) for table in matrices] + [Table(x, x_ids)] * len(matrices)
+    tables = with_gradients(tables, grads, slots[1:] + slots[:1] * len(matrices))
+    rows, relations = tables[-1], matrices[0].shape[0]
+    grouping = group(x, relation_ids, relations, (x_ids, x.shape[0]), zeroed=sums_of(tables), bounded=True)
+    for i, grad in enumerate(map(Table, out_grads)):
+        if (total := tables[i].grad) is not None:
+            left, right = (grad, rows) if transposes[i] else (rows, grad)
+            _add_outer(total, left, right, grouping, slices[i], shared=slots.count(slots[1 + i]) > 1)
+        _multiply(rows, grad, matrices[i], grouping[0], count, slices[i], not transposes[i])

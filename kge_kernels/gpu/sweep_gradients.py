@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..definitions.arguments import Sweep as SweepArguments
+from .checks import prepare
 from .contractions import contract
 from .forms import slices
 from .forms.filters import add_weights_gradient
@@ -101,8 +102,7 @@ def differentiate_sweep(
     if not problem.candidates:
         return fill(Planes(grads[0], grads[0].stride(0), None), slice(0, size), slice(0, problem.count))
 
-    for each in grads:
-        each.zero_()
+    prepare(like, zeroed=grads)
     tables = [
         problem.queries,
         *problem.candidates,

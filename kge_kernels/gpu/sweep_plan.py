@@ -119,7 +119,7 @@ def plan_sweep(
     (count, width), dtype = queries.shape, queries.dtype
     if not candidates:
         return _given_scoring(dtype, choose_tile("sweep given", queries, count)), "light"
-    widths, precision = (width, *[table.shape[1] for table in candidates]), dot_precision(dtype)
+    widths, precision = (width, *[table.shape[1] for table in candidates]), dot_precision(queries)
     formula, work = forms.product_formula(form), count * width * candidates[0].shape[0]
     projects = formula is expanded.HYPERPLANE or formula is expanded.DYNAMIC
     split = dtype == torch.float32 and count >= HALVES_QUERIES

@@ -48,17 +48,18 @@ def widths(tables: Sequence[Table]) -> tuple[int, ...]:
 
 
 def with_gradients(tables: Sequence[Table], grads: Sequence[Tensor], slots: Sequence[int]) -> list[Table]:
-    """Give each table its slot's gradient, zeroed unless one table without ids has it to itself."""
-    result = [
+    """Give each table its slot's gradient. It is blank if one table without ids has it to itself."""
+    return [
         table
         if slot < 0
         else table._replace(grad=grads[slot], blank=table.ids is None and slots.count(slot) == 1)
         for table, slot in zip(tables, slots, strict=True)
     ]
-    for slot, grad in enumerate(grads):
-        if not result[slots.index(slot)].blank:
-            grad.zero_()
-    return result
+
+
+def sums_of(tables: Sequence[Table]) -> list[Tensor]:
+    """The gradients that kernels add to, which must be zeroed first."""
+    return list({id(t.grad): t.grad for t in tables if t.grad is not None and not t.blank}.values())
 
 
 def _sink(table: Table, count: int, repeats: int, afterwards: contextlib.ExitStack) -> Sink:

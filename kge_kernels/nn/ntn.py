@@ -4,6 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import ops
 from ..query.activations import Activation, activate, activated_form, fused_activation, make_activation
 from ..query.query import Fused, Query, Unfused
 from ..query.rows import Expression, Rows, concat, relation_matmul
@@ -11,6 +12,14 @@ from ..query.score_ops import define_score_op
 from .interaction import Interaction
 
 Relation = tuple[Rows, Rows, Rows, Rows, Rows]
+
+
+def _products(x: Rows, w: Rows, v: Rows, slices: int, transpose: bool) -> list[Rows]:
+    """The rows times each slice of W, from the left or the right, and ``V x``."""
+    if w.ids is not v.ids or w.table.shape[0] != v.table.shape[0]:
+        return [relation_matmul(x, w, slices, transpose), relation_matmul(x, v, transpose=True)]
+    both = ops.relation_products(x.table, [w.table, v.table], x.ids, w.ids, [slices, 1], [transpose, True])
+    return list(map(Rows, both))
 
 
 class NTNInteraction(Interaction):
@@ -29,13 +38,13 @@ class NTNInteraction(Interaction):
 
     def tail_query(self, h: Rows, r: Relation) -> Query:
         w, vh, vt, b, u = r
-        slopes = relation_matmul(h, w, slices=u.width) + vt
-        return self._slices(slopes, relation_matmul(h, vh, transpose=True) + b, u)
+        slopes, offsets = _products(h, w, vh, u.width, transpose=False)
+        return self._slices(slopes + vt, offsets + b, u)
 
     def head_query(self, r: Relation, t: Rows) -> Query:
         w, vh, vt, b, u = r
-        slopes = relation_matmul(t, w, transpose=True) + vh
-        return self._slices(slopes, relation_matmul(t, vt, transpose=True) + b, u)
+        slopes, offsets = _products(t, w, vt, 1, transpose=True)
+        return self._slices(slopes + vh, offsets + b, u)
 
     def _slices(self, slopes: Expression, offsets: Expression, u: Rows) -> Query:
         """With one entity known, each slice is linear in the other."""

@@ -8,7 +8,7 @@ from .library import traits
 from .losses import sweep_loss, sweep_loss_sum
 from .paired import paired
 from .propagate import convolve_graph, propagate
-from .relation_matmul import relation_matmul
+from .relation_matmul import relation_matmul, relation_products
 from .spectrum import spectrum
 from .sweep import sweep, sweep_rank, sweep_topk
 
@@ -26,6 +26,7 @@ __all__ = [
     "paired",
     "propagate",
     "relation_matmul",
+    "relation_products",
     "spectrum",
     "sweep",
     "sweep_loss",

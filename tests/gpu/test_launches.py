@@ -83,10 +83,12 @@ def refuses(cause):
 @pytest.mark.parametrize("cause", ["version", "launch_enter_hook", "launch_exit_hook"])
 def test_what_cannot_be_replayed_is_refused(worker, cause):
     assert worker.submit(refuses, None).result() == (False, 0)
-    assert worker.submit(refuses, cause).result() == (True, 2)
+    assert worker.submit(refuses, cause).result() == (True, 3)
 
 
-@pytest.mark.parametrize("call", [("DistMult", "score_t"), ("DistMult", "triples")], ids="-".join)
+@pytest.mark.parametrize(
+    "call", [("DistMult", "score_t"), ("DistMult", "triples"), ("NTN", "triples")], ids="-".join
+)
 def test_launches_and_syncs_keep_to_their_budget(worker, call):
     counts, budget = worker.submit(gpu_budgets.count_job, *call).result(), gpu_budgets.BUDGETS[call]
     assert 0 < counts.launches <= budget.launches, counts

@@ -196,8 +196,9 @@ def test_gathered_rows_in_chunks(device, small_chunks, either_order):
 @pytest.mark.parametrize(
     "counts", [[600], [256, 256, 3], [0, 300, 0, 1, 290], [5] * 60], ids=["one", "aligned", "skewed", "many"]
 )
-@pytest.mark.parametrize("d", [3, 4], ids=["ragged", "vectors"])
-def test_relations_longer_than_a_piece(device, counts, d):
+def test_relations_longer_than_a_piece(device, either_order, counts):
+    # Rows of four load as vectors.
+    d = 3 + len(counts) % 2
     relations = torch.repeat_interleave(torch.tensor(counts))[torch.randperm(sum(counts))].to(device)
     x, matrices = torch.randn(sum(counts), d, device=device), torch.randn(len(counts), 4 * d, device=device)
     check("relation_matmul", [x, matrices, None, relations, 2, False])

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from tests.support.accuracy import assert_accurate
 from tests.support.op_cases import DTYPES, SELECTIONS, cover, operand, sample
-from tests.support.op_oracle import OPS, check, check_against, relation_matmul
+from tests.support.op_oracle import OPS, check, check_against, differentiate, relation_matmul, widen
 
 #: d and e of a matrix.
 SHAPES = [(19, 19), (5, 70), (67, 3), (1, 1), (16, 32)]
@@ -36,6 +37,36 @@ def test_outer(device, dtype, shape, slices, left, right, relations):
     y, y_ids = operand(right, 5, slices * shape[1], 11, device, dtype)
     table, relation_ids = operand(relations, 4, 1, 11, device, dtype)
     check("relation_outer", [x, y, x_ids, y_ids, relation_ids, len(table), slices])
+
+
+@pytest.mark.parametrize(
+    ("rows", "relations", "shared", "frozen"),
+    cover(SELECTIONS, SELECTIONS, ["nothing", "matrices", "all"], [(), (0,)]),
+)
+def test_several_products(device, rows, relations, shared, frozen):
+    x, x_ids = operand(rows, 5, 6, 7, device, torch.float32)
+    first, relation_ids = operand(relations, 4, 6 if shared == "all" else 36, 7, device, torch.float32)
+    second = torch.randn(len(first), 12, device=device) if shared == "nothing" else first
+    if shared == "all":
+        x, x_ids, frozen = first, relation_ids, ()
+    args = [x, [first, second], x_ids, relation_ids, [1 if shared == "all" else 2, 1], [False, True]]
+
+    def ours(*args):
+        return torch.cat(OPS.relation_products(*args), 1)
+
+    def plain(x, matrices, x_ids, relation_ids, *layouts):
+        each = zip(matrices, *layouts, strict=True)
+        return torch.cat([relation_matmul(x, table, x_ids, relation_ids, *own) for table, *own in each], 1)
+
+    runs = (ours, args), (plain, widen(args, torch.float64)), (plain, widen(args))
+    for results in zip(*(differentiate(function, x, frozen) for function, x in runs), strict=True):
+        assert_accurate(*results)
+
+
+def test_products_need_tables_of_one_height(fast_device):
+    x, tables = torch.ones(1, 2, device=fast_device), [torch.ones(n, 4, device=fast_device) for n in (1, 3)]
+    with pytest.raises(ValueError, match=r"equally many rows.*\(1, 4\), \(3, 4\)"):
+        OPS.relation_products(x, tables, None, None, [1, 1], [False, False])
 
 
 @pytest.mark.large

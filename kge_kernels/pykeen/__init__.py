@@ -7,7 +7,7 @@ from ..models import Model
 
 __all__ = ["accelerate", "convert", "explain", "patch"]
 
-#: The releases whose internals ``accelerate`` and ``patch`` reproduce.
+#: The releases whose internals this package reads and reproduces.
 KNOWN_VERSIONS = ("1.11.1",)
 
 _Model = TypeVar("_Model")
@@ -18,7 +18,7 @@ def _check_version() -> None:
 
     if VERSION not in KNOWN_VERSIONS:
         raise RuntimeError(
-            f"kge_kernels can accelerate PyKEEN {' or '.join(KNOWN_VERSIONS)}, but {VERSION} is installed, "
+            f"kge_kernels works with PyKEEN {' or '.join(KNOWN_VERSIONS)}, but {VERSION} is installed, "
             f"whose internals may differ; install pykeen=={KNOWN_VERSIONS[-1]}"
         )
 
@@ -60,6 +60,7 @@ def convert(model: Any) -> Model:
     Raises a ``ValueError`` that names what would change the scores and cannot be represented, and warns
     of what only training would miss.
     """
+    _check_version()
     from .conversion import convert_model
 
     return convert_model(model)

@@ -15,7 +15,7 @@ from ..models.modes import evaluating
 from ..ops.checks import COMPUTE_DTYPES
 from .arguments import COUNTERPARTS, known_interaction
 from .encoders import read_encoder
-from .inspection import CannotConvert, check_pykeen_model, check_unchanged, same_effect
+from .inspection import CannotConvert, check_no_global_hooks, check_pykeen_model, check_unchanged, same_effect
 from .lookups import check_fixed_rows
 from .training import compare_constraints, dropout_arguments, penalty_arguments
 
@@ -38,6 +38,7 @@ def convert_model(model: Any) -> models.Model:
 
 def _convert(model: Any, lost: list[str]) -> models.Model:
     check_unchanged("the model", model, ERModel)
+    check_no_global_hooks()
     known = known_interaction(model.interaction)
     encoder = read_encoder(model, known, lost)
     tables = {

@@ -1,6 +1,5 @@
 """PyKEEN's rank-based evaluation on the fused filtered rank. Its evaluator still makes the metrics."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,9 +16,10 @@ from ..known import KnownTriples
 from ..models import Model
 from ..nn import Rows
 from ..targets import layout
+from .fallbacks import attempt, require
 from .inspection import CannotConvert, is_foreign
 from .lookups import check_fixed_rows, look_up
-from .scoring import Scorer, scorer_of
+from .scoring import Scorer
 
 #: PyKEEN does not count candidates with infinite scores. Below this, weights are far from giving any.
 _LARGEST_WEIGHT = 1e6
@@ -53,12 +53,12 @@ def check_rankable(scorer: Scorer) -> None:
 
 
 @torch.inference_mode()
-def _ranks(scorer: Scorer, triples: Tensor, true: Tensor, targets: Any, quiet: bool) -> list[Ranks]:
+def ranks(scorer: Scorer, triples: Tensor, true: Tensor, targets: Any, quiet: bool) -> list[Ranks]:
     check_rankable(scorer)
+    triples, true = triples.to(scorer.device), true.to(scorer.device)
     check_fixed_rows(scorer.entities + scorer.relations)
     sides = look_up([(scorer.entities, None), (scorer.relations, None)])
-    if not scorer.fit(sides):
-        raise CannotConvert("the kernels do not take its representations")
+    scorer.check_outputs(sides)
     entities, relations = [[lookup.rows() for lookup in side] for side in sides]
     weights = [*[rows.table for rows in entities + relations], *scorer.model.interaction.parameters()]
     if not all(abs(end) < _LARGEST_WEIGHT for weight in weights for end in weight.aminmax()):
@@ -90,22 +90,27 @@ def _slices_an_encoder(scorer: Scorer, slice_size: int | None) -> bool:
 def evaluate_on_device(self: Any, **arguments: Any) -> Any:
     model, device, targets = arguments["model"], arguments["device"], arguments["targets"]
     triples, true = arguments["mapped_triples"], arguments["all_pos_triples"]
-    usual = _only_ranks(self) and arguments.get("restrict_entities_to") is None and len(triples) and targets
-    scorer = scorer_of(model.eval().to(device), self.mode) if usual else None
     results = None
-    if scorer is not None and not _slices_an_encoder(scorer, arguments["slice_size"]):
+    with attempt("ranking"):
+        require(_only_ranks(self), f"this {type(self).__name__} needs the scores")
+        require(arguments.get("restrict_entities_to") is None, "restrict_entities_to is set")
+        require(len(triples) and targets, "there is nothing to rank")
+        scorer = Scorer(model.eval().to(device), self.mode)
+        require(not _slices_an_encoder(scorer, arguments["slice_size"]), "slice_size is set for an encoder")
         quiet = bool(arguments["tqdm_kwargs"].get("disable"))
+        try:
+            results = ranks(scorer, triples, true, targets, quiet)
         # PyKEEN has its own answer to NaN scores, to ids out of range and to a full GPU.
-        with contextlib.suppress(CannotConvert, IndexError, ValueError, torch.OutOfMemoryError):
-            results = _ranks(scorer, triples.to(device), true.to(device), targets, quiet)
+        except (IndexError, ValueError, torch.OutOfMemoryError) as error:
+            raise CannotConvert(str(error)) from None
     if results is None:
         return Evaluator._evaluate_on_device(self, **arguments)
     self.clear()
     self.num_entities = model.num_entities
-    for target, ranks in zip(targets, results, strict=True):
-        for rank_type, values in ranks.items():
+    for target, result in zip(targets, results, strict=True):
+        for rank_type, values in result.items():
             self.ranks[target, rank_type].append(values.cpu().numpy())
-        self.num_candidates[target].append(ranks.number_of_options.cpu().numpy())
+        self.num_candidates[target].append(result.number_of_options.cpu().numpy())
         if isinstance(self, MacroRankBasedEvaluator):
             self.keys[target].append(layout(target).split(triples)[0].cpu().numpy())
     return self.finalize()

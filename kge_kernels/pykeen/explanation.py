@@ -1,20 +1,17 @@
-"""``explain``: the checks that choose each path, in words."""
+"""``explain``: each patched call is tried on two triples, so the answer is that of the code that decides."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import scipy.sparse
+import torch
 from pykeen.models import CooccurrenceFilteredModel
-from pykeen.nn import Embedding
 
-from ..models.modes import evaluating
+from . import evaluation, lcwa, scoring
 from .acceleration import is_accelerated
-from .evaluation import check_rankable
+from .fallbacks import listening
 from .inspection import CannotConvert, check_pykeen_model
-from .layers import reordered_dropout
-from .lcwa import link_of
-from .lookups import check_fixed_rows, why_called
-from .patching import is_patched
-from .scoring import Scorer
 
 
 def explanation(model: Any) -> Iterator[str]:
@@ -24,51 +21,58 @@ def explanation(model: Any) -> Iterator[str]:
         yield f"{name} masks its base's scores, and leaves ranks and losses to PyKEEN. Of the base alone:"
         yield from explanation(model.base)
         return
+    fused: list[str] = []
+    left: dict[str, str] = {}
+    for job, training, call in _calls(model):
+        try:
+            with _restoring(model), listening(left):
+                model.train(training)
+                call()
+            fused.append(job)
+        except CannotConvert as reason:
+            left[job] = str(reason)
+    yield f"{name} is accelerated." if is_accelerated(model) else f"{name} is not accelerated. Under patch():"
+    for reason_left in dict.fromkeys(left.values()):
+        jobs = [job for job in left if left[job] == reason_left]
+        yield f"  left to PyKEEN: {', '.join(jobs)}, since {reason_left}"
+    yield f"  fused: {', '.join(fused) or 'nothing'}"
+
+
+def _calls(model: Any) -> list[tuple[str, bool, Callable[[], object]]]:
+    """Each job, whether it is one of training, and a call that does it."""
+    triples = torch.zeros(2, 3, dtype=torch.int64)
+    pairs = triples[:, :2]
+    batch = lcwa.SparseBatch(pairs=pairs)
+    batch.labels = scipy.sparse.eye(2, model.num_entities, dtype="float32", format="csr")
+
+    def scores() -> object:
+        return scoring.score_hrt(model, triples), scoring.score_t(model, pairs)
+
+    return [
+        ("scoring in eval mode", False, scores),
+        ("scoring in training", True, scores),
+        ("ranking", False, lambda: evaluation.ranks(scoring.Scorer(model), triples, triples, ["tail"], True)),
+        (
+            "the loss of LCWATrainingLoop",
+            True,
+            lambda: lcwa.fused_loss(scoring.Scorer(model), 2, batch, 0, 2),
+        ),
+    ]
+
+
+@contextmanager
+def _restoring(model: Any) -> Iterator[None]:
+    """Undo what a call does to modes, caches, running statistics and random numbers."""
+    states = [(vars(module), dict(vars(module))) for module in model.modules()]
+    cards = list({x.device for x in model.parameters() if x.is_cuda})
     try:
-        with evaluating(model):
-            scorer = Scorer(model)
-    except CannotConvert as reason:
-        yield f"{name} is left to PyKEEN: {reason}"
-        return
-    if is_accelerated(model):
-        yield f"{name} is accelerated"
-    else:
-        yield f"{name} is not accelerated. After accelerate() or patch():"
-    dropout = reordered_dropout(model.interaction)
-    if dropout is not None and dropout.p:
-        yield "  scores: fused in eval mode; PyKEEN's in training, so that dropout draws the same numbers"
-    else:
-        yield "  scores: fused"
-    for kind, representations in (("entity", scorer.entities), ("relation", scorer.relations)):
-        reasons = [why_called(representation, training=True) for representation in representations]
-        for i, reason_called in enumerate(reasons):
-            way = (
-                f"called as usual, since {reason_called or 'another one is'}"
-                if any(reasons)
-                else "fused gather"
-            )
-            yield f"  {kind} representation {i}: {way}"
-    when = "" if is_patched() else " under patch()"
-    with evaluating(model):
-        verdict = _verdict(_evaluation, scorer)
-    yield f"  evaluation{when}: {verdict}"
-    if dropout is None or not dropout.p:
-        yield f"  LCWA loss{when}: {_verdict(_loss, scorer)}"
-
-
-def _evaluation(scorer: Scorer) -> str:
-    check_rankable(scorer)
-    # An encoder would cache its output, without the gradient that the next training step needs.
-    check_fixed_rows([x for x in scorer.entities + scorer.relations if isinstance(x, Embedding)])
-    return "fused filtered rank"
-
-
-def _loss(scorer: Scorer) -> str:
-    return "on fused scores, with sparse labels" if link_of(scorer) == "margin" else "fused"
-
-
-def _verdict(way: Callable[[Scorer], str], scorer: Scorer) -> str:
-    try:
-        return way(scorer)
-    except CannotConvert as reason:
-        return f"PyKEEN's on fused scores, since {reason}"
+        with torch.random.fork_rng(cards), torch.no_grad():
+            for state, _ in states:
+                state["_buffers"] = {
+                    name: x if x is None else x.clone() for name, x in state["_buffers"].items()
+                }
+            yield
+    finally:
+        for state, before in states:
+            state.clear()
+            state.update(before)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from pykeen.models import Model
 from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
 
 #: Every method on the way from ids to an LCWA loss, in models, representations, interactions and losses.
 _SCORING = (
@@ -63,6 +64,13 @@ def _methods_of_pykeen(cls: type) -> list[str]:
     bases = [base for base in cls.__mro__ if base.__module__.startswith("pykeen.")]
     found = {name: x for base in bases for name, x in vars(base).items() if name in _SCORING}
     return [name for name, x in found.items() if not isinstance(x, property)]
+
+
+def check_no_global_hooks() -> None:
+    """They would act on the modules whose work the kernels do."""
+    for kind in ("forward", "forward_pre", "backward", "backward_pre"):
+        if getattr(torch_module, f"_global_{kind}_hooks"):
+            raise CannotConvert(f"a {kind} hook is registered for all of torch's modules; remove it")
 
 
 def check_unchanged(description: str, module: Any, known: type) -> None:

@@ -13,8 +13,9 @@ from torch.utils.data import DataLoader, Dataset
 from ..known import Sets
 from ..losses.one_vs_all import query_losses
 from ..nn import Fused, Query, Rows
+from .fallbacks import attempt, require
 from .inspection import CannotConvert, check_unchanged, is_foreign
-from .scoring import Scorer, current_method, scorer_of
+from .scoring import Scorer, current_method
 
 _their_loader = LCWATrainingLoop._create_training_data_loader
 _their_step = LCWATrainingLoop._process_batch
@@ -71,6 +72,8 @@ def link_of(scorer: Scorer, smoothing: float = 0.0) -> str:
     """The fused loss that equals the model's; or ``margin``, which needs the scores but no dense labels."""
     loss = scorer.model.loss
     check_unchanged("the loss", loss, type(loss))
+    for name, layer in loss.named_children():
+        check_unchanged(f"the loss's {name}", layer, type(layer))
     if scorer.size_term:
         raise CannotConvert("its scores have a term in the batch size")
     if loss.reduction in ("mean", "sum") and 0 <= smoothing <= 1:
@@ -98,26 +101,26 @@ def process_batch(
     # A loop keeps the method that its model had when it was made.
     loop = copy.copy(self)
     loop.score_method = current_method(model, self.score_method)
-    usual = (
-        isinstance(batch, SparseBatch)
-        and batch.keys() == {"pairs"}
-        and column != 1
-        and not is_foreign(self._process_batch_static)
-        and loop.score_method == getattr(model, f"score_{'hrt'[column]}")
-        and not (slice_size and slice_size < self.num_targets)
-        # A triple that is given twice gets the label 2.
-        and (batch.labels.data == 1).all()
-    )
-    scorer = scorer_of(model, self.mode) if usual else None
-    if scorer is not None and 1 < self.num_targets == scorer.entities[0].max_id == batch.labels.shape[1]:
-        try:
-            link = link_of(scorer, smoothing)
-        except CannotConvert:
-            pass
-        else:
-            pairs, labels = batch["pairs"][start:stop].to(scorer.device), batch.labels[start:stop]
-            return _loss(scorer, column, pairs, labels, link, smoothing) + model.collect_regularization_term()
+    with attempt("the LCWA loss"):
+        scorer = Scorer(model, self.mode)
+        require(isinstance(batch, SparseBatch) and batch.keys() == {"pairs"}, "the labels are dense")
+        require(column != 1, "its targets are relations")
+        require(not is_foreign(self._process_batch_static), "_process_batch_static was replaced")
+        require(loop.score_method == getattr(model, f"score_{'hrt'[column]}"), "the loop has its own scores")
+        require(not (slice_size and slice_size < self.num_targets), "slice_size is set")
+        require(self.num_targets == batch.labels.shape[1], "the loop has another number of targets")
+        return fused_loss(scorer, column, batch, start, stop, smoothing)
     return _their_step(loop, batch, start, stop, label_smoothing, slice_size)
+
+
+def fused_loss(
+    scorer: Scorer, column: int, batch: SparseBatch, start: int, stop: int, smoothing: float = 0.0
+) -> Tensor:
+    pairs, labels = batch["pairs"][start:stop].to(scorer.device), batch.labels[start:stop]
+    require((labels.data == 1).all(), "a training triple is given twice")
+    require(1 < labels.shape[1] == scorer.entities[0].max_id, "the labels are not one for each entity")
+    link = link_of(scorer, smoothing)
+    return _loss(scorer, column, pairs, labels, link, smoothing) + scorer.model.collect_regularization_term()
 
 
 def _loss(scorer: Scorer, column: int, pairs: Tensor, labels: Any, link: str, smoothing: float) -> Tensor:
@@ -128,7 +131,11 @@ def _loss(scorer: Scorer, column: int, pairs: Tensor, labels: Any, link: str, sm
         target = torch.from_numpy(labels.toarray()).to(scorer.device)
         return loss.process_lcwa_scores(scores, target, label_smoothing=smoothing, num_entities=count)
 
-    if not scorer.fit(sides):
+    fits = False
+    with attempt("the LCWA loss"):
+        scorer.check_outputs(sides)
+        fits = True
+    if not fits:
         return dense_loss(scorer.scores(sides, shapes))
     rows = [[lookup.rows() for lookup in side] for side in sides]
     interaction = scorer.interaction

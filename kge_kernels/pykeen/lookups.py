@@ -16,6 +16,7 @@ from ..nn import Fused, Rows
 from ..ops import Form
 from ..query.layers import is_dynamic
 from ..query.rows import zeros
+from .fallbacks import note
 from .inspection import CannotConvert, check_unchanged
 
 
@@ -48,10 +49,10 @@ class Lookup(NamedTuple):
         return self.output.shape == shape and self.output.is_complex() == is_complex
 
 
-def why_called(representation: Any, count: float = math.inf, training: bool = False) -> str | None:
-    """Why the kernels do not read ``count`` rows of its table themselves, now or in ``training``."""
+def why_called(representation: Any, count: float = math.inf) -> str | None:
+    """Why the kernels do not read ``count`` rows of its table themselves."""
     try:
-        check_unchanged("it", representation, Embedding)
+        check_unchanged("the representation", representation, Embedding)
         table, dropout = representation._embeddings, representation.dropout
         check_unchanged("its table", table, nn.Embedding)
         if dropout is not None:
@@ -70,7 +71,7 @@ def why_called(representation: Any, count: float = math.inf, training: bool = Fa
         count >= representation.max_id and _normalizes_each_row(representation)
     ):
         return "it has a normalizer"
-    if dropout is not None and (dropout.p > 0 if training else is_dynamic(dropout)):
+    if is_dynamic(dropout):
         return "it has dropout in training"
     return None
 
@@ -107,7 +108,10 @@ def look_up(
     for representations, ids in sides:
         count = math.inf if ids is None else ids.numel()
         # The parts of a candidate share their ids, so either all are read in place or none is.
-        if any([why_called(representation, count) for representation in representations]):
+        reasons = {each: why_called(each, count) for each in representations}
+        if any(reasons.values()):
+            for each in filter(reasons.get, representations):
+                note(f"the work of its {type(each).__name__}", str(reasons[each]))
             results.append([Lookup(each, ids, each(indices=ids), None) for each in representations])
             continue
         selections = [ids] if parts is None or ids is None else ids.split(parts)
@@ -131,7 +135,8 @@ def look_up(
 def _table(representation: Any) -> Tensor:
     weight = representation._embeddings.weight
     if representation.normalizer is None:
-        return weight
+        # A constrainer may replace ``weight.data`` before backward, which recomputes chunks from this view.
+        return weight.view_as(weight)
     return _flat(representation.normalizer(representation._plain_forward(None)), len(weight))
 
 

@@ -34,10 +34,6 @@ _lock, _undo = threading.Lock(), ExitStack()
 _open_patches = 0
 
 
-def is_patched() -> bool:
-    return _open_patches > 0
-
-
 def apply_patch() -> ExitStack:
     global _open_patches
     with _lock:

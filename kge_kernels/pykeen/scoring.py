@@ -1,5 +1,6 @@
 """``ERModel``'s four scoring methods on our kernels. Each is PyKEEN's own wherever they might differ."""
 
+import itertools
 from collections.abc import Sequence
 from types import MethodType
 from typing import Any
@@ -9,9 +10,11 @@ from pykeen.models import ERModel
 from pykeen.nn import Embedding
 from torch import Tensor
 
+from ..ops.library import why_unsupported
 from ..query.broadcast import Batch, Shape
+from .fallbacks import attempt, note, require
 from .formulas import size_term, view_of
-from .inspection import EQUIVALENTS, CannotConvert, check_unchanged
+from .inspection import EQUIVALENTS, CannotConvert, check_no_global_hooks, check_unchanged
 from .lookups import Lookup, look_up
 
 _THEIRS = {name: vars(ERModel)[name] for name in ("score_hrt", "score_h", "score_r", "score_t")}
@@ -22,8 +25,10 @@ _DTYPES = (torch.float32, torch.float64)
 class Scorer:
     """A model as it is right now. Raises ``CannotConvert`` if the kernels cannot score it."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, mode: Any = None) -> None:
         check_unchanged("the model", model, ERModel)
+        check_no_global_hooks()
+        require(mode is None, "the call has an inductive mode")
         self.model = model
         self.entities = list(model.entity_representations)
         self.relations = list(model.relation_representations)
@@ -35,8 +40,10 @@ class Scorer:
         if len(formats) != 1:
             raise CannotConvert(f"its parameters need one dtype and device, got {sorted(map(str, formats))}")
         ((self.dtype, self.device),) = formats
-        if self.dtype not in _DTYPES or self.device.type not in ("cpu", "cuda"):
-            raise CannotConvert(f"its parameters are {self.dtype} on {self.device}")
+        if reason := why_unsupported(self.device):
+            raise CannotConvert(reason)
+        if self.dtype not in _DTYPES:
+            raise CannotConvert(f"its parameters are {self.dtype}; call model.float()")
         if torch.is_autocast_enabled(self.device.type):
             raise CannotConvert("autocast is on")
 
@@ -73,24 +80,27 @@ class Scorer:
         tails = [self.entities[i] for i in interaction.tail_indices]
         return look_up([(heads, h), (self.relations, r), (tails, t)], parts)
 
-    def fit(self, sides: Sequence[Sequence[Lookup]]) -> bool:
-        """Whether the kernels take what the called representations returned."""
-        is_complex = self.interaction.is_complex
-        return all(
-            x.output is None or (x.fits(is_complex) and x.output.dtype.to_real() == self.dtype)
-            for side in sides
-            for x in side
-        )
+    def check_outputs(self, sides: Sequence[Sequence[Lookup]]) -> None:
+        """Raise unless the kernels take what the called representations returned."""
+        for x in itertools.chain(*sides):
+            if x.output is not None and not (
+                x.fits(self.interaction.is_complex) and x.output.dtype.to_real() == self.dtype
+            ):
+                raise CannotConvert(
+                    f"the {x.output.dtype} rows of its {type(x.representation).__name__} do not have "
+                    "the dtype and shape that its interaction takes"
+                )
 
     def scores(self, sides: list[list[Lookup]], shapes: Sequence[Shape]) -> Tensor:
         """The scores of heads, relations and tails that are laid out in these batch shapes."""
         pairs = list(zip(sides, shapes, strict=True))
-        if not self.fit(sides):
-            h, r, t = [_tensors(side, shape) for side, shape in pairs]
-            return self.model.interaction(h=h, r=r, t=t)
-        batches = [[Batch(lookup.rows(), shape) for lookup in side] for side, shape in pairs]
-        scores = self.interaction.broadcast_scores(*batches).contiguous()
-        return scores + self.size_term * scores.shape[-1] if self.size_term else scores
+        with attempt("scoring"):
+            self.check_outputs(sides)
+            batches = [[Batch(lookup.rows(), shape) for lookup in side] for side, shape in pairs]
+            scores = self.interaction.broadcast_scores(*batches).contiguous()
+            return scores + self.size_term * scores.shape[-1] if self.size_term else scores
+        h, r, t = [_tensors(side, shape) for side, shape in pairs]
+        return self.model.interaction(h=h, r=r, t=t)
 
     def look_up_pairs(
         self, column: int, pairs: Tensor, candidates: Tensor | None
@@ -116,12 +126,12 @@ def _tensors(side: Sequence[Lookup], shape: Shape) -> Any:
 
 
 def scorer_of(model: Any, mode: Any = None) -> Scorer | None:
-    if mode is not None or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():
+        note("scoring", "torch.compile is tracing it; run the model uncompiled")
         return None
-    try:
-        return Scorer(model)
-    except CannotConvert:
-        return None
+    with attempt("scoring"):
+        return Scorer(model, mode)
+    return None
 
 
 def _are_ids(ids: Any, ndims: tuple[int, ...]) -> bool:

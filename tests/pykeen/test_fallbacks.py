@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 import kge_kernels as kk
-from kge_kernels.pykeen.patching import is_patched
+from kge_kernels.pykeen import fallbacks, scoring
 from tests.support.model_cases import DIM
 from tests.support.pykeen_cases import (
     CLOSE,
@@ -22,6 +22,8 @@ from tests.support.pykeen_cases import (
     custom,
     evaluate,
     explained,
+    forbidden,
+    fused,
     make,
     nations,
     scores,
@@ -32,13 +34,94 @@ from tests.support.pykeen_cases import (
 
 def test_a_normalizer_that_depends_on_the_batch_s_shape_is_explained(capsys):
     assert "depend on the batch's shape" in explained(custom(normalizer="normalize"), capsys)
-    assert "fused filtered rank" in explained(make("PairRE"), capsys)
+    assert "ranking" in fused(make("PairRE"), capsys)
 
 
-def test_explaining_leaves_an_encoder_s_cache_empty(capsys):
-    model = make("RGCN")
+@pytest.mark.parametrize("name", ["RGCN", "ConvE", "ComplEx"])
+def test_explaining_changes_nothing(name, capsys):
+    model = make(name)
+    model.interaction.eval()
+    other = copy.deepcopy(model)
+    random = torch.get_rng_state()
     explained(model, capsys)
-    assert model.entity_representations[0].enriched_embeddings is None
+    assert torch.equal(torch.get_rng_state(), random)
+    assert [x.training for x in model.modules()] == [x.training for x in other.modules()]
+    assert_close((model.state_dict(), steps(model)), (other.state_dict(), steps(other)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("NodePiece", {"interaction": "rotate"}), ("NodePiece", {}), ("ConvKB", {"hidden_dropout_rate": 0.2})],
+)
+@pytest.mark.parametrize("mode", ["eval mode", "training"])
+@pytest.mark.filterwarnings("ignore:(?s).*will be viewed as such")
+def test_explain_says_fused_where_pykeen_s_formula_does_not_run(name, arguments, mode, capsys):
+    model = make(name, inverse=True, **arguments)
+    says_fused = f"scoring in {mode}" in fused(model, capsys)
+    with kk.pykeen.patch(), torch.profiler.profile() as profile:
+        model.train(mode == "training").score_hrt(some_triples())
+    calls = [event for event in profile.events() if event.name.startswith("kge_kernels::")]
+    assert says_fused == bool(calls)
+
+
+def test_explain_names_an_encoder_that_pykeen_runs(capsys):
+    assert "left to PyKEEN: the work of its SingleCompGCN" in explained(make("CompGCN", True), capsys)
+
+
+@pytest.mark.parametrize(
+    ("register", "hook"),
+    [
+        (
+            "forward_hook",
+            lambda module, inputs, output: 2 * output if isinstance(module, Embedding) else None,
+        ),
+        ("forward_pre_hook", lambda module, inputs: inputs[0] // 2 if type(module) is nn.Embedding else None),
+        (
+            "full_backward_pre_hook",
+            lambda module, grads: (2 * grads[0],) if type(module) is Embedding else None,
+        ),
+        ("full_backward_hook", lambda module, grads, _: tuple(g if g is None else 2 * g for g in grads)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Full backward hook", "ignore:For backward hooks")
+def test_global_hooks_act(register, hook, capsys, monkeypatch):
+    # torch remembers for good which kind of backward hook came first.
+    monkeypatch.setattr(nn.modules.module, "_global_is_full_backward_hook", None)
+
+    def run(model):
+        return scores(model), steps(model), evaluate(model)
+
+    model = make("DistMult", loss="softplus")
+    unhooked = run(copy.deepcopy(model))
+    with getattr(nn.modules.module, f"register_module_{register}")(hook):
+        with pytest.raises(AssertionError, match="not close"):
+            assert_close(run(copy.deepcopy(model)), unhooked)
+        assert_patch_keeps(model, run)
+        assert "all of torch's modules" in explained(model, capsys)
+        with pytest.raises(ValueError, match="all of torch's modules"):
+            kk.pykeen.convert(model)
+
+
+def test_a_hook_on_the_loss_s_activation_acts():
+    model = make("DistMult", loss="softplus")
+    model.loss.margin_activation.register_forward_hook(lambda module, inputs, output: output**2)
+    assert_patch_keeps(model, steps)
+
+
+def test_a_device_without_kernels_is_left_to_pykeen_and_logged_once(monkeypatch, caplog, capsys):
+    monkeypatch.setattr(fallbacks, "_logged", set())
+    monkeypatch.setattr(scoring, "why_unsupported", lambda device: f"no kernel runs on {device}")
+    model = make("DistMult", loss="bcewithlogits")
+    with forbidden(scoring.Scorer, "look_up"):
+        assert_patch_keeps(model, lambda model: (scores(model), steps(model), evaluate(model)))
+    said = [record.message for record in caplog.records if record.name == "kge_kernels.pykeen"]
+    assert said == ["kge_kernels leaves scoring to PyKEEN: no kernel runs on cpu"]
+    assert fused(model, capsys) == ["nothing"]
+
+
+def test_a_model_on_the_meta_device_is_left_to_pykeen():
+    with kk.pykeen.patch():
+        assert make("DistMult").to("meta").score_hrt(some_triples()).is_meta
 
 
 @pytest.mark.parametrize("name", ["InductiveNodePiece", "InductiveNodePieceGNN"])
@@ -110,7 +193,7 @@ def test_patch_does_not_overwrite_a_replaced_method(monkeypatch):
     monkeypatch.setattr(models.ERModel, "score_t", altered(models.ERModel.score_t))
     with pytest.raises(RuntimeError, match=r"ERModel\.score_t was replaced"):
         kk.pykeen.patch()
-    assert not is_patched()
+    assert models.ERModel.score_hrt is not scoring.score_hrt
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,7 @@ def test_bad_input(monkeypatch):
         kk.pykeen.patch,
         lambda: kk.pykeen.accelerate(custom()),
         lambda: kk.pykeen.explain(custom()),
+        lambda: kk.pykeen.convert(custom()),
     ):
         with pytest.raises(RuntimeError, match=r"2\.0\.0 is installed"):
             call()

@@ -23,6 +23,7 @@ from tests.support.pykeen_cases import (
     evaluate,
     explained,
     forbidden,
+    fused,
     make,
     nations,
     scores,
@@ -48,7 +49,7 @@ def test_every_model(name, inverse, capsys):
     plain, model = make(name, inverse), kk.pykeen.accelerate(make(name, inverse))
     close = {"rtol": 1e-3, "atol": 1e-4} if name in SINGLE else CLOSE
     assert repr(model) == repr(plain) and list(model.state_dict()) == list(plain.state_dict())
-    assert "left to PyKEEN" not in explained(model, capsys)
+    assert "scoring in eval mode" in fused(model, capsys)
     expected = scores(plain)
     alone = kk.pykeen.accelerate(make(name, inverse))
     owner = next(cls for cls in type(model.interaction).__mro__ if "forward" in vars(cls))

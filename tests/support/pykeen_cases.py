@@ -161,3 +161,8 @@ def assert_patch_keeps(model, run):
 def explained(model, capsys):
     kk.pykeen.explain(model)
     return capsys.readouterr().out
+
+
+def fused(model, capsys):
+    """The jobs that ``explain`` calls fused."""
+    return explained(model, capsys).rpartition("  fused: ")[2].strip().split(", ")

@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import kge_kernels as kk
+from kge_kernels.pykeen import __main__ as launcher
 from kge_kernels.pykeen import scoring
 from kge_kernels.pykeen.patching import REPLACEMENTS
 from tests.support.model_cases import DIM, perturb
@@ -72,6 +75,40 @@ def test_bad_input(monkeypatch):
     ):
         with pytest.raises(RuntimeError, match=r"2\.0\.0 is installed"):
             call()
+
+
+PROGRAM = """
+import sys, beside
+from pykeen.models import ERModel
+print(__name__, sys.argv[1:], ERModel.score_t.__module__)
+sys.exit(3)
+"""
+
+
+def test_a_script_runs_under_the_patch(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    (tmp_path / "beside.py").touch()
+    command = [sys.executable, "-m", "kge_kernels.pykeen", tmp_path / "program.py", "-m", "x"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (3, "__main__ ['-m', 'x'] kge_kernels.pykeen.scoring\n")
+
+
+def test_pykeen_s_command_line_runs_under_the_patch(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [])
+    with contextlib.ExitStack() as patches, forbidden(modules.DistMultInteraction, "forward"):
+        monkeypatch.setattr(launcher, "patch", lambda: patches.enter_context(kk.pykeen.patch()))
+        with pytest.raises(SystemExit, match="0"):
+            launcher.main("-m pykeen train distmult --dataset nations --number-epochs 1".split())
+    assert "inverse_harmonic_mean_rank" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"), [([], "usage"), (["-m"], "usage"), (["no.py"], "no script")]
+)
+def test_the_launcher_needs_a_program(arguments, message, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [])
+    with pytest.raises(SystemExit, match=message):
+        launcher.main(arguments)
 
 
 def run_pipeline(epochs=2, train=None, **arguments):

@@ -3,6 +3,8 @@
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
+from torch.optim import Optimizer
+
 from ..models import Model
 
 __all__ = ["accelerate", "convert", "explain", "patch"]
@@ -46,12 +48,12 @@ def patch() -> ExitStack:
     return apply_patch()
 
 
-def explain(model: Any) -> None:
-    """Print what runs fused for this PyKEEN model, and why anything does not."""
+def explain(model: Any, optimizer: Optimizer | None = None) -> None:
+    """Print what is left to PyKEEN for this model and why, then what runs fused. By default, with Adam."""
     _check_version()
     from .explanation import explanation
 
-    print("\n".join(explanation(model)))
+    print("\n".join(explanation(model, optimizer)))
 
 
 def convert(model: Any) -> Model:

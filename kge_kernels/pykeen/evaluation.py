@@ -58,7 +58,7 @@ def ranks(scorer: Scorer, triples: Tensor, true: Tensor, targets: Any, quiet: bo
     triples, true = triples.to(scorer.device), true.to(scorer.device)
     check_fixed_rows(scorer.entities + scorer.relations)
     sides = look_up([(scorer.entities, None), (scorer.relations, None)])
-    scorer.check_outputs(sides)
+    scorer.interaction_for(sides)
     entities, relations = [[lookup.rows() for lookup in side] for side in sides]
     weights = [*[rows.table for rows in entities + relations], *scorer.model.interaction.parameters()]
     if not all(abs(end) < _LARGEST_WEIGHT for weight in weights for end in weight.aminmax()):

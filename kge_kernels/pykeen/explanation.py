@@ -4,31 +4,30 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import scipy.sparse
 import torch
 from pykeen.models import CooccurrenceFilteredModel
 
-from . import evaluation, lcwa, scoring
+from . import evaluation, lcwa, optimizers, scoring, slcwa
 from .acceleration import is_accelerated
 from .fallbacks import listening
 from .inspection import CannotConvert, check_pykeen_model
 
 
-def explanation(model: Any) -> Iterator[str]:
+def explanation(model: Any, optimizer: Any) -> Iterator[str]:
     check_pykeen_model(model)
     name = type(model).__name__
     if isinstance(model, CooccurrenceFilteredModel):
         yield f"{name} masks its base's scores, and leaves ranks and losses to PyKEEN. Of the base alone:"
-        yield from explanation(model.base)
+        yield from explanation(model.base, optimizer)
         return
     fused: list[str] = []
     left: dict[str, str] = {}
-    for job, training, call in _calls(model):
+    for job, training, call in _calls(model, optimizer):
         try:
             with _restoring(model), listening(left):
                 model.train(training)
                 call()
-            fused.append(job)
+            fused += [job] * (job not in left)
         except CannotConvert as reason:
             left[job] = str(reason)
     yield f"{name} is accelerated." if is_accelerated(model) else f"{name} is not accelerated. Under patch():"
@@ -38,12 +37,18 @@ def explanation(model: Any) -> Iterator[str]:
     yield f"  fused: {', '.join(fused) or 'nothing'}"
 
 
-def _calls(model: Any) -> list[tuple[str, bool, Callable[[], object]]]:
+def _calls(model: Any, optimizer: Any) -> list[tuple[str, bool, Callable[[], object]]]:
     """Each job, whether it is one of training, and a call that does it."""
     triples = torch.zeros(2, 3, dtype=torch.int64)
-    pairs = triples[:, :2]
-    batch = lcwa.SparseBatch(pairs=pairs)
-    batch.labels = scipy.sparse.eye(2, model.num_entities, dtype="float32", format="csr")
+    pairs, count = triples[:, :2], model.num_entities
+    batch = {
+        "positives": triples,
+        "negatives": triples[:, None],
+        "pairs": pairs,
+        "target": torch.eye(2, count),
+    }
+
+    optimizer = optimizer or torch.optim.Adam([{"params": model.parameters()}])
 
     def scores() -> object:
         return scoring.score_hrt(model, triples), scoring.score_t(model, pairs)
@@ -52,11 +57,13 @@ def _calls(model: Any) -> list[tuple[str, bool, Callable[[], object]]]:
         ("scoring in eval mode", False, scores),
         ("scoring in training", True, scores),
         ("ranking", False, lambda: evaluation.ranks(scoring.Scorer(model), triples, triples, ["tail"], True)),
+        ("the sLCWA step", True, lambda: slcwa.process_batch(model, model.loss, None, batch, 0, 2)),
         (
-            "the loss of LCWATrainingLoop",
+            "the LCWA loss",
             True,
-            lambda: lcwa.fused_loss(scoring.Scorer(model), 2, batch, 0, 2),
+            lambda: lcwa.process_batch(model, model.score_t, model.loss, count, None, batch, 0, 2),
         ),
+        (f"the step of {type(optimizer).__name__}", True, lambda: optimizers.groups_to_fuse(optimizer)),
     ]
 
 

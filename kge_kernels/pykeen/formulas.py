@@ -82,7 +82,9 @@ def _view(model: Any, theirs: Any) -> Interaction:
         return theirs
     known: Any = next((cls for cls in type(theirs).__mro__ if cls in _DROP_INS), None)
     if known is None:
-        raise CannotConvert(f"its interaction, {type(theirs).__name__}, is not one of PyKEEN's own")
+        raise CannotConvert(
+            f"its interaction, {type(theirs).__name__}, is neither one of PyKEEN's own nor a kk.nn.Interaction"
+        )
     check_unchanged("the interaction", theirs, known)
     if known is modules.SimplEInteraction:
         check_unchanged("SimplE's base", theirs.base, modules.DistMultInteraction)

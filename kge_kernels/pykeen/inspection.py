@@ -30,6 +30,7 @@ _SCORING = (
     "point_to_box_distance",
     "product_normalize",
     "process_lcwa_scores",
+    "negative_loss_term_unreduced",
     *(f"{verb}_{target}" for verb in ("score", "predict") for target in ("hrt", "h", "r", "t")),
 )
 #: Our methods that an instance may carry in place of PyKEEN's, since they give the same scores.

@@ -44,7 +44,7 @@ def check_foldable(model: Any, known: type) -> None:
         if "activation" in name and not _is_elementwise(layer):
             raise CannotConvert(f"{name} ({layer}) is not known to be a fixed, elementwise function")
     if is_dynamic(reordered_dropout(theirs)):
-        raise CannotConvert("its dropout is training")
+        raise CannotConvert("its dropout would draw other masks in training; set hidden_dropout_rate=0")
     if known is modules.CrossEInteraction and theirs.dropout is not None:
         check_unchanged("interaction.dropout", theirs.dropout, nn.Dropout)
     if known not in _LAYERED:

@@ -1,9 +1,8 @@
 """PyKEEN's LCWA training with sparse labels, and with the fused loss where it is the model's."""
 
-import copy
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from pykeen import losses
 from pykeen.training import LCWATrainingLoop
@@ -13,13 +12,17 @@ from torch.utils.data import DataLoader, Dataset
 from ..known import Sets
 from ..losses.one_vs_all import query_losses
 from ..nn import Fused, Query, Rows
-from .fallbacks import attempt, require
-from .inspection import CannotConvert, check_unchanged, is_foreign
-from .scoring import Scorer, current_method
+from ..ops import Form
+from .fallbacks import attempt, note, require
+from .inspection import CannotConvert, check_unchanged
+from .scoring import Scorer, current_method, scorer_of
 
 _their_loader = LCWATrainingLoop._create_training_data_loader
-_their_step = LCWATrainingLoop._process_batch
+_their_step = LCWATrainingLoop._process_batch_static
+_JOB = "the LCWA loss"
 _MARGIN_LOSSES = (losses.MarginPairwiseLoss, losses.MarginRankingLoss, losses.SoftMarginRankingLoss)
+#: Beyond these scores, PyKEEN's loss after a float32 sigmoid saturates and loses its gradient.
+_UNSATURATED = (-27.0, 16.0)
 
 
 class SparseBatch(dict[str, Tensor]):
@@ -68,93 +71,125 @@ def create_training_data_loader(self: Any, triples_factory: Any, sampler: Any, *
     return DataLoader(_SparseInstances(loader.dataset), collate_fn=_whole, **kwargs)
 
 
-def link_of(scorer: Scorer, smoothing: float = 0.0) -> str:
-    """The fused loss that equals the model's; or ``margin``, which needs the scores but no dense labels."""
-    loss = scorer.model.loss
-    check_unchanged("the loss", loss, type(loss))
-    for name, layer in loss.named_children():
-        check_unchanged(f"the loss's {name}", layer, type(layer))
-    if scorer.size_term:
-        raise CannotConvert("its scores have a term in the batch size")
+def _kind_of(loss: Any, smoothing: float) -> str:
+    """The link of the fused loss that equals this one, or else its formula on scores and sparse labels."""
+    kind, activation = type(loss), getattr(loss, "margin_activation", None)
+    for layer in loss.modules():
+        check_unchanged("the loss", layer, type(layer))
     if loss.reduction in ("mean", "sum") and 0 <= smoothing <= 1:
-        if type(loss) is losses.CrossEntropyLoss:
+        if kind is losses.CrossEntropyLoss:
             return "softmax"
-        if type(loss) is losses.BCEWithLogitsLoss and loss.pos_weight is None:
+        if kind is losses.BCEWithLogitsLoss and loss.pos_weight is None:
             return "sigmoid"
-        if type(loss) is losses.SoftplusLoss and not smoothing and loss.margin == 0:
-            activation = loss.margin_activation
-            if type(activation) is nn.Softplus and activation.beta == 1:
-                return "sigmoid"
-        if (
-            type(loss) in _MARGIN_LOSSES
-            and not smoothing
-            and type(loss.margin_activation) in (nn.ReLU, nn.Softplus)
-        ):
+        if kind is losses.BCEAfterSigmoidLoss:
+            return "after sigmoid"
+        if kind is losses.NSSALoss and not smoothing:
+            return "adversarial"
+        if kind in _MARGIN_LOSSES and not smoothing and type(activation) in (nn.ReLU, nn.Softplus):
             return "margin"
-    raise CannotConvert(f"this {type(loss).__name__} has no fused form")
+        is_softplus = type(activation) is nn.Softplus and activation.beta == 1
+        if kind is losses.SoftplusLoss and not smoothing and loss.margin == 0 and is_softplus:
+            return "sigmoid"
+    raise CannotConvert(
+        f"this {kind.__name__} has no fused form; CrossEntropyLoss and an unweighted BCEWithLogitsLoss do"
+    )
+
+
+def _positives(batch: Any, rows: slice, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The row and the column of each label 1, in order."""
+    # Those who were handed the dense labels may have changed them.
+    if "target" in batch.keys():  # noqa: SIM118
+        labels = batch["target"][rows]
+        owners, members = labels.nonzero().T.contiguous()
+        values = labels[owners, members]
+    else:
+        labels = batch.labels[rows].tocoo()
+        owners, members, values = map(torch.from_numpy, (labels.row, labels.col, labels.data))
+    require(labels.shape[1] == count > 1, "the labels are not one for each entity")
+    require((values == 1).all(), "a label is not 0 or 1; remove repeated training triples")
+    return owners.to(device, torch.int64), members.to(device, torch.int64)
 
 
 def process_batch(
-    self: Any, batch: Any, start: int, stop: int, label_smoothing: float = 0.0, slice_size: int | None = None
+    model: Any,
+    score_method: Any,
+    loss: Any,
+    num_targets: int | None,
+    mode: Any,
+    batch: Any,
+    start: int | None,
+    stop: int | None,
+    label_smoothing: float = 0.0,
+    slice_size: int | None = None,
 ) -> Tensor:
-    model, column, smoothing = self.model, self.target, label_smoothing or 0.0
     # A loop keeps the method that its model had when it was made.
-    loop = copy.copy(self)
-    loop.score_method = current_method(model, self.score_method)
-    with attempt("the LCWA loss"):
-        scorer = Scorer(model, self.mode)
-        require(isinstance(batch, SparseBatch) and batch.keys() == {"pairs"}, "the labels are dense")
-        require(column != 1, "its targets are relations")
-        require(not is_foreign(self._process_batch_static), "_process_batch_static was replaced")
-        require(loop.score_method == getattr(model, f"score_{'hrt'[column]}"), "the loop has its own scores")
-        require(not (slice_size and slice_size < self.num_targets), "slice_size is set")
-        require(self.num_targets == batch.labels.shape[1], "the loop has another number of targets")
-        return fused_loss(scorer, column, batch, start, stop, smoothing)
-    return _their_step(loop, batch, start, stop, label_smoothing, slice_size)
-
-
-def fused_loss(
-    scorer: Scorer, column: int, batch: SparseBatch, start: int, stop: int, smoothing: float = 0.0
-) -> Tensor:
-    pairs, labels = batch["pairs"][start:stop].to(scorer.device), batch.labels[start:stop]
-    require((labels.data == 1).all(), "a training triple is given twice")
-    require(1 < labels.shape[1] == scorer.entities[0].max_id, "the labels are not one for each entity")
-    link = link_of(scorer, smoothing)
-    return _loss(scorer, column, pairs, labels, link, smoothing) + scorer.model.collect_regularization_term()
-
-
-def _loss(scorer: Scorer, column: int, pairs: Tensor, labels: Any, link: str, smoothing: float) -> Tensor:
-    (size, count), heads, loss = labels.shape, column == 0, scorer.model.loss
-    sides, shapes = scorer.look_up_pairs(column, pairs, None)
+    method, smoothing, rows = current_method(model, score_method), label_smoothing or 0.0, slice(start, stop)
+    arguments = model, method, loss, num_targets, mode, batch, start, stop, label_smoothing, slice_size
+    scorer, kind = scorer_of(model, mode, _JOB), None
+    if scorer is None:
+        return _their_step(*arguments)
+    count = scorer.entities[0].max_id
+    with attempt(_JOB):
+        require(method in (model.score_h, model.score_t), "the loop's target is not 'head' or 'tail'")
+        require(num_targets == count, "its entity representations have spare rows")
+        require(not (slice_size and slice_size < count), "slice_size is set; the fused loss needs none")
+        require(batch.get("weights") is None, "the loop has a loss_weighter")
+        require(not scorer.size_term, "its scores have a term in the batch size; set exact=False")
+        owners, members = _positives(batch, rows, count, scorer.device)
+        kind = _kind_of(loss, smoothing)
+    if kind is None:
+        return _their_step(*arguments)
 
     def dense_loss(scores: Tensor) -> Tensor:
-        target = torch.from_numpy(labels.toarray()).to(scorer.device)
-        return loss.process_lcwa_scores(scores, target, label_smoothing=smoothing, num_entities=count)
+        labels = batch["target"][rows].to(scorer.device)
+        return loss.process_lcwa_scores(scores, labels, label_smoothing=smoothing, num_entities=count)
 
-    fits = False
-    with attempt("the LCWA loss"):
-        scorer.check_outputs(sides)
-        fits = True
-    if not fits:
-        return dense_loss(scorer.scores(sides, shapes))
-    rows = [[lookup.rows() for lookup in side] for side in sides]
-    interaction = scorer.interaction
-    query = interaction.query(heads, rows[2 - column], rows[1])
-    tables = interaction.shared_candidates(heads, rows[column])
-    ends, members = [
-        torch.from_numpy(x.astype(np.int64)).to(scorer.device) for x in (labels.indptr, labels.indices)
-    ]
-    positives = Sets(torch.stack([ends[:-1], ends[1:]], dim=1), members)
-    if link == "sigmoid":
-        on, off = 1 - smoothing, smoothing / (count - 1)
-        divisor = size * count if loss.reduction == "mean" else 1
-        return query_losses(query, tables, positives, link, on, off, "sum", divisor)
-    answers = ends.diff()
-    owners = torch.repeat_interleave(answers, output_size=len(members))
-    if link == "margin":
+    column, pairs = 0 if method == model.score_h else 2, batch["pairs"][rows].to(scorer.device)
+    sides, shapes = scorer.look_up_pairs(column, pairs, None)
+    interaction = None
+    with attempt(_JOB):
+        interaction = scorer.interaction_for(sides)
+    if interaction is None:
+        return dense_loss(scorer.scores(sides, shapes)) + model.collect_regularization_term()
+    found = [[lookup.rows() for lookup in side] for side in sides]
+    query = interaction.query(column == 0, found[2 - column], found[1])
+    tables = interaction.shared_candidates(column == 0, found[column])
+    value = _loss(loss, kind, smoothing, query, tables, (len(pairs), count), owners, members, dense_loss)
+    return value + model.collect_regularization_term()
+
+
+def _loss(
+    loss: Any,
+    kind: str,
+    smoothing: float,
+    query: Query,
+    tables: Sequence[Tensor],
+    shape: tuple[int, int],
+    owners: Tensor,
+    members: Tensor,
+    dense_loss: Callable[[Tensor], Tensor],
+) -> Tensor:
+    size, count = shape
+    ends = torch.searchsorted(owners, torch.arange(size + 1, device=owners.device))
+    positives, answers = Sets(torch.stack([ends[:-1], ends[1:]], dim=1), members), ends.diff()
+    if kind == "adversarial":
+        return _adversarial_loss(loss, query.sweep(tables), owners, members)
+    if kind == "margin":
         total = _margin_loss(loss, query.sweep(tables), owners, members)
         return total / (answers * (count - answers)).sum() if loss.reduction == "mean" else total
+    if kind == "after sigmoid":
+        scores = query.sweep(tables)
+        low, high = scores.detach().aminmax()
+        if not _UNSATURATED[0] < low <= high < _UNSATURATED[1]:
+            note(_JOB, "some scores saturate the sigmoid of BCEAfterSigmoidLoss; BCEWithLogitsLoss has none")
+            return dense_loss(scores)
+        query, tables = Fused(Form("given"), Rows(scores)), []
+    if kind != "softmax":
+        on, off = 1 - smoothing, smoothing / (count - 1)
+        divisor = size * count if loss.reduction == "mean" else 1
+        return query_losses(query, tables, positives, "sigmoid", on, off, "sum", divisor)
     if not isinstance(query, Fused):
+        note(_JOB, "this interaction's scores come from more than one kernel")
         return dense_loss(query.sweep(tables))
     # A pair's answers share a label of 1, so their part differs between pairs and is scored apart.
     queries = query.rows.gather()
@@ -163,9 +198,17 @@ def _loss(scorer: Scorer, column: int, pairs: Tensor, labels: Any, link: str, sm
         return Fused(query.form, Rows(queries, ids), query.weights)
 
     true = select(owners).paired([Rows(table, members) for table in tables]).squeeze(1)
-    total = query_losses(select(None), tables, positives, link, smoothing / count, smoothing / count, "sum")
+    total = query_losses(select(None), tables, positives, kind, smoothing / count, smoothing / count, "sum")
     total = total - (1 - smoothing) * (true / answers[owners]).sum()
     return total / size if loss.reduction == "mean" else total
+
+
+def _adversarial_loss(loss: Any, scores: Tensor, owners: Tensor, members: Tensor) -> Tensor:
+    """The true answers' term, and each pair's false ones weighted by their softmax."""
+    false = scores.detach() * loss.inverse_softmax_temperature
+    weights = false.index_put_((owners, members), false.new_full((), -torch.inf)).softmax(1)
+    terms = (weights * nn.functional.softplus(scores + loss.margin)).sum(1)
+    return loss.factor * (loss.positive_loss_term(scores[owners, members]) + loss._reduction_method(terms))
 
 
 def _margin_loss(loss: Any, scores: Tensor, owners: Tensor, members: Tensor) -> Tensor:

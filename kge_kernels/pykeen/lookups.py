@@ -70,9 +70,9 @@ def why_called(representation: Any, count: float = math.inf) -> str | None:
     if representation.normalizer is not None and not (
         count >= representation.max_id and _normalizes_each_row(representation)
     ):
-        return "it has a normalizer"
+        return "it has a normalizer; a constrainer needs no call"
     if is_dynamic(dropout):
-        return "it has dropout in training"
+        return "it has dropout in training; set dropout=None"
     return None
 
 
@@ -185,5 +185,7 @@ def _regularize(representation: Any, table: Tensor, selections: list[Tensor | No
     name = "complex_distance" if representation.is_complex else "distance"
     form = Form(name, "norm" if is_norm else "power", float(regularizer.p))
     norms = Fused(form, rows).paired([zeros(len(weights), rows)])
-    regularizer.regularization_term = regularizer.regularization_term + weights.to(norms.dtype) @ norms
+    regularizer.regularization_term = (
+        regularizer.regularization_term + (weights.to(norms.dtype) * norms.squeeze(1)).sum()
+    )
     regularizer.updated = True

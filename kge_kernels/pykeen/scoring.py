@@ -10,6 +10,7 @@ from pykeen.models import ERModel
 from pykeen.nn import Embedding
 from torch import Tensor
 
+from ..nn import Interaction
 from ..ops.library import why_unsupported
 from ..query.broadcast import Batch, Shape
 from .fallbacks import attempt, note, require
@@ -44,8 +45,6 @@ class Scorer:
             raise CannotConvert(reason)
         if self.dtype not in _DTYPES:
             raise CannotConvert(f"its parameters are {self.dtype}; call model.float()")
-        if torch.is_autocast_enabled(self.device.type):
-            raise CannotConvert("autocast is on")
 
     def _check_representations(self) -> None:
         interaction = self.interaction
@@ -80,27 +79,35 @@ class Scorer:
         tails = [self.entities[i] for i in interaction.tail_indices]
         return look_up([(heads, h), (self.relations, r), (tails, t)], parts)
 
-    def check_outputs(self, sides: Sequence[Sequence[Lookup]]) -> None:
-        """Raise unless the kernels take what the called representations returned."""
+    def interaction_for(self, sides: Sequence[Sequence[Lookup]]) -> Interaction:
+        """Raises unless the kernels take what the called representations returned."""
+        dtypes = [self.dtype]
+        if torch.is_autocast_enabled(self.device.type):
+            dtypes.append(torch.get_autocast_dtype(self.device.type))
         for x in itertools.chain(*sides):
             if x.output is not None and not (
-                x.fits(self.interaction.is_complex) and x.output.dtype.to_real() == self.dtype
+                x.fits(self.interaction.is_complex) and x.output.dtype.to_real() in dtypes
             ):
                 raise CannotConvert(
                     f"the {x.output.dtype} rows of its {type(x.representation).__name__} do not have "
                     "the dtype and shape that its interaction takes"
                 )
+        return self.interaction
 
     def scores(self, sides: list[list[Lookup]], shapes: Sequence[Shape]) -> Tensor:
         """The scores of heads, relations and tails that are laid out in these batch shapes."""
         pairs = list(zip(sides, shapes, strict=True))
         with attempt("scoring"):
-            self.check_outputs(sides)
+            interaction = self.interaction_for(sides)
             batches = [[Batch(lookup.rows(), shape) for lookup in side] for side, shape in pairs]
-            scores = self.interaction.broadcast_scores(*batches).contiguous()
+            scores = interaction.broadcast_scores(*batches).contiguous()
             return scores + self.size_term * scores.shape[-1] if self.size_term else scores
         h, r, t = [_tensors(side, shape) for side, shape in pairs]
         return self.model.interaction(h=h, r=r, t=t)
+
+    def triple_scores(self, hrt: Tensor, parts: list[int] | None = None) -> Tensor:
+        sides = self.look_up(hrt[:, 0], hrt[:, 1], hrt[:, 2], parts)
+        return self.scores(sides, [(len(hrt),)] * 3).unsqueeze(-1)
 
     def look_up_pairs(
         self, column: int, pairs: Tensor, candidates: Tensor | None
@@ -125,11 +132,11 @@ def _tensors(side: Sequence[Lookup], shape: Shape) -> Any:
     return tensors[0] if len(tensors) == 1 else tensors
 
 
-def scorer_of(model: Any, mode: Any = None) -> Scorer | None:
+def scorer_of(model: Any, mode: Any = None, job: str = "scoring") -> Scorer | None:
     if torch.compiler.is_compiling():
-        note("scoring", "torch.compile is tracing it; run the model uncompiled")
+        note(job, "torch.compile is tracing it; run the model uncompiled")
         return None
-    with attempt("scoring"):
+    with attempt(job):
         return Scorer(model, mode)
     return None
 
@@ -142,8 +149,7 @@ def score_hrt(self: Any, hrt_batch: Tensor, *, mode: Any = None) -> Tensor:
     scorer = scorer_of(self, mode) if _are_ids(hrt_batch, (2,)) else None
     if scorer is None:
         return _THEIRS["score_hrt"](self, hrt_batch, mode=mode)
-    sides = scorer.look_up(hrt_batch[:, 0], hrt_batch[:, 1], hrt_batch[:, 2])
-    return scorer.scores(sides, [(len(hrt_batch),)] * 3).unsqueeze(-1)
+    return scorer.triple_scores(hrt_batch)
 
 
 def _score_pairs(model: Any, column: int, pairs: Tensor, slice_size: Any, mode: Any, ids: Any) -> Tensor:

@@ -11,7 +11,7 @@ from .inspection import is_foreign
 from .lookups import why_called
 from .scoring import Scorer, scorer_of
 
-_their_step = SLCWATrainingLoop._process_batch
+_their_step = SLCWATrainingLoop._process_batch_static
 
 
 def _scores_each_alone(scorer: Scorer, count: int) -> bool:
@@ -30,36 +30,43 @@ def _scores_each_alone(scorer: Scorer, count: int) -> bool:
 
 
 def process_batch(
-    self: Any, batch: Any, start: int, stop: int, label_smoothing: float = 0.0, slice_size: int | None = None
+    model: Any,
+    loss: Any,
+    mode: Any,
+    batch: Any,
+    start: int | None,
+    stop: int | None,
+    label_smoothing: float = 0.0,
+    slice_size: int | None = None,
 ) -> Tensor:
-    usual = (
-        slice_size is None
-        and not is_foreign(self._process_batch_static)
-        and batch.keys() - {"masks"} == {"positives", "negatives"}
+    scorer = scorer_of(model, mode, "the sLCWA step") if slice_size is None else None
+    if scorer is None:
+        return _their_step(model, loss, mode, batch, start, stop, label_smoothing, slice_size)
+    positives, negatives, kept, positive_weights, negative_weights = [
+        None if batch.get(key) is None else batch[key][start:stop].to(scorer.device)
+        for key in ("positives", "negatives", "masks", "pos_weights", "neg_weights")
+    ]
+    positive_scores, negative_scores = _scores(
+        scorer, positives, negatives if kept is None else negatives[kept]
     )
-    scorer = scorer_of(self.model, self.mode) if usual else None
-    if scorer is not None:
-        positives, negatives = batch["positives"][start:stop], batch["negatives"][start:stop]
-        kept = None if batch.get("masks") is None else batch["masks"][start:stop]
-        negatives = negatives if kept is None else negatives[kept]
-        if _scores_each_alone(scorer, len(positives) + negatives.numel() // 3):
-            positive_scores, negative_scores = _scores(scorer, positives, negatives)
-            loss = self.loss.process_slcwa_scores(
-                positive_scores=positive_scores,
-                negative_scores=negative_scores,
-                label_smoothing=label_smoothing,
-                batch_filter=None if kept is None else kept.to(scorer.device),
-                num_entities=self.model._get_entity_len(mode=None),
-                pos_weights=None,
-                neg_weights=None,
-            )
-            return loss + self.model.collect_regularization_term()
-    return _their_step(self, batch, start, stop, label_smoothing, slice_size)
+    value = loss.process_slcwa_scores(
+        positive_scores=positive_scores,
+        negative_scores=negative_scores,
+        label_smoothing=label_smoothing,
+        batch_filter=kept,
+        num_entities=model._get_entity_len(mode=mode),
+        pos_weights=positive_weights,
+        neg_weights=negative_weights,
+    )
+    return value + model.collect_regularization_term()
 
 
-def _scores(scorer: Scorer, positives: Tensor, negatives: Tensor) -> tuple[Tensor, Tensor]:
-    parts = [len(positives), negatives.numel() // 3]
-    h, r, t = torch.cat([positives.T, negatives.reshape(-1, 3).T], dim=1).to(scorer.device).unbind()
-    first, second = scorer.scores(scorer.look_up(h, r, t, parts), [(len(h),)] * 3).split(parts)
-    # A user's loss may write into its scores, which autograd does not allow for the pieces of a split.
-    return first.unsqueeze(1).clone(), second.view(negatives.shape[:-1]).clone()
+def _scores(scorer: Scorer, positives: Any, negatives: Any) -> tuple[Tensor, Tensor]:
+    batches = [positives, negatives.reshape(-1, 3)]
+    parts = [len(triples) for triples in batches]
+    if _scores_each_alone(scorer, sum(parts)):
+        # A user's loss may write into its scores, which autograd does not allow for the pieces of a split.
+        first, second = [x.clone() for x in scorer.triple_scores(torch.cat(batches), parts).split(parts)]
+    else:
+        first, second = map(scorer.triple_scores, batches)
+    return first, second.view(negatives.shape[:-1])

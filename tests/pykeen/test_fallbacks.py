@@ -116,7 +116,38 @@ def test_a_device_without_kernels_is_left_to_pykeen_and_logged_once(monkeypatch,
         assert_patch_keeps(model, lambda model: (scores(model), steps(model), evaluate(model)))
     said = [record.message for record in caplog.records if record.name == "kge_kernels.pykeen"]
     assert said == ["kge_kernels leaves scoring to PyKEEN: no kernel runs on cpu"]
-    assert fused(model, capsys) == ["nothing"]
+    assert fused(model, capsys) == ["the step of Adam"]
+
+
+def test_each_reason_is_logged_once_with_its_setting(monkeypatch, caplog):
+    monkeypatch.setattr(fallbacks, "_logged", set())
+    model, factory = make("DistMult", loss="mse", predict_with_sigmoid=True).float(), nations().testing
+    with kk.pykeen.patch():
+        loop = training.LCWATrainingLoop(model=model, triples_factory=factory, optimizer="rmsprop")
+        loop.train(factory, 1, 64, use_tqdm=False, pin_memory=False)
+        evaluate(model), evaluate(model)
+    said = [record.message for record in caplog.records if record.name == "kge_kernels.pykeen"]
+    assert len(said) == 3
+    for message, setting in zip(said, ["BCEWithLogitsLoss", "Adagrad", "predict_with_sigmoid"], strict=True):
+        assert setting in message
+
+
+def test_explain_leads_with_what_is_not_fused(capsys):
+    model = make("DistMult", loss="mse")
+    kk.pykeen.explain(model, torch.optim.Adam(model.parameters(), foreach=True))
+    _, loss, optimizer, rest = capsys.readouterr().out.splitlines()
+    assert loss.startswith("  left to PyKEEN: the LCWA loss, since this MSELoss")
+    assert optimizer == "  left to PyKEEN: the step of Adam, since optimizer_kwargs sets foreach"
+    assert rest == "  fused: scoring in eval mode, scoring in training, ranking, the sLCWA step"
+
+
+def test_a_compiled_model_is_left_to_pykeen_and_logged(monkeypatch, caplog, fresh_compiler):
+    monkeypatch.setattr(fallbacks, "_logged", set())
+    model, hrt = make("TransE"), some_triples()
+    expected = model.score_hrt(hrt)
+    with kk.pykeen.patch():
+        assert_close(torch.compile(model.score_hrt, backend="eager")(hrt), expected)
+    assert "torch.compile is tracing it" in caplog.text
 
 
 def test_a_model_on_the_meta_device_is_left_to_pykeen():
@@ -168,14 +199,14 @@ def altered(function):
         (models.ERModel, "_get_representations"),
         (models.Model, "predict_t"),
         (losses.BCEWithLogitsLoss, "forward"),
-        (training.SLCWATrainingLoop, "_process_batch_static"),
-        (training.LCWATrainingLoop, "_process_batch_static"),
+        (training.SLCWATrainingLoop, "_process_batch"),
+        (training.LCWATrainingLoop, "_process_batch"),
     ],
 )
 def test_a_method_replaced_on_pykeen_s_class_is_used(owner, name, monkeypatch):
     method = altered(getattr(owner, name))
     model = make("DistMult", loss="bcewithlogits")
-    monkeypatch.setattr(owner, name, staticmethod(method) if "static" in name else method)
+    monkeypatch.setattr(owner, name, method)
     assert_patch_keeps(model, lambda model: (scores(model), steps(model), evaluate(model)))
 
 

@@ -13,6 +13,7 @@ from pykeen.triples import CoreTriplesFactory
 from torch.testing import assert_close
 
 import kge_kernels as kk
+from kge_kernels.pykeen import lcwa
 from tests.support.pykeen_cases import CLOSE, assert_patch_keeps, forbidden, make, nations, some_triples
 
 
@@ -67,7 +68,7 @@ def test_pykeen_s_modules_train_as_without_the_patch(cls, name):
     model = make(name, loss="bcewithlogits")
     module = cls(dataset=nations(), model=model, optimizer="sgd", learning_rate=3.0, batch_size=16)
     expected = fit(copy.deepcopy(module))
-    with kk.pykeen.patch(), forbidden(type(model.interaction), "forward"):
+    with kk.pykeen.patch(), forbidden(type(model.interaction), "forward"), forbidden(lcwa, "_their_step"):
         assert_close(fit(module), expected, **CLOSE | {"rtol": 1e-5, "atol": 1e-6})
 
 

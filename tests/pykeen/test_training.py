@@ -13,8 +13,8 @@ from pykeen.nn import modules
 from torch.testing import assert_close
 
 import kge_kernels as kk
-from kge_kernels.pykeen import garbage
-from tests.support.pykeen_cases import CLOSE, assert_patch_keeps, forbidden, make, nations, step
+from kge_kernels.pykeen import garbage, lcwa
+from tests.support.pykeen_cases import CLOSE, assert_patch_keeps, forbidden, make, nations, step, steps
 
 pytestmark = pytest.mark.usefixtures("quick_epochs")
 
@@ -34,6 +34,8 @@ pytestmark = pytest.mark.usefixtures("quick_epochs")
         ("softplus", "mean", 0.1, "tail"),
         ("marginranking", "mean", 0.0, "head"),
         ("softmarginranking", "sum", 0.0, "tail"),
+        ("nssa", "mean", 0.0, "tail"),
+        ("nssa", "sum", 0.0, "head"),
         ("crossentropy", "mean", 0.0, "relation"),
     ],
 )
@@ -42,10 +44,39 @@ def test_lcwa_losses(name, loss, reduction, smoothing, target):
     other = copy.deepcopy(model)
     expected = step(model, training.LCWATrainingLoop, smoothing, target=target)
     fused = target != "relation" and (loss, smoothing) != ("softplus", 0.1)
-    with kk.pykeen.patch(), forbidden(training.LCWATrainingLoop, "_process_batch_static", when=fused):
+    with kk.pykeen.patch(), forbidden(lcwa, "_their_step", when=fused):
         # PyKEEN's labels are float32.
         actual = step(other, training.LCWATrainingLoop, smoothing, target=target)
     assert_close(actual, expected, rtol=1e-5, atol=1e-6, check_dtype=False)
+
+
+@pytest.mark.parametrize("name", ["DistMult", "TransE", "ConvE"])
+@pytest.mark.parametrize(("scale", "reduction"), [(0.2, "mean"), (0.2, "sum"), (300, "mean")])
+def test_the_loss_after_a_sigmoid_saturates_as_in_pykeen(name, scale, reduction):
+    model = make(name, loss="bceaftersigmoid", loss_kwargs={"reduction": reduction}).float()
+    model.entity_representations[0]._embeddings.weight.data *= scale
+    other = copy.deepcopy(model)
+    expected = step(model, training.LCWATrainingLoop, 0.1)
+    with kk.pykeen.patch(), forbidden(type(model.loss), "forward", when=scale < 1):
+        assert_close(step(other, training.LCWATrainingLoop, 0.1), expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["DistMult", "RESCAL", "ERMLPE", "NodePiece"])
+def test_autocast_errs_no_more_than_pykeen_s(name):
+    def run(model):
+        results = steps(model)
+        return torch.cat([x.flatten() for loss, grads, _ in results for x in (loss, *grads)]), results[1][2]
+
+    model = make(
+        name, True, loss="bcewithlogits", **{"aggregation": "mlp"} if name == "NodePiece" else {}
+    ).float()
+    exact, _ = run(copy.deepcopy(model))
+    with torch.autocast("cpu"):
+        expected, random = run(copy.deepcopy(model))
+    with torch.autocast("cpu"), kk.pykeen.patch(), forbidden(type(model.interaction), "forward"):
+        actual, same_random = run(model)
+    assert (actual - exact).norm() <= 2 * (expected - exact).norm() + 1e-6 * exact.norm()
+    assert same_random == random
 
 
 @pytest.mark.parametrize("name", ["ComplEx", "RESCAL"])
@@ -75,11 +106,13 @@ def test_slcwa_scores_a_batch_in_one_call(loss, filtered):
         ("adam", {}, True),
         ("adam", {"decoupled_weight_decay": True, "weight_decay": 0.1, "amsgrad": True}, True),
         ("adam", {"foreach": False}, False),
-        ("adagrad", {}, False),
+        ("adagrad", {"lr_decay": 0.1, "weight_decay": 0.01}, True),
+        ("sgd", {"lr": 0.1}, True),
+        ("sgd", {"lr": 0.1, "momentum": 0.9, "dampening": 0.1}, True),
     ],
 )
 def test_the_optimizer_keeps_its_state_and_settings(optimizer, settings, fused, monkeypatch):
-    name = "_fused_adamw_" if "decoupled_weight_decay" in settings else "_fused_adam_"
+    name = "_fused_adamw_" if "decoupled_weight_decay" in settings else f"_fused_{optimizer}_"
     kernel = mock.Mock(wraps=getattr(torch, name))
     monkeypatch.setattr(torch, name, kernel)
 

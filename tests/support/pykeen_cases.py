@@ -144,7 +144,7 @@ def forbidden(cls, name, when=True):
         raise AssertionError(f"PyKEEN's {cls.__name__}.{name} ran")
 
     # It must pass for PyKEEN's own, or it would be called for that reason.
-    fail = types.FunctionType(fail.__code__, {"__name__": cls.__module__}, closure=fail.__closure__)
+    fail = types.FunctionType(fail.__code__, {"__name__": "pykeen.forbidden"}, closure=fail.__closure__)
     with pytest.MonkeyPatch.context() as patcher:
         if when:
             patcher.setattr(cls, name, fail)

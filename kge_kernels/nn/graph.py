@@ -21,6 +21,8 @@ class BundledGraph(nn.Module):
     starts: Tensor
     nodes: Tensor
     is_centre: Tensor
+    #: Each entry's place in the triples; 0 for a centre.
+    edges: Tensor
     #: For both ends of each entry's edge, a number that the edges of that relation and node share.
     groups: Tensor
     #: The size of each of those groups.
@@ -34,11 +36,14 @@ class BundledGraph(nn.Module):
 
     def weights(self, weighting: str, dropout: float, dtype: torch.dtype) -> Tensor:
         """A weight for each of ``nodes``: zero for a dropped edge. Degrees count the edges that are kept."""
-        ends = EDGE_WEIGHTINGS[weighting]
         if not dropout:
-            return _mean([self.degrees[end] for end in ends], dtype).reciprocal_()
+            return _mean([self.degrees[end] for end in EDGE_WEIGHTINGS[weighting]], dtype).reciprocal_()
         draws = torch.rand(self.nodes.shape, device=self.nodes.device, dtype=torch.float32)
-        kept = ((draws >= dropout) | self.is_centre).int()
+        return self.kept_weights(weighting, draws >= dropout, dtype)
+
+    def kept_weights(self, weighting: str, kept: Tensor, dtype: torch.dtype) -> Tensor:
+        """The same, given whether each entry's edge is kept."""
+        ends, kept = EDGE_WEIGHTINGS[weighting], (kept | self.is_centre).int()
         return kept / _mean([_degrees(self.groups[end], kept) for end in ends], dtype).clamp_(min=1)
 
     def extra_repr(self) -> str:
@@ -116,6 +121,7 @@ def _bundle(triples: Tensor, num_entities: int, num_relations: int) -> dict[str,
         "starts": starts,
         "nodes": nodes,
         "is_centre": is_centre,
+        "edges": torch.zeros_like(nodes).masked_scatter(~is_centre, order),
         "groups": entry_groups,
         "degrees": torch.stack(
             [_degrees(ids, torch.ones_like(ids, dtype=torch.int32)) for ids in entry_groups]

@@ -5,9 +5,7 @@ import copy
 from types import MethodType
 from typing import Any
 
-from pykeen.models import ERModel
-
-from .inspection import CannotConvert, check_pykeen_model, check_unchanged
+from .inspection import CannotConvert, check_known_model, check_pykeen_model
 from .scoring import METHODS
 
 
@@ -16,7 +14,7 @@ def accelerate_model(model: Any) -> None:
     # PyKEEN's filtered model scores through one that it holds.
     for part in model.modules():
         with contextlib.suppress(CannotConvert):
-            check_unchanged("the model", part, ERModel)
+            check_known_model(part)
             _bind(part)
 
 

@@ -6,19 +6,15 @@ import inspect
 from typing import Any, NamedTuple
 
 import torch
-from pykeen.nn import Embedding, combination, message_passing, modules, representation, weighting
+from pykeen.nn import Embedding, combination, message_passing, modules, representation
 from torch import Tensor, nn
 
 from .. import models
 from ..nn import NormBasedInteraction
 from .arguments import COUNTERPARTS, Arguments
 from .inspection import CannotConvert, check_unchanged
+from .rgcn import WEIGHTINGS, check_rgcn
 
-_WEIGHTINGS = {
-    weighting.SymmetricEdgeWeighting: "symmetric",
-    weighting.InverseInDegreeEdgeWeighting: "inverse_in_degree",
-    weighting.InverseOutDegreeEdgeWeighting: "inverse_out_degree",
-}
 #: Models' arguments that their interactions know by another name.
 _DECODER_NAMES = {
     "scoring_fct_norm": "p",
@@ -77,15 +73,11 @@ def _plain_weight(description: str, table: Any) -> Tensor:
     return table._embeddings.weight
 
 
-def _decomposition(part: Any, dim: int) -> tuple[Arguments, dict[str, Tensor]]:
+def _decomposition(part: Any) -> tuple[Arguments, dict[str, Tensor]]:
     weights: dict[str, Tensor]
     if isinstance(part, message_passing.BlockDecomposition):
-        check_unchanged("the decomposition", part, message_passing.BlockDecomposition)
-        if dim % part.num_blocks:
-            raise CannotConvert(f"its {part.num_blocks} blocks do not divide the dimension {dim}")
         kind, size, weights = "block", {"num_blocks": part.num_blocks}, {"matrices": part.blocks}
     else:
-        check_unchanged("the decomposition", part, message_passing.BasesDecomposition)
         mixed = part.relation_representations
         weights = {
             "matrices": _plain_weight("the table of bases", mixed.base),
@@ -99,9 +91,7 @@ def _rgcn(model: Any, entities: Any, interaction: type, lost: list[str]) -> Enco
     layers, table, dim = entities.layers, entities.entity_embeddings, entities.shape[0]
     if not layers or layers[-1].activation is not None:
         raise CannotConvert("its R-GCN must end with a layer that has no activation")
-    if type(entities.edge_weighting) not in _WEIGHTINGS:
-        raise CannotConvert(f"its edge weighting is {entities.edge_weighting}")
-    check_unchanged("the edge weighting", entities.edge_weighting, type(entities.edge_weighting))
+    check_rgcn(entities)
     check_unchanged("the representation under the R-GCN", table, Embedding)
     if table.dropout is not None or table.regularizer is not None:
         lost.append("dropout or regulariser on the embeddings under the R-GCN")
@@ -109,12 +99,11 @@ def _rgcn(model: Any, entities: Any, interaction: type, lost: list[str]) -> Enco
     state: dict[str, Tensor] = {}
     decompositions: list[Arguments] = []
     for i, layer in enumerate(layers):
-        check_unchanged(f"R-GCN layer {i}", layer, message_passing.RGCNLayer)
         state |= _linear(f"layers.{i}.self_loop", layer.self_loop)
         if layer.activation is not None:
             state |= layer.activation.state_dict(prefix=f"layers.{i}.activation.", keep_vars=True)
         # PyKEEN's "bwd" carries the messages from heads to tails.
-        settings, weights = zip(*(_decomposition(part, dim) for part in (layer.bwd, layer.fwd)), strict=True)
+        settings, weights = zip(*(_decomposition(part) for part in (layer.bwd, layer.fwd)), strict=True)
         decompositions += settings
         _same("their decompositions", decompositions)
         for name in weights[0]:
@@ -131,7 +120,7 @@ def _rgcn(model: Any, entities: Any, interaction: type, lost: list[str]) -> Enco
         "activation": copy.deepcopy(activation),
         "edge_dropout": entities.edge_dropout or 0.0,
         "self_loop_dropout": _same("their dropout", [layer.dropout.p for layer in layers]),
-        "edge_weighting": _WEIGHTINGS[type(entities.edge_weighting)],
+        "edge_weighting": WEIGHTINGS[type(entities.edge_weighting)],
         **decompositions[0],
         **_decoder(model, interaction, dim),
     }

@@ -1,16 +1,16 @@
 """``explain``: each patched call is tried on two triples, so the answer is that of the code that decides."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
-from pykeen.models import CooccurrenceFilteredModel
+from pykeen.evaluation import RankBasedEvaluator
+from pykeen.models import CooccurrenceFilteredModel, InductiveERModel
 
 from . import evaluation, lcwa, optimizers, scoring, slcwa
 from .acceleration import is_accelerated
 from .fallbacks import listening
-from .inspection import CannotConvert, check_pykeen_model
+from .inspection import CannotConvert, check_pykeen_model, restoring
 
 
 def explanation(model: Any, optimizer: Any) -> Iterator[str]:
@@ -22,10 +22,15 @@ def explanation(model: Any, optimizer: Any) -> Iterator[str]:
         return
     fused: list[str] = []
     left: dict[str, str] = {}
+    cards = list({x.device for x in model.parameters() if x.is_cuda})
     for job, training, call in _calls(model, optimizer):
         try:
-            with _restoring(model), listening(left):
-                model.train(training)
+            with restoring(model), torch.random.fork_rng(cards), torch.no_grad(), listening(left):
+                # BatchNorm updates its statistics in place.
+                for module in model.train(training).modules():
+                    module._buffers = {
+                        key: x if x is None else x.clone() for key, x in module._buffers.items()
+                    }
                 call()
             fused += [job] * (job not in left)
         except CannotConvert as reason:
@@ -39,47 +44,28 @@ def explanation(model: Any, optimizer: Any) -> Iterator[str]:
 
 def _calls(model: Any, optimizer: Any) -> list[tuple[str, bool, Callable[[], object]]]:
     """Each job, whether it is one of training, and a call that does it."""
-    triples = torch.zeros(2, 3, dtype=torch.int64)
-    pairs, count = triples[:, :2], model.num_entities
-    batch = {
-        "positives": triples,
-        "negatives": triples[:, None],
-        "pairs": pairs,
-        "target": torch.eye(2, count),
-    }
-
+    mode = "training" if isinstance(model, InductiveERModel) else None
+    hrt, count, loss = torch.zeros(2, 3, dtype=torch.int64), model.num_entities, model.loss
+    batch = {"positives": hrt, "negatives": hrt[:, None], "pairs": hrt[:, :2], "target": torch.eye(2, count)}
     optimizer = optimizer or torch.optim.Adam([{"params": model.parameters()}])
 
     def scores() -> object:
-        return scoring.score_hrt(model, triples), scoring.score_t(model, pairs)
+        return scoring.score_hrt(model, hrt, mode=mode), scoring.score_t(model, hrt[:, :2], mode=mode)
+
+    def ranks() -> object:
+        return evaluation.ranks(
+            RankBasedEvaluator(), scoring.Scorer(model, mode), hrt, hrt, ["tail"], None, True
+        )
 
     return [
         ("scoring in eval mode", False, scores),
         ("scoring in training", True, scores),
-        ("ranking", False, lambda: evaluation.ranks(scoring.Scorer(model), triples, triples, ["tail"], True)),
-        ("the sLCWA step", True, lambda: slcwa.process_batch(model, model.loss, None, batch, 0, 2)),
+        ("ranking", False, ranks),
+        ("the sLCWA step", True, lambda: slcwa.process_batch(model, loss, mode, batch, 0, 2)),
         (
             "the LCWA loss",
             True,
-            lambda: lcwa.process_batch(model, model.score_t, model.loss, count, None, batch, 0, 2),
+            lambda: lcwa.process_batch(model, model.score_t, loss, count, mode, batch, 0, 2),
         ),
         (f"the step of {type(optimizer).__name__}", True, lambda: optimizers.groups_to_fuse(optimizer)),
     ]
-
-
-@contextmanager
-def _restoring(model: Any) -> Iterator[None]:
-    """Undo what a call does to modes, caches, running statistics and random numbers."""
-    states = [(vars(module), dict(vars(module))) for module in model.modules()]
-    cards = list({x.device for x in model.parameters() if x.is_cuda})
-    try:
-        with torch.random.fork_rng(cards), torch.no_grad():
-            for state, _ in states:
-                state["_buffers"] = {
-                    name: x if x is None else x.clone() for name, x in state["_buffers"].items()
-                }
-            yield
-    finally:
-        for state, before in states:
-            state.clear()
-            state.update(before)

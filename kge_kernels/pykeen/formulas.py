@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from pykeen.nn import modules, sim
-from pykeen.utils import estimate_cost_of_sequence
+from pykeen.utils import einsum, estimate_cost_of_sequence
 from torch import Tensor, nn
 
 from .. import nn as ours
@@ -15,8 +15,10 @@ from ..nn import Interaction, Query, Rows
 from ..nn.image_shape import ConvEShapeInformation
 from ..nn.quate import is_multiplication_table
 from ..nn.wrapper import ScoreWrapper
-from ..query.broadcast import Batch
+from ..query.broadcast import Batch, Shape
+from ..query.layers import is_dynamic
 from .arguments import norm_order, similarity_arguments
+from .fallbacks import note
 from .inspection import CannotConvert, check_unchanged, checked
 from .layers import check_foldable
 
@@ -60,12 +62,35 @@ class _RotatEByShape(ours.RotatEInteraction):
         return (_OF_HEADS if first < second else _OF_TAILS).broadcast_scores(h, r, t)
 
 
-_ROTATE, _SIMPLE = _RotatEByShape(), ours.SimplEInteraction()
+class _TuckER(ours.TuckERInteraction):
+    def _times_matrices(self, x: Rows, r: Batch, shape: Shape) -> Any:
+        if not is_dynamic(self.relation_dropout):
+            return super()._times_matrices(x, r, shape)
+        note("TuckER's products with its core", "their dropout must draw the same masks; set dropout_1=0")
+        # A mask follows the order in memory, which this product decides.
+        matrices = einsum("ijk,...j->...ik", self.core_tensor, r.rows.gather().view(*r.shape, -1))
+        product = einsum("...ik,...i->...k", self.relation_dropout(matrices), x.gather().view(*shape, -1))
+        return Rows(product.reshape(x.size, -1))
+
+
+_DROP_INS[modules.TuckERInteraction] = _TuckER
+_ROTATE, _SIMPLE, _DISTMULT = _RotatEByShape(), ours.SimplEInteraction(), ours.DistMultInteraction()
 
 
 def view_of(model: Any) -> Interaction:
     """What a model's interaction computes right now. It is made for each call, and so is never stale."""
     return _view(model, model.interaction)
+
+
+def on_real_rows(model: Any, view: Interaction) -> Interaction:
+    """What a complex interaction of PyKEEN's makes of real vectors: ComplEx takes them as they are."""
+    if isinstance(model.interaction, modules.ComplExInteraction):
+        return _DISTMULT
+    # RotatE pairs neighbours, as our rows do. It would take the one pair of a vector for a scalar.
+    width = model.entity_representations[0].shape[-1]
+    if view is _ROTATE and width > 2 and width % 2 == 0:
+        return view
+    raise CannotConvert("its representations are real and its interaction complex; set dtype=torch.cfloat")
 
 
 def size_term(theirs: nn.Module) -> float:
@@ -83,7 +108,7 @@ def _view(model: Any, theirs: Any) -> Interaction:
     known: Any = next((cls for cls in type(theirs).__mro__ if cls in _DROP_INS), None)
     if known is None:
         raise CannotConvert(
-            f"its interaction, {type(theirs).__name__}, is neither one of PyKEEN's own nor a kk.nn.Interaction"
+            f"its interaction, {type(theirs).__name__}, is neither PyKEEN's own nor a kk.nn.Interaction"
         )
     check_unchanged("the interaction", theirs, known)
     if known is modules.SimplEInteraction:

@@ -1,13 +1,15 @@
 """Whether a PyKEEN object still computes what its class is known to."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from pykeen.models import Model
+from pykeen.models import ERModel, InductiveERModel, InductiveNodePieceGNN, Model
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
+
+from ..query.layers import has_global_hooks
 
 #: Every method on the way from ids to an LCWA loss, in models, representations, interactions and losses.
 _SCORING = (
@@ -31,6 +33,9 @@ _SCORING = (
     "product_normalize",
     "process_lcwa_scores",
     "negative_loss_term_unreduced",
+    "process_batch",
+    "get_loader",
+    "get_collator",
     *(f"{verb}_{target}" for verb in ("score", "predict") for target in ("hrt", "h", "r", "t")),
 )
 #: Our methods that an instance may carry in place of PyKEEN's, since they give the same scores.
@@ -69,9 +74,8 @@ def _methods_of_pykeen(cls: type) -> list[str]:
 
 def check_no_global_hooks() -> None:
     """They would act on the modules whose work the kernels do."""
-    for kind in ("forward", "forward_pre", "backward", "backward_pre"):
-        if getattr(torch_module, f"_global_{kind}_hooks"):
-            raise CannotConvert(f"a {kind} hook is registered for all of torch's modules; remove it")
+    if has_global_hooks():
+        raise CannotConvert("a hook is registered for all of torch's modules; remove it")
 
 
 def check_unchanged(description: str, module: Any, known: type) -> None:
@@ -91,6 +95,26 @@ def check_unchanged(description: str, module: Any, known: type) -> None:
         raise CannotConvert(f"{description} ({name}) has a forward hook")
     if isinstance(module, nn.Module) and (module._backward_hooks or module._backward_pre_hooks):
         raise CannotConvert(f"{description} ({name}) has a backward hook")
+
+
+def check_known_model(model: Any) -> None:
+    known = next(
+        (cls for cls in (InductiveNodePieceGNN, InductiveERModel) if isinstance(model, cls)), ERModel
+    )
+    check_unchanged("the model", model, known)
+
+
+@contextmanager
+def restoring(model: Any) -> Iterator[None]:
+    """Undo what calls do to the attributes of its modules, such as modes and caches."""
+    states = [(vars(module), dict(vars(module))) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for state, before in states:
+            state.update(before)
+            for name in state.keys() - before.keys():
+                del state[name]
 
 
 def same_effect(

@@ -24,15 +24,6 @@ _LAYERED = (
 _checked_layers: set[tuple[Any, ...]] = set()
 
 
-def reordered_dropout(interaction: Any) -> nn.Dropout | None:
-    """The dropout whose mask we would draw in another order than PyKEEN, and so change a seeded run."""
-    if isinstance(interaction, modules.TuckERInteraction):
-        return interaction.relation_dropout
-    if isinstance(interaction, modules.ConvKBInteraction):
-        return interaction.hidden_dropout
-    return reordered_dropout(interaction.base) if "base" in interaction._modules else None
-
-
 def check_foldable(model: Any, known: type) -> None:
     theirs = model.interaction
     if not theirs._modules:
@@ -43,7 +34,7 @@ def check_foldable(model: Any, known: type) -> None:
         # Ours apply an activation to other shapes, and to a candidate once for many queries.
         if "activation" in name and not _is_elementwise(layer):
             raise CannotConvert(f"{name} ({layer}) is not known to be a fixed, elementwise function")
-    if is_dynamic(reordered_dropout(theirs)):
+    if known is modules.ConvKBInteraction and is_dynamic(theirs.hidden_dropout):
         raise CannotConvert("its dropout would draw other masks in training; set hidden_dropout_rate=0")
     if known is modules.CrossEInteraction and theirs.dropout is not None:
         check_unchanged("interaction.dropout", theirs.dropout, nn.Dropout)

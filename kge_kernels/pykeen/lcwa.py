@@ -15,7 +15,7 @@ from ..nn import Fused, Query, Rows
 from ..ops import Form
 from .fallbacks import attempt, note, require
 from .inspection import CannotConvert, check_unchanged
-from .scoring import Scorer, current_method, scorer_of
+from .scoring import current_method, scorer_of
 
 _their_loader = LCWATrainingLoop._create_training_data_loader
 _their_step = LCWATrainingLoop._process_batch_static
@@ -195,7 +195,10 @@ def _loss(
     queries = query.rows.gather()
 
     def select(ids: Tensor | None) -> Query:
-        return Fused(query.form, Rows(queries, ids), query.weights)
+        some = Fused(query.form, Rows(queries, ids), query.weights)
+        if query.relation_ids is not None:
+            some.relation_ids = query.relation_ids if ids is None else query.relation_ids[ids]
+        return some
 
     true = select(owners).paired([Rows(table, members) for table in tables]).squeeze(1)
     total = query_losses(select(None), tables, positives, kind, smoothing / count, smoothing / count, "sum")

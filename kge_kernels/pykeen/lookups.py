@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from pykeen import regularizers
 from pykeen.nn import Embedding, quaternion
+from pykeen.nn.message_passing import RGCNRepresentation
 from pykeen.utils import get_expected_norm
 from torch import Tensor, nn
 from torch.nn import functional
@@ -18,6 +19,7 @@ from ..query.layers import is_dynamic
 from ..query.rows import zeros
 from .fallbacks import note
 from .inspection import CannotConvert, check_unchanged
+from .rgcn import call_rgcn, check_rgcn
 
 
 class Lookup(NamedTuple):
@@ -40,17 +42,25 @@ class Lookup(NamedTuple):
             return Rows(self.table, None if self.ids is None else self.ids.flatten().to(self.table.device))
         return Rows(_flat(self.output, self.representation.max_id if self.ids is None else self.ids.numel()))
 
-    def fits(self, is_complex: bool) -> bool:
-        """Whether the output is what the representation's shape promised."""
+    @property
+    def is_complex(self) -> bool:
+        return self.representation.is_complex if self.output is None else self.output.is_complex()
+
+    def fits(self, dtypes: Sequence[torch.dtype]) -> bool:
+        """Whether the output has the shape that the representation promised, and one of these real dtypes."""
         if self.output is None:
             return True
         batch = (self.representation.max_id,) if self.ids is None else self.ids.shape
-        shape = (*batch, *self.representation.shape)
-        return self.output.shape == shape and self.output.is_complex() == is_complex
+        return (
+            self.output.shape == (*batch, *self.representation.shape)
+            and self.output.dtype.to_real() in dtypes
+        )
 
 
 def why_called(representation: Any, count: float = math.inf) -> str | None:
     """Why the kernels do not read ``count`` rows of its table themselves."""
+    if not isinstance(representation, Embedding):
+        return f"no kernel reads a {type(representation).__name__}"
     try:
         check_unchanged("the representation", representation, Embedding)
         table, dropout = representation._embeddings, representation.dropout
@@ -83,9 +93,9 @@ def check_fixed_rows(representations: Sequence[Any]) -> None:
     They do not under a normaliser along dimension 1, which is the default of ``normalize``.
     """
     for representation in filter(why_called, representations):
-        whole = representation(indices=None)
+        whole = _call(representation, None)
         ids = torch.arange(min(8, len(whole)), device=whole.device).flip(0).unsqueeze(1)
-        some = representation(indices=ids)
+        some = _call(representation, ids)
         tolerance = 1e-4 * float(whole[ids].abs().max())
         if not math.isfinite(tolerance):
             raise CannotConvert("its weights have diverged")
@@ -108,11 +118,10 @@ def look_up(
     for representations, ids in sides:
         count = math.inf if ids is None else ids.numel()
         # The parts of a candidate share their ids, so either all are read in place or none is.
-        reasons = {each: why_called(each, count) for each in representations}
-        if any(reasons.values()):
-            for each in filter(reasons.get, representations):
-                note(f"the work of its {type(each).__name__}", str(reasons[each]))
-            results.append([Lookup(each, ids, each(indices=ids), None) for each in representations])
+        reasons = [why_called(each, count) for each in representations]
+        if any(reasons):
+            called = zip(representations, reasons, strict=True)
+            results.append([Lookup(each, ids, _call(each, ids, reason), None) for each, reason in called])
             continue
         selections = [ids] if parts is None or ids is None else ids.split(parts)
         for each in representations:
@@ -130,6 +139,19 @@ def look_up(
     for each, selected in averaged.items():
         _regularize(each, tables[each], selected)
     return results
+
+
+def _call(representation: Any, ids: Tensor | None, reason: str | None = None) -> Tensor:
+    if isinstance(representation, RGCNRepresentation):
+        try:
+            check_rgcn(representation)
+        except CannotConvert as error:
+            reason = str(error)
+        else:
+            return call_rgcn(representation, ids)
+    if reason:
+        note(f"the work of its {type(representation).__name__}", reason)
+    return representation(indices=ids)
 
 
 def _table(representation: Any) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 from unittest import mock
 
 from pykeen.evaluation import RankBasedEvaluator
+from pykeen.evaluation.evaluation_loop import FilterIndex, LCWAEvaluationLoop
 from pykeen.models import ERModel
 from pykeen.training import LCWATrainingLoop, SLCWATrainingLoop
 from pykeen.training.callbacks import OptimizerTrainingCallback
@@ -23,6 +24,8 @@ REPLACEMENTS: list[tuple[Any, str, Any]] = [
         "prepare_filter_triples",
         evaluation.prepare_filter_triples,
     ),
+    (LCWAEvaluationLoop, "evaluate", evaluation.evaluate_loop),
+    (FilterIndex, "from_df", classmethod(evaluation.filter_index)),
     (LCWATrainingLoop, "_create_training_data_loader", lcwa.create_training_data_loader),
     (LCWATrainingLoop, "_process_batch_static", staticmethod(lcwa.process_batch)),
     (SLCWATrainingLoop, "_process_batch_static", staticmethod(slcwa.process_batch)),

@@ -6,16 +6,15 @@ from types import MethodType
 from typing import Any
 
 import torch
-from pykeen.models import ERModel
-from pykeen.nn import Embedding
+from pykeen.models import ERModel, InductiveNodePieceGNN
 from torch import Tensor
 
 from ..nn import Interaction
 from ..ops.library import why_unsupported
 from ..query.broadcast import Batch, Shape
-from .fallbacks import attempt, note, require
-from .formulas import size_term, view_of
-from .inspection import EQUIVALENTS, CannotConvert, check_no_global_hooks, check_unchanged
+from .fallbacks import attempt, note
+from .formulas import on_real_rows, size_term, view_of
+from .inspection import EQUIVALENTS, CannotConvert, check_known_model, check_no_global_hooks
 from .lookups import Lookup, look_up
 
 _THEIRS = {name: vars(ERModel)[name] for name in ("score_hrt", "score_h", "score_r", "score_t")}
@@ -27,14 +26,14 @@ class Scorer:
     """A model as it is right now. Raises ``CannotConvert`` if the kernels cannot score it."""
 
     def __init__(self, model: Any, mode: Any = None) -> None:
-        check_unchanged("the model", model, ERModel)
+        check_known_model(model)
         check_no_global_hooks()
-        require(mode is None, "the call has an inductive mode")
-        self.model = model
-        self.entities = list(model.entity_representations)
+        self.model, self.mode = model, mode
+        self.entities = list(model._get_entity_representations_from_inductive_mode(mode=mode))
         self.relations = list(model.relation_representations)
         if not self.entities:
             raise CannotConvert("it has no entity representation")
+        self.num_entities = model._get_entity_len(mode=mode)
         self.interaction, self.size_term = view_of(model), size_term(model.interaction)
         self._check_representations()
         formats = {(p.dtype, p.device) for p in model.parameters()}
@@ -63,36 +62,40 @@ class Scorer:
                     raise CannotConvert(f"{kind} representation {i} has shape {shape}, not {letters!r}")
                 if representation.max_id != given[0].max_id:
                     raise CannotConvert(f"its {kind} representations differ in max_id")
-                if (
-                    isinstance(representation, Embedding)
-                    and representation.is_complex != interaction.is_complex
-                ):
-                    raise CannotConvert(
-                        f"{kind} representation {i} is {'complex' if representation.is_complex else 'real'}"
-                    )
 
     def look_up(
         self, h: Tensor | None, r: Tensor | None, t: Tensor | None, parts: list[int] | None = None
     ) -> list[list[Lookup]]:
+        if isinstance(self.model, InductiveNodePieceGNN):
+            note("the work of its GNN", "no kernel has its layers")
+            sides = zip((self.entities, self.relations, self.entities), (h, r, t), strict=True)
+            outputs: Any = self.model._get_representations(h, r, t, mode=self.mode)
+            return [[Lookup(each[0], ids, x, None)] for (each, ids), x in zip(sides, outputs, strict=True)]
         interaction = self.interaction
         heads = [self.entities[i] for i in interaction.head_indices]
         tails = [self.entities[i] for i in interaction.tail_indices]
         return look_up([(heads, h), (self.relations, r), (tails, t)], parts)
+
+    def look_up_all(self) -> list[list[Lookup]]:
+        """All rows of the entities, and of the relations."""
+        if isinstance(self.model, InductiveNodePieceGNN):
+            return self.look_up(None, None, None)[:2]
+        return look_up([(self.entities, None), (self.relations, None)])
 
     def interaction_for(self, sides: Sequence[Sequence[Lookup]]) -> Interaction:
         """Raises unless the kernels take what the called representations returned."""
         dtypes = [self.dtype]
         if torch.is_autocast_enabled(self.device.type):
             dtypes.append(torch.get_autocast_dtype(self.device.type))
-        for x in itertools.chain(*sides):
-            if x.output is not None and not (
-                x.fits(self.interaction.is_complex) and x.output.dtype.to_real() in dtypes
-            ):
+        lookups, interaction = list(itertools.chain(*sides)), self.interaction
+        is_complex = interaction.is_complex and any([x.is_complex for x in lookups])
+        for x in lookups:
+            if x.is_complex != is_complex or not x.fits(dtypes):
                 raise CannotConvert(
-                    f"the {x.output.dtype} rows of its {type(x.representation).__name__} do not have "
+                    f"the rows of its {type(x.representation).__name__} do not have "
                     "the dtype and shape that its interaction takes"
                 )
-        return self.interaction
+        return interaction if is_complex == interaction.is_complex else on_real_rows(self.model, interaction)
 
     def scores(self, sides: list[list[Lookup]], shapes: Sequence[Shape]) -> Tensor:
         """The scores of heads, relations and tails that are laid out in these batch shapes."""

@@ -14,9 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 import kge_kernels as kk
 from kge_kernels.pykeen import fallbacks, scoring
-from tests.support.model_cases import DIM
 from tests.support.pykeen_cases import (
-    CLOSE,
     Doubled,
     assert_patch_keeps,
     custom,
@@ -155,21 +153,6 @@ def test_a_model_on_the_meta_device_is_left_to_pykeen():
         assert make("DistMult").to("meta").score_hrt(some_triples()).is_meta
 
 
-@pytest.mark.parametrize("name", ["InductiveNodePiece", "InductiveNodePieceGNN"])
-def test_inductive_models_are_left_to_pykeen(name, capsys):
-    factory = nations(inverse=True).training
-    factories = dict.fromkeys(("triples_factory", "inference_factory", "test_factory"), factory)
-
-    def run(prepare):
-        model = prepare(getattr(models, name)(embedding_dim=DIM, random_seed=0, **factories))
-        assert "left to PyKEEN" in explained(model, capsys)
-        return steps(model, mode="training"), evaluate(model, evaluation.RankBasedEvaluator(mode="testing"))
-
-    expected = run(lambda model: model)
-    with kk.pykeen.patch():
-        assert_close(run(kk.pykeen.accelerate), expected, equal_nan=True, **CLOSE)
-
-
 @pytest.mark.parametrize("cls", [baseline.MarginalDistributionBaseline, baseline.SoftInverseTripleBaseline])
 def test_baselines_are_left_to_pykeen(cls, capsys):
     model = cls(triples_factory=nations().training)
@@ -267,7 +250,7 @@ def test_what_overrides_the_formula_is_left_alone(capsys):
         (transformer, "settings of its Transformer"),
         (custom(Doubled()), "overrides forward"),
         (custom(cls=Negated), "overrides score_t"),
-        (custom("complex"), "is real"),
+        (custom(modules.ClampedInteraction("complex")), "are real"),
         (make("NTN", non_linearity=nn.Softmax(-1)), "elementwise"),
         (custom().bfloat16(), "bfloat16"),
         (hooked, "forward hook"),

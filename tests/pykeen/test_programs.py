@@ -98,7 +98,7 @@ def test_pykeen_s_command_line_runs_under_the_patch(monkeypatch, capsys):
     with contextlib.ExitStack() as patches, forbidden(modules.DistMultInteraction, "forward"):
         monkeypatch.setattr(launcher, "patch", lambda: patches.enter_context(kk.pykeen.patch()))
         with pytest.raises(SystemExit, match="0"):
-            launcher.main("-m pykeen train distmult --dataset nations --number-epochs 1".split())
+            launcher.main(["-m", "pykeen", "train", "distmult", "--dataset=nations", "--number-epochs=1"])
     assert "inverse_harmonic_mean_rank" in capsys.readouterr().out
 
 

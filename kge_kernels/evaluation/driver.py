@@ -32,6 +32,15 @@ FEW_SCORES = 1 << 13
 Step = Callable[[Sweep, slice | Tensor], Tensor]
 
 
+def rankable(model: Any) -> Model:
+    """The model, or a view of a PyKEEN model's tables. PyKEEN is not imported to tell."""
+    if any(cls.__module__ == "pykeen.models.base" for cls in type(model).__mro__):
+        from ..pykeen import as_model
+
+        return as_model(model)
+    return model
+
+
 def check_model(model: Model) -> None:
     if isinstance(model, torch.nn.parallel.DistributedDataParallel):
         raise TypeError(

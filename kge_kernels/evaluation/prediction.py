@@ -13,7 +13,7 @@ from ..known import KnownTriples, as_known, filter_sets
 from ..models import Model
 from ..ops import chunks
 from ..targets import Target, layout
-from .driver import Driver, check_model, checked_batch, checked_subset, driving, sets_of
+from .driver import Driver, check_model, checked_batch, checked_subset, driving, rankable, sets_of
 
 #: Sorts missing places after real triples that score -inf.
 _NO_PAIR = torch.iinfo(torch.int64).max
@@ -30,7 +30,7 @@ class TopTriples(NamedTuple):
 
 
 def topk(
-    model: Model,
+    model: Model | torch.nn.Module,
     pairs: Tensor,
     k: int,
     target: Target = "tail",
@@ -44,6 +44,7 @@ def topk(
     Pairs are (h, r) for tails, (r, t) for heads and (h, t) for relations. Answers in ``known`` are left out,
     and so are ids outside ``(K,)`` ``candidates``. Where fewer than k remain, the rest are -inf and -1.
     """
+    model = rankable(model)
     parts, k = layout(target), checked_k(k)
     pairs = checked_batch(model, "pairs", pairs, parts.pair_kinds)
     candidates = checked_subset(model, "candidates", candidates, parts.kind)
@@ -69,7 +70,7 @@ def topk(
 
 
 def topk_triples(
-    model: Model,
+    model: Model | torch.nn.Module,
     k: int,
     known: KnownTriples | Tensor | None = None,
     *,
@@ -81,6 +82,7 @@ def topk_triples(
     ``(K,)`` ``relations`` narrows the search. Ties go to the lower head, then relation, then tail. Where
     fewer than k remain, the rest are -inf and -1.
     """
+    model = rankable(model)
     check_model(model)
     k, entities = checked_k(k), model.num_entities
     relations = checked_subset(model, "relations", relations, "r")

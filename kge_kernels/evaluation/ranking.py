@@ -11,7 +11,7 @@ from ..definitions.arguments import Sweep
 from ..known import KnownTriples, as_known, filter_sets, locate
 from ..models import Model
 from ..targets import Target, layout
-from .driver import Driver, checked_batch, checked_subset, driving, sets_of
+from .driver import Driver, checked_batch, checked_subset, driving, rankable, sets_of
 
 
 class Ranks(NamedTuple):
@@ -60,7 +60,7 @@ class Evaluation(Metrics):
 
 
 def rank(
-    model: Model,
+    model: Model | torch.nn.Module,
     triples: Tensor,
     target: Target = "tail",
     known: KnownTriples | Tensor | None = None,
@@ -73,6 +73,7 @@ def rank(
     Triples in ``known`` do not compete. With ``(K,)`` ``candidates`` only those ids do; the true one need not
     be among them. ``progress=None`` shows a bar on long runs.
     """
+    model = rankable(model)
     triples = checked_batch(model, "triples", triples, "ere")
     candidates = checked_subset(model, "candidates", candidates, layout(target).kind)
     known = None if known is None else as_known(known, model)
@@ -81,7 +82,7 @@ def rank(
 
 
 def evaluate(
-    model: Model,
+    model: Model | torch.nn.Module,
     triples: Tensor,
     known: KnownTriples | Tensor | None = None,
     *,
@@ -92,6 +93,7 @@ def evaluate(
 
     Given ``known``, neither its triples nor the other evaluated ones compete. Without it, all do.
     """
+    model = rankable(model)
     triples = checked_batch(model, "triples", triples, "ere")
     check_evaluated(triples)
     candidates = checked_subset(model, "candidates", candidates, "e")

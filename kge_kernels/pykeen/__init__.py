@@ -56,6 +56,14 @@ def explain(model: Any, optimizer: Optimizer | None = None) -> None:
     print("\n".join(explanation(model, optimizer)))
 
 
+def as_model(model: Any) -> Model:
+    """A PyKEEN model's current tables in eval mode, as ranking and top-k take them."""
+    _check_version()
+    from .tables import served
+
+    return served(model)
+
+
 def convert(model: Any) -> Model:
     """An independent model with a PyKEEN model's scores, ids, device, dtype and mode. It runs without PyKEEN.
 

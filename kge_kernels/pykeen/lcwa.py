@@ -18,7 +18,7 @@ from .inspection import CannotConvert, check_unchanged
 from .scoring import current_method, scorer_of
 
 _their_loader = LCWATrainingLoop._create_training_data_loader
-_their_step = LCWATrainingLoop._process_batch_static
+_their_step: Any = LCWATrainingLoop._process_batch_static
 _JOB = "the LCWA loss"
 _MARGIN_LOSSES = (losses.MarginPairwiseLoss, losses.MarginRankingLoss, losses.SoftMarginRankingLoss)
 #: Beyond these scores, PyKEEN's loss after a float32 sigmoid saturates and loses its gradient.

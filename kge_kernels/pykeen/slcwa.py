@@ -12,6 +12,7 @@ from .lookups import why_called
 from .scoring import Scorer, scorer_of
 
 _their_step = SLCWATrainingLoop._process_batch_static
+_KEYS = ("positives", "negatives", "masks", "pos_weights", "neg_weights")
 
 
 def _scores_each_alone(scorer: Scorer, count: int) -> bool:
@@ -42,26 +43,22 @@ def process_batch(
     scorer = scorer_of(model, mode, "the sLCWA step") if slice_size is None else None
     if scorer is None:
         return _their_step(model, loss, mode, batch, start, stop, label_smoothing, slice_size)
-    positives, negatives, kept, positive_weights, negative_weights = [
-        None if batch.get(key) is None else batch[key][start:stop].to(scorer.device)
-        for key in ("positives", "negatives", "masks", "pos_weights", "neg_weights")
-    ]
-    positive_scores, negative_scores = _scores(
-        scorer, positives, negatives if kept is None else negatives[kept]
-    )
+    part = {key: batch[key][start:stop].to(scorer.device) for key in _KEYS if batch.get(key) is not None}
+    negatives = part["negatives"][part["masks"]] if "masks" in part else part["negatives"]
+    positive_scores, negative_scores = _scores(scorer, part["positives"], negatives)
     value = loss.process_slcwa_scores(
         positive_scores=positive_scores,
         negative_scores=negative_scores,
         label_smoothing=label_smoothing,
-        batch_filter=kept,
+        batch_filter=part.get("masks"),
         num_entities=model._get_entity_len(mode=mode),
-        pos_weights=positive_weights,
-        neg_weights=negative_weights,
+        pos_weights=part.get("pos_weights"),
+        neg_weights=part.get("neg_weights"),
     )
     return value + model.collect_regularization_term()
 
 
-def _scores(scorer: Scorer, positives: Any, negatives: Any) -> tuple[Tensor, Tensor]:
+def _scores(scorer: Scorer, positives: Tensor, negatives: Tensor) -> tuple[Tensor, Tensor]:
     batches = [positives, negatives.reshape(-1, 3)]
     parts = [len(triples) for triples in batches]
     if _scores_each_alone(scorer, sum(parts)):

@@ -45,7 +45,7 @@ class Tables(Model):
 def served(model: Any) -> Tables:
     """For ``kk.rank`` and its kin, which leave the model as it was."""
     if model.predict_with_sigmoid:
-        warnings.warn("predict_with_sigmoid is ignored: scores are raw", stacklevel=4)
+        warnings.warn("predict_with_sigmoid is ignored: scores are raw", stacklevel=5)
     try:
         with restoring(model), torch.no_grad():
             return Tables(Scorer(model.eval()))

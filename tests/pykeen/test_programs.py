@@ -20,7 +20,16 @@ from kge_kernels.pykeen import __main__ as launcher
 from kge_kernels.pykeen import scoring
 from kge_kernels.pykeen.patching import REPLACEMENTS
 from tests.support.model_cases import DIM, perturb
-from tests.support.pykeen_cases import custom, forbidden, make, nations, scores, some_triples
+from tests.support.pykeen_cases import (
+    Doubled,
+    custom,
+    evaluate,
+    forbidden,
+    make,
+    nations,
+    scores,
+    some_triples,
+)
 
 pytestmark = pytest.mark.usefixtures("quick_epochs")
 
@@ -75,6 +84,34 @@ def test_bad_input(monkeypatch):
     ):
         with pytest.raises(RuntimeError, match=r"2\.0\.0 is installed"):
             call()
+
+
+@pytest.mark.parametrize(
+    ("name", "inverse"),
+    [("TransE", False), ("RotatE", False), ("ConvE", True), ("NodePiece", True), ("RGCN", False)],
+)
+def test_ranking_and_top_k_take_a_pykeen_model(name, inverse):
+    model, hrt = make(name, inverse), some_triples()
+    plain, known = copy.deepcopy(model), nations().training.mapped_triples
+    for target, pairs, answers in (("tail", hrt[:, :2], hrt[:, 2:]), ("head", hrt[:, 1:], hrt[:, :1])):
+        expected = plain.predict(hrt, target).detach()
+        assert_close(kk.topk(model, pairs, 3, target).values, expected.topk(3).values, rtol=1e-4, atol=1e-4)
+        above = (expected > expected.gather(1, answers) + 1e-9).sum(1)
+        assert torch.equal(kk.rank(model, hrt, target).optimistic, above + 1)
+    best = kk.topk_triples(model, 2)
+    assert_close(best.values, plain.predict_hrt(best.triples).squeeze(1), rtol=1e-4, atol=1e-4)
+    mrr = kk.evaluate(model, nations().testing.mapped_triples[::7], known).mrr
+    assert mrr == pytest.approx(evaluate(plain)["both.realistic.inverse_harmonic_mean_rank"])
+    assert all(module.training for module in model.modules())
+    assert getattr(model.entity_representations[0], "enriched_embeddings", None) is None
+
+
+def test_ranking_says_what_it_cannot_take_of_a_pykeen_model():
+    with pytest.raises(ValueError, match=r"cannot score this ERModel: .*overrides forward"):
+        kk.rank(custom(Doubled()), some_triples())
+    with pytest.warns(UserWarning, match="scores are raw") as caught:
+        kk.topk(make("sigmoid"), some_triples()[:, :2], 1)
+    assert caught[0].filename == __file__
 
 
 PROGRAM = """

@@ -71,9 +71,13 @@ class SweepLoss {
 
   // `kept` takes the tiles, if it is not null.
   void score(Range queries, const KeptTiles* kept, T* losses, T* normalizers) const {
-    SweepArgs args = sweep.args;
-    args.queries.table.data = matrix(args.queries.table)[queries.begin];
-    args.queries.table.rows = queries.size();
+    // A worker holds a partial loss and a cursor for each query.
+    const int64_t fitting = bytes_per_worker(workers) / (2 * sizeof(PartialLoss));
+    if (const int64_t middle = queries.begin + queries.size() / 2; !kept && queries.size() > fitting) {
+      score({queries.begin, middle}, kept, losses, normalizers);
+      return score({middle, queries.end}, kept, losses, normalizers);
+    }
+    const SweepArgs args = with_queries(sweep.args, queries);
     std::vector<PartialLoss> partials(workers * queries.size());
     in_parallel(workers, [&](int worker) {
       const Range range = share(args.count, worker, workers, kPanel);
@@ -120,9 +124,9 @@ class SweepLoss {
   // The gradient of a score is its probability less its label, times that of its query's loss.
   void add_gradients(SweepGradients& grads, Range queries, const KeptTiles* kept, const T* grad,
                      const T* normalizers) const {
-    grads.add(queries, true, kept, [&](Range range) {
-      return [&, cursors = positives(queries, range)](int64_t position, const Block& block, const T* scores,
-                                                      T* out) mutable {
+    grads.add(queries, true, kept, [&](SweepPart part) {
+      return [&, cursors = positives(part.queries, part.candidates)](int64_t position, const Block& block,
+                                                                     const T* scores, T* out) mutable {
         const int64_t b = sweep.number(position);
         const T g = grad[b];
         const Vec label = splat(-g * loss_.off), shift = splat(normalizers[2 * b]);
@@ -173,7 +177,6 @@ inline void sweep_loss_backward(const SweepArgs& args, const LossSpec& spec, con
   SweepGradients grads(loss.sweep);
   loss.add_gradients(grads, {0, args.queries.table.rows}, nullptr, static_cast<const T*>(grad),
                      static_cast<const T*>(normalizers));
-  grads.finish();
 }
 
 // Both at once, for a few tiles of queries at a time. Their scores wait in the last-level cache, where they
@@ -199,7 +202,6 @@ inline void sweep_loss_gradients(const SweepArgs& args, const LossSpec& spec, vo
     loss.score(own, kept.get(), results, normalizers.data());
     loss.add_gradients(grads, own, kept.get(), grad.data(), normalizers.data());
   }
-  grads.finish();
 }
 
 }  // namespace kge::KGE_TARGET

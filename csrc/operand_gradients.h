@@ -34,9 +34,9 @@ class OperandGradients {
         zeroed.push_back(x.grad);
       }
     }
-    constexpr int64_t kStagedElements = 1 << 20;
-    chunk_ =
-        staged_width ? std::min(queries, std::max<int64_t>(64, kStagedElements / staged_width)) : queries;
+    // Unless `once`, each worker may stage a row for each query.
+    const int64_t fitting = bytes_per_worker(once ? 1 : workers) / sizeof(T);
+    chunk_ = staged_width ? std::min(queries, std::max<int64_t>(64, fitting / staged_width)) : queries;
   }
 
   // Calls work(worker, chunk of the queries) in parallel, and adds up what it gave to `add`.

@@ -48,24 +48,22 @@ inline std::vector<int64_t> runs_of_equal_queries(const Table& queries, Sets set
 }
 
 // One worker's counts of the candidates that score above each query's target, and that tie with it.
-class Ranking {
+class alignas(kCacheLine) Ranking {
  public:
-  struct Tally {
-    int64_t above = 0, tied = 0;
-  };
   struct Doubt {
     uint32_t candidate, query;
   };
   static constexpr double kDoubtCost = 16;
   static constexpr bool kMayBeMoot = false;
 
-  Ranking(const std::vector<int64_t>& runs, const std::vector<T>& thresholds, Ids targets,
-          SetCursors excluded)
-      : tallies(thresholds.size()),
-        runs_(runs.data()),
-        thresholds_(thresholds.data()),
+  // Of `count` runs of equal queries, which start at `runs`.
+  Ranking(const int64_t* runs, int64_t count, const T* thresholds, Ids targets, Sets excluded,
+          int64_t first_candidate)
+      : runs_(runs),
+        thresholds_(thresholds),
         targets_(targets),
-        excluded_(std::move(excluded)) {}
+        tallies_(runs[count] - runs[0]),
+        excluded_(excluded, {runs[0], runs[count]}, first_candidate) {}
 
   KGE_INLINE void take(int64_t run, const Block& block, T* scores) {
     Vec seen = largest_;
@@ -81,8 +79,8 @@ class Ranking {
       }
       const Int both = lane_sum(above + (tied << 16))[0];
       const uint64_t target = targets_[b] - block.first;
-      tallies[b].above += both & 0xffff;
-      tallies[b].tied +=
+      tally(b).above += both & 0xffff;
+      tally(b).tied +=
           (both >> 16) - (target < static_cast<uint64_t>(block.count) && scores[target] == threshold);
     }
   }
@@ -114,7 +112,7 @@ class Ranking {
             add({static_cast<uint32_t>(block.first + at), static_cast<uint32_t>(b)});
         });
       }
-      tallies[b].above += lane_sum(above)[0];
+      tally(b).above += lane_sum(above)[0];
     }
   }
 
@@ -123,15 +121,26 @@ class Ranking {
 
   void settle(int64_t, const Doubt& doubt, T score) {
     if (score != score) largest_ = splat(kNaN);
-    tallies[doubt.query].above += score > thresholds_[doubt.query];
-    tallies[doubt.query].tied += score == thresholds_[doubt.query];
+    tally(doubt.query).above += score > thresholds_[doubt.query];
+    tally(doubt.query).tied += score == thresholds_[doubt.query];
   }
 
   bool saw_nan() const { return std::isnan(largest_lane(largest_)); }
 
-  std::vector<Tally> tallies;
+  void add_to(int64_t* counts, Ids order) const {
+    for (size_t i = 0; i < tallies_.size(); ++i) {
+      counts[2 * order[runs_[0] + i]] += tallies_[i].above;
+      counts[2 * order[runs_[0] + i] + 1] += tallies_[i].tied;
+    }
+  }
 
  private:
+  struct Tally {
+    int64_t above = 0, tied = 0;
+  };
+
+  KGE_INLINE Tally& tally(int64_t b) { return tallies_[b - runs_[0]]; }
+
   // Overwrites what does not compete, up to whole panels, whose length it returns.
   KGE_INLINE int64_t strike_out(int64_t run, const Block& block, T* scores, T mark) {
     std::fill(scores + block.count, scores + block.padded(), mark);
@@ -142,6 +151,7 @@ class Ranking {
   const int64_t* runs_;
   const T* thresholds_;
   const Ids targets_;
+  std::vector<Tally> tallies_;
   SetCursors excluded_;
   Vec largest_{};
 };
@@ -160,24 +170,20 @@ inline bool sweep_rank(const SweepArgs& given, Ids targets, Sets excluded, int64
   SweepArgs distinct = args;
   distinct.queries.ids = {runs.data()};
   distinct.queries.table.rows = runs.size() - 1;
-  const int workers = sweep_workers(distinct, competitors);
-  std::vector<std::vector<Ranking::Tally>> tallies(workers);
-  std::atomic<bool> any_nan = std::any_of(thresholds.begin(), thresholds.end(), [](T x) { return x != x; });
-
-  in_parallel(workers, [&](int worker) {
-    const Range range = share(competitors, worker, workers, kPanel);
-    Ranking ranking(runs, thresholds, targets, SetCursors(excluded, {0, queries}, range.begin));
-    Screen(distinct, ranking).sweep(range);
-    if (ranking.saw_nan()) any_nan = true;
-    tallies[worker] = std::move(ranking.tallies);
+  const auto parts = split_sweep(distinct, competitors, Screen<Ranking>::kBytesPerQuery);
+  std::vector<std::unique_ptr<Ranking>> rankings(parts.size());
+  in_parallel(parts.size(), [&](int worker) {
+    const auto [own, range] = parts[worker];
+    rankings[worker] = std::make_unique<Ranking>(&runs[own.begin], own.size(), thresholds.data(), targets,
+                                                 excluded, range.begin);
+    Screen(with_queries(distinct, own), *rankings[worker]).sweep(range);
   });
 
+  bool any_nan = std::any_of(thresholds.begin(), thresholds.end(), [](T x) { return x != x; });
   std::fill_n(counts, 2 * queries, 0);
-  for (const std::vector<Ranking::Tally>& part : tallies) {
-    for (int64_t b = 0; b < queries; ++b) {
-      counts[2 * sorted.number(b)] += part[b].above;
-      counts[2 * sorted.number(b) + 1] += part[b].tied;
-    }
+  for (const auto& ranking : rankings) {
+    ranking->add_to(counts, sorted.order());
+    any_nan |= ranking->saw_nan();
   }
   return any_nan;
 }

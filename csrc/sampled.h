@@ -60,13 +60,21 @@ class Sampled {
     Buffer buffer;
     const Table query_grads = table(buffer, queries_.rows, queries_.width);
     std::fill_n(matrix(query_grads).data, query_grads.rows * query_grads.stride, T{0});
-    SharedGradient dq({queries_, {}, query_grads}, workers_);
     SharedGradient weight_grad(weights, workers_);
-    in_parallel(workers_, [&](int worker) {
-      const Matrix own = worker ? dq.copy(worker) : matrix(query_grads), dw = weight_grad.copy(worker);
-      prefers_tiles(args_.form) ? backward_tiles(worker, own, dw) : backward_sorted(worker, own);
-    });
-    dq.add_up();
+    // All workers but the first have a copy of the queries' gradients, for a chunk of them at a time.
+    const int64_t bytes = query_grads.rows * query_grads.stride * sizeof(T);
+    const int chunks = std::clamp<int64_t>(ceil_div(bytes, bytes_per_worker(workers_)), 1, queries_.rows);
+    for (int chunk = 0; chunk < chunks; ++chunk) {
+      const Range rows = share(queries_.rows, chunk, chunks);
+      Table totals = query_grads;
+      totals.data = matrix(query_grads)[rows.begin];
+      SharedGradient copies(totals, rows.size(), totals.width, workers_);
+      in_parallel(workers_, [&](int worker) {
+        const Matrix dq = worker ? copies.copy(worker) : matrix(totals), dw = weight_grad.copy(worker);
+        prefers_tiles(args_.form) ? backward_tiles(worker, rows, dq, dw) : backward_sorted(worker, rows, dq);
+      });
+      copies.add_up();
+    }
     weight_grad.add_up();
     add_fold_gradients(args_.fold, query_grads, started);
   }
@@ -159,12 +167,12 @@ class Sampled {
     return {bound(worker), bound(worker + 1)};
   }
 
-  void backward_sorted(int worker, Matrix dq) const {
+  void backward_sorted(int worker, Range rows, Matrix dq) const {
     PairScorer scorer(args_, queries_.width);
     const Matrix queries = matrix(queries_);
     const Range own = ids_of(worker);
     // Zeroing a gradient's rows just before their first use saves a pass over it.
-    int64_t zeroed = own.begin;
+    int64_t zeroed = rows.begin ? own.end : own.begin;
     const auto zero_to = [&](int64_t end) {
       for (const Operand& part : args_.candidates) {
         if (part.grad.data) zero_row(matrix(part.grad)[zeroed], (end - zeroed) * part.grad.width);
@@ -172,7 +180,7 @@ class Sampled {
       zeroed = end;
     };
     in_order_of_ids<Run::Pair>(
-        {0, queries_.rows}, own,
+        rows, own,
         [&](int64_t b) {
           return [g = scores_[b]](int64_t column) {
             prefetch_list(g, column);
@@ -185,7 +193,8 @@ class Sampled {
             while (end < std::min(count, n + kMaxRun) && pairs[end].candidate == id) ++end;
             scorer.prefetch(std::min(id + kLookAhead, own.end - 1));
             if (id >= zeroed) zero_to(id + 1);
-            scorer.backward({pairs + n, end - n, queries[first], nullptr, dq[first], nullptr, dq.stride});
+            scorer.backward(
+                {pairs + n, end - n, queries[first], nullptr, dq[first - rows.begin], nullptr, dq.stride});
           }
         });
     scorer.release();
@@ -209,7 +218,7 @@ class Sampled {
     }
   }
 
-  void backward_tiles(int worker, Matrix dq, Matrix weight_grad) const {
+  void backward_tiles(int worker, Range rows, Matrix dq, Matrix weight_grad) const {
     const SweepArgs args = as_sweep();
     Sweeper sweeper(args);
     Form& form = *sweeper.form;
@@ -217,7 +226,7 @@ class Sampled {
     form.set_weight_gradient(weight_grad);
     std::vector<int64_t> columns, ids;
     Buffer candidate_grads;
-    for (int64_t b = 0; b < queries_.rows; ++b) {
+    for (int64_t b = rows.begin; b < rows.end; ++b) {
       const int64_t owned = select_owned(columns, ids_, b * count_, count_, worker, workers_);
       ids.resize(owned);
       for (int64_t c = 0; c < owned; ++c) ids[c] = ids_[b * count_ + columns[c]];
@@ -234,7 +243,7 @@ class Sampled {
         if (in_place) sweeper.block.upcoming = {de, 0, own.size(), candidates.width};
         const Tile tile = sweeper.tile(b, 1);
         if (form.needs_scores()) form.score_tile(tile);
-        form.backward_tile(tile, {{g, kPanel}, dq.from_row(b), de, true, candidates.want_grad});
+        form.backward_tile(tile, {{g, kPanel}, dq.from_row(b - rows.begin), de, true, candidates.want_grad});
         for (int64_t c = own.begin; !in_place && c < own.end; ++c) {
           if (c + kLookAhead < owned) candidates.prefetch_grad(ids[c + kLookAhead]);
           candidates.add_to_grad(ids[c], de[c - own.begin]);

@@ -45,6 +45,8 @@ class Screen {
   using Doubt = typename Reduction::Doubt;
 
  public:
+  static constexpr int64_t kBytesPerQuery = kPanel * sizeof(Doubt) + 64;
+
   Screen(const SweepArgs& args, Reduction& reduction) : args_(args), reduction_(reduction), sweeper_(args) {}
 
   void sweep(Range range) {

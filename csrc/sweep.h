@@ -25,6 +25,17 @@ inline int64_t relation_at(const SweepArgs& args, int64_t b) {
   return relation_of(matrix(args.queries.table)[args.queries.ids[b]], args.queries.table.width);
 }
 
+inline SweepArgs with_queries(SweepArgs args, Range queries) {
+  Operand& x = args.queries;
+  if (x.ids.data) {
+    x.ids.data += queries.begin;
+  } else {
+    x.table.data = matrix(x.table)[queries.begin];
+  }
+  x.table.rows = queries.size();
+  return args;
+}
+
 // Cuts these queries wherever the next one projects the candidates by another relation. There is always a
 // run.
 inline std::vector<Range> runs_of_one_projection(const SweepArgs& args, Range queries) {
@@ -157,6 +168,25 @@ inline int sweep_workers(const SweepArgs& args, int64_t count) {
                           ? projection->width * (1 + projection->cost(Candidates(args.candidates).width))
                           : pair_cost(args.form, queries.width);
   return workers_for(ceil_div(count, kPanel), (queries.rows + kTrafficCost) * count * pair);
+}
+
+struct SweepPart {
+  Range queries, candidates;
+};
+
+// One part for each worker of a reduction that holds so many bytes for each query. Where those of all queries
+// would be too many, teams of workers split the queries, and each team reads all candidates.
+inline std::vector<SweepPart> split_sweep(const SweepArgs& args, int64_t count, int64_t bytes_each) {
+  const int workers = sweep_workers(args, count);
+  const int64_t queries = args.queries.table.rows,
+                fitting = std::max<int64_t>(1, bytes_per_worker(workers) / bytes_each);
+  const auto first_query = [&](int64_t worker) { return (queries * worker + workers / 2) / workers; };
+  std::vector<SweepPart> parts;
+  for (int i = 0, teams = std::clamp<int64_t>(ceil_div(queries, fitting), 1, workers); i < teams; ++i) {
+    const Range team = share(workers, i, teams), own{first_query(team.begin), first_query(team.end)};
+    for (int n = 0; n < team.size(); ++n) parts.push_back({own, share(count, n, team.size(), kPanel)});
+  }
+  return parts;
 }
 
 // A sweep with an aligned copy of its queries, in the order that its form prefers.

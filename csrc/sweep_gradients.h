@@ -21,14 +21,14 @@ class KeptTiles {
     const Sweeper sweeper(args, kGradientBlockBytes);
     block_size = sweeper.block_size;
     state_rows_ = sweeper.form->state_rows();
-    int64_t blocks = 0;
+    int64_t blocks = 0, widest = 0;
     for (int worker = 0; worker < workers; ++worker) {
       const Range own = share(args.count, worker, workers, kPanel);
       shares_.push_back({own.begin, blocks});
       blocks += ceil_div(own.size(), block_size);
+      widest = std::max(widest, std::min(block_size, round_up(own.size(), kPanel)));
     }
-    rows_ = buffer_.reserve(blocks * queries * (1 + state_rows_),
-                            std::min(block_size, round_up(args.count, kPanel)) + kLanes);
+    rows_ = buffer_.reserve(blocks * queries * (1 + state_rows_), widest + kLanes);
   }
 
   // The tile with its scores and state in here, given the place of its first query.
@@ -57,44 +57,61 @@ class KeptTiles {
 class SweepGradients {
  public:
   explicit SweepGradients(const SortedSweep& sweep)
-      : sweep_(sweep),
-        args_(sweep.args),
-        workers_(sweep_workers(args_, args_.count)),
-        query_grad_(args_.queries, workers_) {
+      : sweep_(sweep), args_(sweep.args), workers_(sweep_workers(args_, args_.count)) {
     zero_gradients({}, {args_.queries, args_.form.weights});
   }
 
-  // Adds the gradients of the queries at some positions. For each worker, make_source(its candidates) returns
-  // a function that writes a query's score gradients for a block: source(position, block, scores, gradients).
+  // Adds the gradients of the queries at some positions. For each worker, make_source(its part) returns a
+  // function that writes a query's score gradients for a block: source(position, block, scores, gradients).
   // The scores exist only with `needs_scores`; they are recomputed unless they were `kept`.
   template <class F>
   void add(Range queries, bool needs_scores, const KeptTiles* kept, const F& make_source) {
-    // Each worker has a copy of the weights' gradient, so relations' matrices come a few at a time.
-    constexpr int64_t kCopiedElements = 1 << 20;
-    const std::vector<Range> runs = runs_of_one_projection(args_, queries);
-    Operand weights = args_.form.weights;
-    const Ids rows = weights.ids;
-    const size_t step = rows.data ? ceil_div(kCopiedElements, weights.table.width) : runs.size();
-    std::vector<int64_t> slots(weights.table.rows);
-    for (size_t n = 0; n < runs.size(); n += step) {
-      const auto some = std::span(runs).subspan(n, std::min(step, runs.size() - n));
-      const int64_t first = rows.data ? relation_at(args_, some[0].begin) : 0;
-      if (rows.data) weights.table.rows = some.size();
-      std::iota(slots.begin(), slots.end(), -first);
-      SharedGradient weight_grad(weights, workers_);
-      add_tiles(cut_into_tiles(some), queries.begin, needs_scores, kept, make_source, [&](int worker) {
-        return Matrix{weight_grad.copy(worker).data,
-                      weight_grad.copy(worker).stride,
-                      {rows.data ? slots.data() : nullptr}};
-      });
-      weight_grad.add_up({rows.data + first});
-    }
+    const std::vector<Range> tiles = cut_into_tiles(runs_of_one_projection(args_, queries));
+    std::span<const Range> left = tiles;
+    // Even without queries, a pass zeroes the candidates' gradients.
+    do {
+      const Pass pass = first_pass(left);
+      run(pass, queries.begin, needs_scores, kept, make_source);
+      left = left.subspan(pass.tiles.size());
+    } while (!left.empty());
   }
 
-  void finish() const { query_grad_.add_up(); }
-
  private:
-  static std::vector<Range> cut_into_tiles(std::span<const Range> runs) {
+  // The tiles of one pass over the candidates. Each worker has a copy of the gradients of their queries, and
+  // of the rows of the weights that they use.
+  struct Pass {
+    std::span<const Range> tiles;
+    std::vector<int64_t> queries, weight_rows;
+    // Of each row of the weights in that copy.
+    std::vector<int64_t> slots;
+  };
+
+  Pass first_pass(std::span<const Range> tiles) const {
+    const Operand& weights = args_.form.weights;
+    const auto projection = projection_of(args_);
+    Pass pass;
+    pass.slots.assign(weights.table.rows, -1);
+    const auto use = [&](int64_t row) {
+      if (pass.slots[row] >= 0) return;
+      pass.slots[row] = pass.weight_rows.size();
+      pass.weight_rows.push_back(weights.ids[row]);
+    };
+    const int64_t shared = projection ? projection->shared_rows() : weights.table.rows;
+    for (int64_t row = 0; row < shared; ++row) use(row);
+    size_t count = 0;
+    for (; count < tiles.size(); ++count) {
+      const int64_t elements = (tiles[count].end - tiles[0].begin) * args_.queries.table.width +
+                               (pass.weight_rows.size() - shared) * weights.table.width;
+      if (count && elements * int64_t{sizeof(T)} > bytes_per_worker(workers_)) break;
+      if (projection) use(relation_at(args_, tiles[count].begin));
+      for (int64_t b = tiles[count].begin; b < tiles[count].end; ++b)
+        pass.queries.push_back(sweep_.number(b));
+    }
+    pass.tiles = tiles.first(count);
+    return pass;
+  }
+
+  static std::vector<Range> cut_into_tiles(const std::vector<Range>& runs) {
     std::vector<Range> tiles;
     for (const Range run : runs) {
       for (int n = 0, parts = static_cast<int>(ceil_div(run.size(), kGradientQueries)); n < parts; ++n) {
@@ -105,18 +122,23 @@ class SweepGradients {
     return tiles;
   }
 
-  template <class F, class G>
-  void add_tiles(const std::vector<Range>& tiles, int64_t first_kept, bool needs_scores,
-                 const KeptTiles* kept, const F& make_source, const G& weight_grad_of) {
+  template <class F>
+  void run(const Pass& pass, int64_t first_kept, bool needs_scores, const KeptTiles* kept,
+           const F& make_source) {
     const int64_t width = args_.queries.table.width;
+    const Range queries = pass.tiles.empty() ? Range{} : Range{pass.tiles[0].begin, pass.tiles.back().end};
+    SharedGradient query_grad(args_.queries.grad, queries.size(), width, workers_),
+        weight_grad(args_.form.weights.grad, pass.weight_rows.size(), args_.form.weights.table.width,
+                    workers_);
     in_parallel(workers_, [&](int worker) {
       Sweeper sweeper(args_, kGradientBlockBytes);
       Form& form = *sweeper.form;
       const Candidates& candidates = sweeper.candidates;
       const Range range = share(args_.count, worker, workers_, kPanel);
       const bool rescores = !kept && (needs_scores || form.needs_scores());
-      form.set_weight_gradient(weight_grad_of(worker));
-      auto source = make_source(range);
+      const Matrix dw = weight_grad.copy(worker);
+      form.set_weight_gradient({dw.data, dw.stride, {pass.slots.data()}});
+      auto source = make_source(SweepPart{queries, range});
       Buffer score_grads, query_grads, candidate_grads;
       for (int64_t first = range.begin; first < range.end; first += sweeper.block_size) {
         const int64_t count = std::min(sweeper.block_size, range.end - first);
@@ -129,7 +151,7 @@ class SweepGradients {
           sweeper.load_rows({}, first, count, true);
         const Matrix de = candidates.grad_in_place ? candidates.grad().from_row(first)
                                                    : candidate_grads.zeros(count, candidates.width);
-        for (const Range part : tiles) {
+        for (const Range part : pass.tiles) {
           const int64_t b = part.begin;
           const Tile own = sweeper.tile(b, part.size()),
                      tile = kept ? kept->hold(worker, own, b - first_kept) : own;
@@ -146,23 +168,24 @@ class SweepGradients {
             continue;
           }
           // Summing a block on its own keeps the rounding error from growing with N.
-          const Matrix dq = query_grads.zeros(tile.count, width), totals = query_grad_.copy(worker);
+          const Matrix dq = query_grads.zeros(tile.count, width), totals = query_grad.copy(worker);
           const Ahead next = kept ? memory_of(tile.scores.from_row(tile.count), tile.count) : Ahead{};
           form.backward_tile(tile,
                              {g, dq, de, args_.queries.grad.data != nullptr, candidates.want_grad, next});
-          for (int64_t i = 0; i < tile.count; ++i) add_row(totals[sweep_.number(b + i)], dq[i], width);
+          for (int64_t i = 0; i < tile.count; ++i) add_row(totals[b + i - queries.begin], dq[i], width);
         }
         for (int64_t c = 0; c < count && !candidates.grad_in_place; ++c)
           candidates.add_to_grad(first + c, de[c]);
       }
     });
+    query_grad.add_up({pass.queries.data()});
+    weight_grad.add_up({pass.weight_rows.data()});
     started_ = true;
   }
 
   const SortedSweep& sweep_;
   const SweepArgs& args_;
   const int workers_;
-  SharedGradient query_grad_;
   bool started_ = false;
 };
 
@@ -171,14 +194,13 @@ inline void sweep_backward(const SweepArgs& args, const Table& score_grads) {
   const int64_t queries = args.queries.table.rows;
   const SortedSweep sweep(args);
   SweepGradients grads(sweep);
-  grads.add({0, queries}, false, nullptr, [&](Range) {
+  grads.add({0, queries}, false, nullptr, [&](SweepPart) {
     return [&](int64_t b, const Block& block, const T*, T* g) {
       if (b + kLookAhead < queries)
         prefetch_row(grad[sweep.number(b + kLookAhead)] + block.first, block.count);
       copy_row(g, grad[sweep.number(b)] + block.first, block.count);
     };
   });
-  grads.finish();
 }
 
 }  // namespace kge::KGE_TARGET

@@ -117,23 +117,28 @@ inline bool sweep_topk(const SweepArgs& given, Sets excluded, const void* floor,
   const std::vector<int64_t> spans = sorted.sorted(excluded.spans, 2);
   if (excluded.spans) excluded.spans = spans.data();
   const int64_t queries = values.rows, k = values.width;
-  const int workers = sweep_workers(args, args.count);
-  std::vector<std::unique_ptr<Selection>> parts(workers);
-  in_parallel(workers, [&](int worker) {
-    const Range range = share(args.count, worker, workers, kPanel);
-    parts[worker] = std::make_unique<Selection>(queries, std::min(k, range.size()),
-                                                floor ? *static_cast<const T*>(floor) : -kInfinity, excluded);
-    Screen(args, *parts[worker]).sweep(range);
+  const auto parts =
+      split_sweep(args, args.count, k * (2 * sizeof(Entry) + sizeof(T)) + Screen<Selection>::kBytesPerQuery);
+  std::vector<std::unique_ptr<Selection>> selections(parts.size());
+  in_parallel(parts.size(), [&](int worker) {
+    const auto [own, range] = parts[worker];
+    selections[worker] = std::make_unique<Selection>(
+        own.size(), std::min(k, range.size()), floor ? *static_cast<const T*>(floor) : -kInfinity,
+        Sets{excluded.spans ? excluded.spans + 2 * own.begin : nullptr, excluded.members});
+    Screen(with_queries(args, own), *selections[worker]).sweep(range);
   });
 
-  const int mergers = workers_for(queries, 200.0 * queries * k * workers);
+  const int mergers = workers_for(queries, 200.0 * queries * k * parts.size());
   in_parallel(mergers, [&](int merger) {
     std::vector<Entry> all;
     const Range own = share(queries, merger, mergers);
     for (int64_t b = own.begin; b < own.end; ++b) {
       all.clear();
-      for (const auto& part : parts)
-        all.insert(all.end(), part->best[b].entries, part->best[b].entries + part->best[b].size);
+      for (size_t i = 0; i < parts.size(); ++i) {
+        if (b < parts[i].queries.begin || b >= parts[i].queries.end) continue;
+        const Best& best = selections[i]->best[b - parts[i].queries.begin];
+        all.insert(all.end(), best.entries, best.entries + best.size);
+      }
       sort_between(all.data(), all.data(), all.data() + std::min<int64_t>(k, all.size()),
                    all.data() + all.size());
       all.resize(k, entry(-kInfinity, kNoId));
@@ -143,7 +148,7 @@ inline bool sweep_topk(const SweepArgs& given, Sets excluded, const void* floor,
       }
     }
   });
-  return std::any_of(parts.begin(), parts.end(), [](const auto& part) { return part->saw_nan; });
+  return std::any_of(selections.begin(), selections.end(), [](const auto& x) { return x->saw_nan; });
 }
 
 }  // namespace kge::KGE_TARGET

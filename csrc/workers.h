@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <exception>
 
 #include "tables.h"
 
@@ -17,11 +18,29 @@ inline int workers_for(int64_t pieces, double multiply_adds) {
 // What moving an element between memory and a register costs, in multiply-adds.
 constexpr double kTrafficCost = 8;
 
+// The pool would lose the type of an exception, so it is carried to the caller here. No worker waits for
+// another, and so each may throw at any time.
 template <class F>
 void in_parallel(int workers, const F& work) {
   if (workers == 1) return work(0);
-  run_workers(workers, [](int worker, const void* f) { (*static_cast<const F*>(f))(worker); }, &work);
+  std::vector<std::exception_ptr> errors(workers);
+  const auto guarded = [&](int worker) {
+    try {
+      work(worker);
+    } catch (...) {
+      errors[worker] = std::current_exception();
+    }
+  };
+  run_workers(
+      workers, [](int worker, const void* f) { (*static_cast<decltype(&guarded)>(f))(worker); }, &guarded);
+  for (const std::exception_ptr& error : errors) {
+    if (error) std::rethrow_exception(error);
+  }
 }
+
+// How much a worker may hold of what others hold too, such as copies of a gradient or partial results. More
+// workers get less each, so that a kernel's memory does not grow with the threads.
+inline int64_t bytes_per_worker(int workers) { return (32 << 20) / std::max(8, workers); }
 
 struct Range {
   int64_t begin, end;
@@ -107,8 +126,10 @@ inline std::vector<Table> zero_gradients(std::vector<Operand> operands, std::ini
 // A gradient that all workers add to: each has a copy, and the copies are summed in order.
 class SharedGradient {
  public:
+  SharedGradient(const Table& grad, int64_t rows, int64_t width, int workers)
+      : grad_(grad), rows_(rows), width_(width), buffers_(workers), copies_(workers) {}
   SharedGradient(const Operand& x, int workers)
-      : grad_(x.grad), rows_(x.table.rows), width_(x.table.width), buffers_(workers), copies_(workers) {}
+      : SharedGradient(x.grad, x.table.rows, x.table.width, workers) {}
 
   Matrix copy(int worker) {
     if (!copies_[worker].data) copies_[worker] = buffers_[worker].zeros(rows_, width_);

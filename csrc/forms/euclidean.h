@@ -38,13 +38,22 @@ class Euclidean final : public Distance<Vec, false, L2> {
  public:
   Euclidean(L2 norm, int64_t d) : Elementwise({norm}, d), rough_(d) {}
 
-  void prepare(const Block& block) override { squares_ = candidate_dots(block, reals_, 0, square_buffer_); }
+  // In the order in which `stream` sums.
+  void prepare(const Block& block) override {
+    T* squares = square_buffer_.reserve(block.padded());
+    for (int64_t c = 0; c < block.count; c += kPanel) {
+      Vec sums[kTileVectors] = {};
+      for (const T *line = block.line(c, 0), *end = line + reals_ * kPanel; line < end; line += kPanel)
+        unroll<kTileVectors>([&](auto n)
+                                 KGE_LAMBDA { sums[n] = add_square(sums[n], load(line + n * kLanes)); });
+      unroll<kTileVectors>([&](auto n) KGE_LAMBDA { store(squares + c + n * kLanes, sums[n]); });
+    }
+    squares_ = squares;
+  }
 
   // These sums may round otherwise, and so move a pair between two ways to the same gradient.
   bool prepare_backward(const Block& block) override {
-    T* squares = square_buffer_.zeros(1, block.padded()).data;
-    for (int64_t c = 0; c < block.count; ++c) squares[c] = dot(block.rows[c], block.rows[c], reals_)[0];
-    squares_ = squares;
+    squares_ = candidate_dots(block, reals_, 0, square_buffer_);
     return true;
   }
 

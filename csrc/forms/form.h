@@ -252,18 +252,15 @@ inline void dot_tile_backward(const Tile& tile, const TileGradients& grads, int6
   }
 }
 
-// out[c] = sum over j < depth of e[j] e[offset + j], for each candidate e.
+// out[c] = sum over j < depth of e[j] e[offset + j], for each row e of a block. Lanes run along d: one long
+// sum for each lane would round too coarsely to tell on which side of TransD's clamp a length lies.
 inline T* candidate_dots(const Block& block, int64_t depth, int64_t offset, Buffer& buffer) {
   T* out = buffer.reserve(block.padded());
-  for (int64_t c = 0; c < block.count; c += kPanel) {
-    Vec sums[kTileVectors] = {};
-    const T* line = block.line(c, 0);
-    for (int64_t j = 0; j < depth; ++j, line += kPanel) {
-      unroll<kTileVectors>([&](auto n) KGE_LAMBDA {
-        sums[n] = fma(load(line + n * kLanes), load(line + offset * kPanel + n * kLanes), sums[n]);
-      });
-    }
-    unroll<kTileVectors>([&](auto n) KGE_LAMBDA { store(out + c + n * kLanes, sums[n]); });
+  for (int64_t c = 0; c < block.padded(); c += kLanes) {
+    store(out + c, sums_along(depth, kLanes, [&](int n) KGE_LAMBDA {
+            return [e = block.rows[std::min(c + n, block.count - 1)], offset](Vec sum, auto at)
+                       KGE_LAMBDA { return fma(at.load(e), at.load(e + offset), sum); };
+          }));
   }
   return out;
 }

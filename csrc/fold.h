@@ -1,11 +1,11 @@
 // Folds: gather one row of each operand and run a program of steps on them, all within the first-level cache.
 #pragma once
 
-#include <charconv>
 #include <stdexcept>
 #include <string_view>
 
 #include "operand_gradients.h"
+#include "parse.h"
 #include "steps.h"
 
 namespace kge::KGE_TARGET {
@@ -121,11 +121,10 @@ class Fold {
     for (int i = node.step->arity; i-- > 0; stack.pop_back()) node.arguments[i] = stack.back();
     node.rows.first_width = nodes_[node.arguments[0]].rows.width;
     node.rows.width = nodes_[node.arguments[node.step->arity - 1]].rows.width;
-    token.remove_prefix(name.size());
+    size_t colon = 0;
     for (double& scalar : node.rows.scalars) {
-      if (token.empty()) break;
-      token.remove_prefix(std::from_chars(token.data() + 1, token.data() + token.size(), scalar).ptr -
-                          token.data());
+      if ((colon = token.find(':', colon + 1)) == token.npos) break;
+      scalar = parse_number(token.data() + colon + 1);
     }
     return node;
   }

@@ -68,7 +68,7 @@ struct Lp : Summed {
   KGE_INLINE X slope(X x, Vec weight, Vec score) const {
     const Vec size = abs(x);
     const Vec factor = raise(power ? size : size / -score, p - 1);
-    return direction(x, (size == 0) | (score == 0) ? Vec{} : weight * factor);
+    return direction(x, select((size == 0) | (score == 0), Vec{}, weight * factor));
   }
 
  private:

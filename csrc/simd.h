@@ -123,7 +123,7 @@ KGE_INLINE Vec min(Vec a, Vec b) { return KGE_X86(min)(a, b); }
 KGE_INLINE Vec sqrt(Vec v) { return KGE_X86(sqrt)(v); }
 #else
 KGE_INLINE Vec fma(Vec a, Vec b, Vec c) {
-#ifdef __FP_FAST_FMA
+#if defined(__FP_FAST_FMA) || defined(__ARM_FEATURE_FMA)
   for (int i = 0; i < kLanes; ++i) c[i] = std::fma(a[i], b[i], c[i]);
   return c;
 #else

@@ -33,6 +33,15 @@ KGE_INLINE std::array<X, Parts> position(int64_t j, int64_t reals, const F& real
   return result;
 }
 
+template <bool kOtherwise, class Term, class... Args>
+KGE_INLINE auto add_term(const Term& term, const Args&... args) {
+  if constexpr (kOtherwise && requires { term.add_otherwise(args...); }) {
+    return term.add_otherwise(args...);
+  } else {
+    return term.add(args...);
+  }
+}
+
 // M queries from i on, against kVectors vectors of candidates from c on.
 template <int M, class Term>
 __attribute__((noinline)) void score_registers(Term term, int64_t reals, const Tile& tile, int64_t i,
@@ -54,14 +63,8 @@ __attribute__((noinline)) void score_registers(Term term, int64_t reals, const T
     unroll<M>([&](auto m) KGE_LAMBDA {
       const auto q =
           position<X, Term::kQueryParts>(j, reals, [&](int64_t k) KGE_LAMBDA { return splat(rows[m][k]); });
-      unroll<N>([&](auto n) KGE_LAMBDA {
-        auto& sum = sums[m * N + n];
-        if constexpr (n % 2 && requires { &Term::add_otherwise; }) {
-          sum = term.add_otherwise(sum, q, e[n]);
-        } else {
-          sum = term.add(sum, q, e[n]);
-        }
-      });
+      unroll<N>([&](auto n)
+                    KGE_LAMBDA { sums[m * N + n] = add_term<n % 2>(term, sums[m * N + n], q, e[n]); });
     });
   };
   if constexpr (requires { Term::kTidyEvery; }) {

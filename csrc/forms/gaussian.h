@@ -125,7 +125,8 @@ class Gaussian final : public Elementwise<GaussianTerm<kDivergence>> {
 
   static bool within(const T* x, int64_t count, T least) {
     return sum_along(count, [&](Vec outside, auto at) KGE_LAMBDA {
-             return at.keep((at.load(x) >= least) & (at.load(x) <= 0x1p15f) ? outside : splat(1), outside);
+             return at.keep(select((at.load(x) >= least) & (at.load(x) <= 0x1p15f), outside, splat(1)),
+                            outside);
            })[0] == 0;
   }
 

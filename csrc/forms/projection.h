@@ -10,12 +10,12 @@
 #pragma once
 
 #include <bit>
-#include <charconv>
 #include <functional>
 #include <optional>
 
 #include "../activations.h"
 #include "../norms.h"
+#include "../parse.h"
 #include "../workers.h"
 #include "form.h"
 
@@ -31,9 +31,8 @@ struct ProjectionSpec {
     if (name == "layer_hidden")
       return {{.inner = "hidden", .width = q / 2, .shifts = true, .multiplies = true}};
     if (!name.starts_with("clamped_distance:")) return {};
-    ProjectionSpec spec{.inner = "distance", .width = q, .multiplies = true, .clamps = true};
-    std::from_chars(name.data() + name.find(':') + 1, name.data() + name.size(), spec.limit);
-    return spec;
+    const double limit = parse_number(name.data() + name.find(':') + 1);
+    return {{.inner = "distance", .width = q, .multiplies = true, .clamps = true, .limit = limit}};
   }
 
   FormSpec inner_form(FormSpec form) const {

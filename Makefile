@@ -16,7 +16,7 @@ else
 BUILD := $(PYTHON) setup.py build_ext --inplace
 endif
 
-.PHONY: setup test demo lint bench gpu-budgets gpu-check gpu-sanitize sanitize check-install check-torch check-aarch64
+.PHONY: setup test demo lint bench gpu-budgets gpu-check gpu-sanitize sanitize check-install check-torch check-clang check-aarch64
 
 setup: $(EXTENSION)
 
@@ -80,6 +80,10 @@ check-install:
 # One build serves every torch, so this tests the extension as it is.
 check-torch: setup
 	bash .ci/check-torch $(TORCH) -n 2 --dist worksteal $(ARGS)
+
+check-clang: $(ENVIRONMENT)
+	CC=clang CXX=clang++ $(PYTHON) setup.py build --build-base build/clang --build-lib build/clang/lib
+	$(PYTHON) -m pytest -o pythonpath="build/clang/lib ." -m "not (interpreted or gpu or exhaustive)" tests/ops $(ARGS)
 
 # Needs Debian's g++-aarch64-linux-gnu. It compiles and links, and runs nothing.
 check-aarch64: $(ENVIRONMENT)

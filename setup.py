@@ -34,6 +34,7 @@ FLAGS = [
     # GCC 12 reports its own AVX-512 intrinsics.
     "-Wno-uninitialized",
     "-Wno-maybe-uninitialized",
+    "-Wno-unknown-warning-option",
 ]
 KERNEL_SOURCES = ["csrc/kernels.cpp", "csrc/messages.cpp"]
 BINDING, BINDING_FLAGS = "csrc/binding/module.cpp", ["-DPy_LIMITED_API=0x030B0000"]

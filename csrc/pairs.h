@@ -11,6 +11,7 @@ class PairScorer {
   PairScorer(const PairedArgs& args, int64_t query_width)
       : candidates(args.candidates),
         form(make_form(args.form, query_width, candidates.width)),
+        interrupts_(pair_cost(args.form, query_width)),
         rows_(buffer_.reserve(2 + kLanes, candidates.width)) {
     zero_row(rows_[1], candidates.width);
   }
@@ -30,6 +31,7 @@ class PairScorer {
 
   void flush() {
     if (!waiting_.count) return;
+    interrupts_.count(waiting_.count);
     const Vec scores = form->score_pairs(waiting_);
     for (int n = 0; n < waiting_.count; ++n) *outs_[n] = scores[n];
     waiting_.count = 0;
@@ -37,6 +39,7 @@ class PairScorer {
 
   // Adds to dq and, by the time of `release`, to the gradient of the candidate's tables.
   KGE_INLINE void backward(const T* query, int64_t id, T g, T* dq) {
+    interrupts_.count(1);
     const T* e = hold(id);
     form->backward(query, e, g, dq, candidates.grad_in_place ? candidates.grad()[id] : rows_[1]);
   }
@@ -44,6 +47,7 @@ class PairScorer {
   // The same for a run, which needs only its pairs and queries filled in.
   KGE_INLINE void backward(Run run) {
     const int64_t id = run.pairs[0].candidate;
+    interrupts_.count(run.count);
     run.e = hold(id);
     run.de = candidates.grad_in_place ? candidates.grad()[id] : rows_[1];
     form->backward_run(run);
@@ -77,6 +81,7 @@ class PairScorer {
   }
 
   int64_t held_ = -1, last_ = -1;
+  InterruptCheck interrupts_;
   Buffer buffer_;
   // The held candidate, its gradient, and the converted candidates of the waiting pairs.
   const Matrix rows_;

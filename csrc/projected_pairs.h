@@ -144,6 +144,7 @@ class ProjectedPairs {
   template <class F>
   KGE_INLINE void for_batches(Worker& w, Range range, const F& f) const {
     for (start(range, w.next); w.next.count;) {
+      check_interrupt();
       w.batch = w.next;
       range.begin += w.batch.count;
       start(range, w.next);

@@ -56,7 +56,8 @@ class Sweeper {
         queries_{matrix(args.queries.table).data, args.queries.table.stride, args.queries.ids},
         query_count_(args.queries.table.rows),
         streams_(query_count_ == 1 && args.candidates.size() == 1 && form->streams()),
-        prefetched_(args.candidates.empty() ? 0 : std::min<int64_t>(args.queries.table.width, 512)) {
+        prefetched_(args.candidates.empty() ? 0 : std::min<int64_t>(args.queries.table.width, 512)),
+        interrupts_(pair_cost(args.form, args.queries.table.width)) {
     const auto projection = projection_of(args);
     const int64_t width = candidates.width + (projection ? projection->width : 0);
     const int64_t fitting = block_bytes / (sizeof(T) * std::max<int64_t>(1, width));
@@ -150,6 +151,7 @@ class Sweeper {
 
   // The extra vector keeps the rows of a tile out of one another's cache sets.
   Tile tile(Matrix queries, int64_t count) {
+    interrupts_.count(count * block.count);
     return {queries, count, block, scores_.reserve(count, block.padded() + kLanes)};
   }
 
@@ -157,6 +159,7 @@ class Sweeper {
   const int64_t query_count_;
   const bool streams_;
   const int64_t prefetched_;
+  InterruptCheck interrupts_;
   Buffer rows_, panels_, scores_;
 };
 

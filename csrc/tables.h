@@ -2,7 +2,6 @@
 #pragma once
 
 #include <memory>
-#include <new>
 
 #include "kernels.h"
 #include "lanes.h"
@@ -34,11 +33,13 @@ class Buffer {
  public:
   T* reserve(int64_t size) {
     if (size > size_) {
-      data_.reset(static_cast<T*>(::operator new(size * sizeof(T), std::align_val_t{kCacheLine})));
+      // glibc seldom reuses what its aligned allocation has freed, so each thread's heap would grow.
+      memory_.reset(new char[size * sizeof(T) + kCacheLine - 1]);
+      data_ = reinterpret_cast<T*>(round_up(reinterpret_cast<intptr_t>(memory_.get()), kCacheLine));
       size_ = size;
-      ask_for_huge_pages(data_.get(), size * sizeof(T));
+      ask_for_huge_pages(data_, size * sizeof(T));
     }
-    return data_.get();
+    return data_;
   }
   Matrix reserve(int64_t rows, int64_t width) {
     const int64_t stride = round_up(width, kLanes);
@@ -51,10 +52,8 @@ class Buffer {
   }
 
  private:
-  struct Free {
-    void operator()(T* p) const { ::operator delete(p, std::align_val_t{kCacheLine}); }
-  };
-  std::unique_ptr<T, Free> data_;
+  std::unique_ptr<char[]> memory_;
+  T* data_ = nullptr;
   int64_t size_ = 0;
 };
 

@@ -128,9 +128,11 @@ inline bool sweep_topk(const SweepArgs& given, Sets excluded, const void* floor,
     Screen(with_queries(args, own), *selections[worker]).sweep(range);
   });
 
-  const int mergers = workers_for(queries, 200.0 * queries * k * parts.size());
+  constexpr double kMergeCost = 200;
+  const int mergers = workers_for(queries, kMergeCost * queries * k * parts.size());
   in_parallel(mergers, [&](int merger) {
     std::vector<Entry> all;
+    InterruptCheck interrupts(kMergeCost);
     const Range own = share(queries, merger, mergers);
     for (int64_t b = own.begin; b < own.end; ++b) {
       all.clear();
@@ -139,6 +141,7 @@ inline bool sweep_topk(const SweepArgs& given, Sets excluded, const void* floor,
         const Best& best = selections[i]->best[b - parts[i].queries.begin];
         all.insert(all.end(), best.entries, best.entries + best.size);
       }
+      interrupts.count(all.size());
       sort_between(all.data(), all.data(), all.data() + std::min<int64_t>(k, all.size()),
                    all.data() + all.size());
       all.resize(k, entry(-kInfinity, kNoId));

@@ -42,6 +42,22 @@ void in_parallel(int workers, const F& work) {
 // workers get less each, so that a kernel's memory does not grow with the threads.
 inline int64_t bytes_per_worker(int workers) { return (32 << 20) / std::max(8, workers); }
 
+// Looks for Ctrl-C after every few million multiply-adds of one worker.
+class InterruptCheck {
+ public:
+  explicit InterruptCheck(double pair_cost) : period_(4e6 / std::max(1.0, pair_cost)) {}
+
+  KGE_INLINE void count(int64_t pairs) {
+    if ((done_ += pairs) < period_) return;
+    done_ = 0;
+    check_interrupt();
+  }
+
+ private:
+  const int64_t period_;
+  int64_t done_ = 0;
+};
+
 struct Range {
   int64_t begin, end;
   int64_t size() const { return end - begin; }

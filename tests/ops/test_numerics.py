@@ -203,3 +203,14 @@ def test_nan_propagates_through_rows(device, name):
     tables(args)[0][1, 3] = math.nan
     (result,) = check(name, args, gradients=False)
     assert result.isnan().any()
+
+
+@pytest.mark.parametrize("d", [4096])
+def test_transd_clamps_the_lengths_that_are_just_above_one(cpp_device, d):
+    """Its gradient jumps at 1, and at a large d all of a new model's lengths lie close to that."""
+    lengths = 1 + 6e-7 * torch.tensor([-1, 1], dtype=torch.float64).repeat(100).unsqueeze(1)
+    rows = (torch.nn.functional.normalize(torch.rand(200, d).double() - 0.5) * lengths).float()
+    form = Form("dynamic_distance", "power", 2.0)
+    args = [torch.randn(1, 2 * d) / d**0.5, [rows, torch.zeros(200, d)], None, *form]
+    ours, exact = differentiate(OPS.sweep, args)[2], differentiate(sweep, widen(args, torch.float64))[2]
+    assert ((ours - exact).norm(dim=1) / exact.norm(dim=1)).max() < 1e-5

@@ -13,7 +13,6 @@ from ..models import Model
 from ..models.ids import check_id_tensor, columns
 from ..models.modes import evaluating
 from ..nn import Interaction, Rows
-from ..query.projections import MAY_WAIT
 from ..query.query import Reduction, reduce_given
 from ..targets import Target, entity_and_relation
 from .progress import Progress
@@ -159,10 +158,6 @@ def driving(model: Model, description: str, queries: int, progress: bool | None)
     """A driver for this many queries. Leaving the block waits for the device, and raises on a NaN score."""
     with evaluating(model), Progress(description, queries, progress) as bar:
         driver = Driver(model, bar.advance)
-        token = MAY_WAIT.set(True)
-        try:
-            yield driver
-        finally:
-            MAY_WAIT.reset(token)
+        yield driver
         if driver.nan:
             raise ValueError("the model gave a NaN score, which has no rank; look for NaN in its weights")

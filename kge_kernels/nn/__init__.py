@@ -1,7 +1,5 @@
 """Interactions: drop-in modules for PyKEEN's, and the parts that new ones are made of."""
 
-from ..query.grouped import Grouped
-from ..query.projections import Projection, projection
 from ..query.query import Dot, Fused, Mapped, Query, Unfused, row_sums
 from ..query.rows import Rows, concat, linear, relation_matmul, vector
 from ..query.score_ops import op_weights
@@ -29,6 +27,7 @@ from .mure import MuREInteraction
 from .ntn import NTNInteraction
 from .pairre import PairREInteraction
 from .proje import ProjEInteraction
+from .projections import Grouped, Projection, projection
 from .quate import QuatEInteraction
 from .rescal import RESCALInteraction
 from .rotate import RotatEInteraction

@@ -10,7 +10,6 @@ from ..ops.checks import widen
 from ..ops.conve import Sizes, row_elements
 from ..query.broadcast import Batch, Shape, select
 from ..query.conve_training import merges_training, training_features
-from ..query.grouped import Grouped
 from ..query.layers import (
     are_plain,
     check_widths,
@@ -21,12 +20,12 @@ from ..query.layers import (
     run_layers,
     scale_and_shift,
 )
-from ..query.projections import Projection, projection
 from ..query.query import Query
 from ..query.rows import Expression, Rows, concat, vector
 from ..query.score_ops import define_score_op
 from .image_shape import ConvEShapeInformation, resolve_image
 from .network import NetworkInteraction
+from .projections import Grouped, Projection, projection
 
 
 class ConvEInteraction(NetworkInteraction):
@@ -144,7 +143,7 @@ class _FixedLayers:
         seam = Sizes(*self.image, self.side, self.rows - self.side)
         output = Projection("conve_seam", row_elements(self.dense, seam), " ".join([f"{n}" for n in seam]))
         rows = concat(self._product(r, r, seam.end_row, self.rows) + self.shift, *t)
-        weights = [self.filters, self.dense * self.scale.unsqueeze(1)]
+        weights = [self.filters, self.dense, self.scale]
         return Grouped(Form("hidden", "relu", query_bias=True), rows, output, r, weights)
 
     def _product(self, h: Rows, r: Rows, first_row: int, end_row: int) -> Expression:
@@ -157,9 +156,9 @@ class _FixedLayers:
 @projection
 def conve_seam(heads: Sequence[Rows], r: Rows, weights: Sequence[Tensor], sizes: str) -> Rows:
     """The dense layer's product, less the relation's own share."""
-    h, own = heads
-    seam = ops.conve_layers(h.table, r.table, *weights, h.ids, r.ids, *[int(n) for n in sizes.split()])
-    return Rows(seam.add_(own.gather()))
+    (h, own), (filters, dense, scale) = heads, weights
+    seam = ops.conve_layers(h.table, r.table, filters, dense, h.ids, r.ids, *[int(n) for n in sizes.split()])
+    return Rows(torch.addcmul(own.gather(), seam, scale))
 
 
 def _from_shapes(shapes: Sequence[Shape], embedding_height: int | None) -> ConvEInteraction:

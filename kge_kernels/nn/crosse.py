@@ -16,14 +16,13 @@ from ..query.activations import (
 )
 from ..query.broadcast import Batch, broadcast_shapes, select
 from ..query.distinct import distinct_parts
-from ..query.grouped import Grouped
 from ..query.layers import are_plain, check_sizes, check_widths
-from ..query.projections import Projection, projection
 from ..query.query import Dot, Query, Unfused
 from ..query.rows import Expression, Rows, concat, vector
 from ..query.score_ops import define_score_op
 from .interaction import Interaction
 from .network import PRODUCTS, EachPair
+from .projections import Grouped, Projection, projection
 
 
 @projection

@@ -1,12 +1,12 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..ops import Form
 from ..query.broadcast import Batch, Shape, select
 from ..query.distinct import distinct
-from ..query.grouped import Grouped
 from ..query.layers import (
     are_plain,
     check_sizes,
@@ -16,17 +16,10 @@ from ..query.layers import (
     repays_rearranging,
     run_layers,
 )
-from ..query.projections import Projection, projection
-from ..query.query import Query
+from ..query.query import Fused, Query
 from ..query.rows import Expression, Rows, concat, linear, vector
 from ..query.score_ops import define_score_op
 from .network import NetworkInteraction
-
-
-@projection
-def ermlpe_output(heads: Sequence[Rows], r: Rows, weights: Sequence[Tensor], setting: str) -> Rows:
-    """The second layer's product, from what heads and relations add to the first layer."""
-    return linear(Rows((heads[0] + r).then("relu").evaluate()), weights[0])
 
 
 class ERMLPEInteraction(NetworkInteraction):
@@ -78,17 +71,15 @@ class ERMLPEInteraction(NetworkInteraction):
             return self.network_rows(h, r)
         first, (weight, bias), (used, ids) = self._layer(0), self._layer(1), distinct(h)
         heads = Rows(linear(used, first[0].chunk(2, 1)[0]).table, ids)
-        return (ermlpe_output([heads], self._relation_share(r, *first), [weight], "") + vector(bias)).then(
-            "relu"
-        )
+        hidden = Rows((heads + self._relation_share(r, *first)).then("relu").evaluate())
+        return (linear(hidden, weight) + vector(bias)).then("relu")
 
     def fixed_head_query(self, r: Rows, t: Sequence[Rows]) -> Query:
         relations, (weight, bias) = self._relation_share(r, *self._layer(0)), self._layer(1)
-        output = Projection("ermlpe_output", max(weight.shape))
-        # Picked by the relations' ids, so that the fold checks those.
-        biases = Rows(bias.expand(relations.table.shape[0], -1), relations.ids)
-        query = Grouped(Form("hidden", "relu"), concat(biases, *t), output, relations, [weight])
-        return query.fused("layer_hidden")
+        # Picked by the relations' ids, so that the fold checks those before they are shifted.
+        rows = concat(Rows(bias.expand(relations.table.shape[0], -1), relations.ids), *t)
+        weights, ids = torch.cat([weight, relations.table]), relations.row_ids() + weight.shape[0]
+        return Fused(Form("layer_hidden", "relu"), rows, weights, ids)
 
     def transform_candidates(self, heads: bool, entities: Rows) -> Sequence[Tensor]:
         if self.has_dynamic_layers:

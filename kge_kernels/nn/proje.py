@@ -4,8 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..ops import Form
-from ..ops.library import runs_in_cpp
+from ..ops import Form, traits
 from ..query.activations import (
     Activation,
     activate,
@@ -18,13 +17,24 @@ from ..query.activations import (
 )
 from ..query.distinct import distinct
 from ..query.layers import check_sizes
-from ..query.query import Fused, Mapped, Projecting, Query
-from ..query.rows import Rows, concat, vector
+from ..query.query import Fused, Mapped, Query
+from ..query.rows import Expression, Rows, concat, vector
 from ..query.score_ops import define_score_op
 from .initializers import Initializer, make_initializer, xavier_uniform_
 from .interaction import Interaction
 
 _BIASED_DOT = Form("dot", query_bias=True)
+
+
+class _SharedActivations(Fused):
+    """In a sweep, the queries of a relation share the activations. Each pair has its own in ``pairwise``."""
+
+    def __init__(self, form: Form, rows: Expression, shift: Rows, pairwise: Query) -> None:
+        super().__init__(form, rows, shift.table, shift.row_ids())
+        self.pairwise = pairwise
+
+    def paired(self, candidates: Sequence[Rows]) -> Tensor:
+        return self.pairwise.paired(candidates)
 
 
 class ProjEInteraction(Interaction):
@@ -79,10 +89,9 @@ class ProjEInteraction(Interaction):
     def head_query(self, r: Rows, t: Rows) -> Query:
         shift, bias, form = self._shift(r), vector(self.b_p), activated_form("hidden", self.inner_activation)
         query = hidden_query(self.inner_activation, shift, t, bias)
-        if form is not None and runs_in_cpp(shift.table):
-            # The queries of a relation then share the activations.
+        if form is not None and "activated_dot" not in traits(shift.table).lacks:
             activated_dot = Form("activated_dot", form.variant, form.parameter, query_bias=True)
-            query = Projecting(activated_dot, concat(t, bias), shift, pairwise=query)
+            query = _SharedActivations(activated_dot, concat(t, bias), shift, query)
         return self._outer(query)
 
     def transform_candidates(self, heads: bool, entities: Rows) -> Sequence[Tensor]:

@@ -2,17 +2,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..query.grouped import Grouped
-from ..query.projections import Projection, projection
-from ..query.query import Query
+from ..query.query import Fused, Query
 from ..query.rows import Rows, relation_matmul
 from ..query.score_ops import define_score_op
 from .interaction import NormBasedInteraction
-
-
-@projection
-def se_space(entities: Sequence[Rows], matrices: Rows, weights: Sequence[Tensor], setting: str) -> Rows:
-    return relation_matmul(entities[0], matrices, transpose=True)
 
 
 class SEInteraction(NormBasedInteraction):
@@ -32,9 +25,7 @@ class SEInteraction(NormBasedInteraction):
 
     def _query(self, entity: Rows, own: Rows, other: Rows) -> Query:
         rows = relation_matmul(entity, own, transpose=True)
-        return Grouped(self.form(), rows, Projection("se_space", entity.width), other).fused(
-            "matrix_distance"
-        )
+        return Fused(self.form("matrix_distance"), rows, other.table, other.row_ids())
 
 
 define_score_op("se", SEInteraction, r="m_h m_t", scalars="float p=1, bool power_norm=False")

@@ -8,14 +8,13 @@ from torch.nn import functional
 from ..ops import Form, chunks
 from ..ops.checks import widen
 from ..query.broadcast import Batch, Shape, select
-from ..query.grouped import Grouped
 from ..query.layers import are_plain, call_widened, check_sizes, check_widths, is_hooked, run_layers
-from ..query.projections import Projection, projection
 from ..query.query import Query
 from ..query.rows import Expression, Rows, linear, split_rows
 from ..query.score_ops import define_score_op
 from .initializers import Initializer, make_initializer
 from .network import NetworkInteraction
+from .projections import Grouped, Projection, projection
 
 #: A layer's weights and biases: of attention's two products, two linear layers and two norms.
 _WEIGHTS_IN_A_LAYER = 12

@@ -4,17 +4,10 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ..ops.tracing import literal
-from ..query.grouped import Grouped
-from ..query.projections import Projection, projection
-from ..query.query import Query
+from ..query.query import Fused, Query
 from ..query.rows import Expression, Rows, relation_matmul, stack, unstack
 from ..query.score_ops import define_score_op
 from .interaction import NormBasedInteraction
-
-
-@projection
-def transr_space(entities: Sequence[Rows], matrices: Rows, weights: Sequence[Tensor], clamp: str) -> Rows:
-    return Rows(relation_matmul(entities[0], matrices).then(clamp).evaluate())
 
 
 class TransRInteraction(NormBasedInteraction):
@@ -42,8 +35,8 @@ class TransRInteraction(NormBasedInteraction):
         return self._query(relation_matmul(t, r[1]).then(self._clamp) - r[0], r)
 
     def _query(self, rows: Expression, r: tuple[Rows, Rows]) -> Query:
-        query = Grouped(self.form(), rows, Projection("transr_space", r[0].width, self._clamp), r[1])
-        return query.fused(f"clamped_distance:{literal(self.max_projection_norm)}")
+        form = self.form(f"clamped_distance:{literal(self.max_projection_norm)}")
+        return Fused(form, rows, r[1].table, r[1].row_ids())
 
     def triple_scores(self, h: Sequence[Rows], r: Sequence[Rows], t: Sequence[Rows]) -> Tensor:
         translation, matrices = r

@@ -1,12 +1,14 @@
 """What the ops with one differentiable result have in common: check, allocate, launch, and so in backward."""
 
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from .checks import check_like, dense_rows
+from ..definitions import recording
+from .checks import check_like, widen
 from .library import allocate_gradients, backend, define, differentiable, no_second_derivative, optional
 
 Result = tuple[tuple[int, ...], torch.dtype]
@@ -30,14 +32,15 @@ def define_call(
     portable: Callable[[Any], Callable[[Any], Tensor] | None] | None = None,
     kernels: Callable[[Any], Any] | None = None,
     kernel_name: str = "",
+    trailing: Sequence[str] = (),
 ) -> tuple[Any, Any]:
-    """Define the ops ``name(*args)`` and ``name_backward(grad, *args, slots)``.
+    """Define the ops ``name(*args, *trailing)`` and ``name_backward(grad, *args, slots, *trailing)``.
 
-    ``named(*args)`` is the call, whose first ``tables`` arguments have gradients. ``portable(call)`` is the
-    function that makes the result from other ops, or None to launch the kernel. ``kernels(call)`` is the
-    module that has that, if it is not always the back end.
+    ``named`` makes the call of the first op's arguments, of which the first ``tables`` have gradients.
+    ``portable(call)`` is the function that makes the result from other ops, or None to launch the kernel.
+    ``kernels(call)`` is the module that has the kernel, if that is not always the back end.
     """
-    kernel_name = kernel_name or name
+    kernel_name, count = kernel_name or name, schema.count(",") + 1
 
     def allocate(*args: Any) -> Tensor:
         shape, dtype = named(*args).check()
@@ -47,37 +50,38 @@ def define_call(
         call = named(*args)
         getattr(kernels(call) if kernels else backend(out), kernel_name)(out, *call.for_kernel(out))
 
-    def composed(*args: Any) -> Tensor | None:
+    def composed(*args: Any) -> Any:
         call = named(*args)
         function = portable and portable(call)
-        if function is None:
-            return None
-        call.check()
-        return function(call)
+        return function and call.check() and function(call)
 
-    def allocate_backward(grad: Tensor, *rest: Any) -> list[Tensor]:
-        *args, slots = rest
-        (shape, dtype), inputs = named(*args).check(), flat_tables(args[:tables])
+    def allocate_backward(grad: Tensor, *args: Any) -> list[Tensor]:
+        (shape, dtype), inputs = named(*args[:count], *args[count + 1 :]).check(), flat_tables(args[:tables])
         check_like("grad", grad, shape, dtype, inputs[0].device)
-        return allocate_gradients(inputs, slots, dtype)
+        return allocate_gradients(inputs, args[count], dtype)
 
-    def launch_backward(grads: list[Tensor], grad: Tensor, *rest: Any) -> None:
-        *args, slots = rest
+    def launch_backward(grads: list[Tensor], grad: Tensor, *given: Any) -> None:
+        slots, args = given[count], given[:count] + given[count + 1 :]
         call = named(*args)
         if portable and portable(call):
 
-            def again(leaves: list[Tensor]) -> Any:
-                return composed(*with_tables(args[:tables], leaves), *args[tables:])
+            def again(leaves: list[Tensor]) -> tuple[Tensor, Tensor]:
+                return forward(*with_tables(args[:tables], leaves), *args[tables:]), grad
 
-            return add_gradients([x.zero_() for x in grads], slots, again, flat_tables(args[:tables]), grad)
+            return add_gradients(totals_of(grads, slots), flat_tables(args[:tables]), again)
         kernel = getattr(kernels(call) if kernels else backend(grad), f"{kernel_name}_backward")
-        kernel(grads, slots, dense_rows(grad), *call.for_kernel(grad))
+        kernel(grads, slots, grad.contiguous(), *call.for_kernel(grad))
 
-    forward = define(f"{name}({schema}) -> Tensor", allocate, launch, portable and composed)
+    end = "".join(f", {argument}" for argument in trailing)
+    forward = define(f"{name}({schema}{end}) -> Tensor", allocate, launch, portable and composed)
     backward = define(
-        f"{name}_backward(Tensor grad, {schema}, int[] slots) -> Tensor[]", allocate_backward, launch_backward
+        f"{name}_backward(Tensor grad, {schema}, int[] slots{end}) -> Tensor[]",
+        allocate_backward,
+        launch_backward,
     )
-    differentiable(forward, tables, lambda args, _, grads, slots: backward(grads[0], *args, slots))
+    differentiable(
+        forward, tables, lambda args, _, grads, slots: backward(*grads, *args[:count], slots, *args[count:])
+    )
     differentiable(backward, tables + 1, no_second_derivative)
     return forward, backward
 
@@ -101,25 +105,35 @@ def with_tables(arguments: Sequence[Any], tables: Sequence[Tensor]) -> list[Any]
     ]
 
 
+def totals_of(grads: Sequence[Tensor], slots: Sequence[int]) -> list[Tensor | None]:
+    """Zero the gradients, and return each table's."""
+    zeroed = [grad.zero_() for grad in grads]
+    return [zeroed[slot] if slot >= 0 else None for slot in slots]
+
+
 def add_gradients(
-    totals: Sequence[Tensor],
-    slots: Sequence[int],
-    function: Callable[[list[Tensor]], Tensor],
+    totals: Sequence[Tensor | None],
     tables: Sequence[Tensor],
-    grad: Tensor,
-    rows: Sequence[Tensor | None] | None = None,
+    function: Callable[[list[Tensor]], tuple[Tensor, Tensor]],
+    rows: Sequence[Tensor | None] = (),
 ) -> None:
-    """Add the gradients of ``function(tables)`` to their slots' totals, or to some ``rows`` of those."""
-    wanted = [i for i, slot in enumerate(slots) if slot >= 0]
+    """Add each table's gradient to its total, if it has one, or to some ``rows`` of that.
+
+    ``function(tables)`` returns a result and the result's gradient.
+    """
+    recording.refuse()
     # This switches autograd on again, which is off inside an op.
     with torch.inference_mode(False):
-        leaves = [x.detach().to(grad.dtype).requires_grad_(i in wanted) for i, x in enumerate(tables)]
-        result = function(leaves)
+        leaves = [
+            widen(x.detach()).requires_grad_(y is not None) for x, y in zip(tables, totals, strict=True)
+        ]
+        result, grad = function(leaves)
+        wanted = [(x, y, ids) for x, y, ids in zip_longest(leaves, totals, rows) if y is not None]
         if not result.requires_grad:
             return
-        parts = torch.autograd.grad(result, [leaves[i] for i in wanted], grad, materialize_grads=True)
-    for i, part in zip(wanted, parts, strict=True):
-        if rows is None or (ids := rows[i]) is None:
-            totals[slots[i]].add_(part)
-        else:
-            totals[slots[i]].index_add_(0, ids, part)
+        parts = torch.autograd.grad(result, [leaf for leaf, _, _ in wanted], grad, allow_unused=True)
+    for (_, total, ids), part in zip(wanted, parts, strict=True):
+        if part is not None and ids is None:
+            total.add_(part)
+        elif part is not None:
+            total.index_add_(0, ids, part)

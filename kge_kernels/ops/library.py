@@ -52,11 +52,6 @@ def traits(tensor: Tensor) -> Traits:
     return TRAITS[BACKENDS["cpu" if tensor.is_cpu else "cuda"]]
 
 
-def runs_in_cpp(tensor: Tensor) -> bool:
-    """Whether it goes to the C++ back end, which alone has the projecting forms and whole layers."""
-    return tensor.is_cpu and BACKENDS["cpu"] != BACKENDS["cuda"]
-
-
 def define(
     schema: str,
     allocate: Callable[..., Any],

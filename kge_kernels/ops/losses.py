@@ -4,15 +4,19 @@ With labels y of ``on`` for the members of a query's set and ``off`` for all oth
 ``logsumexp(s) - <y, s>`` for the link ``softmax``, and ``sum(softplus(s)) - <y, s>`` for ``sigmoid``.
 """
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..definitions.arguments import Sweep
+from . import chunks, grouped
 from .checks import check_like
 from .library import backend, differentiable, gradient_slots, no_second_derivative
-from .sweep import check_sets, define_sweep, scores_like, sweep_gradients
+from .projections import has_kernel
+from .sweep import check_sets, checked, define_sweep, kernels, scores_like, sweep, sweep_gradients
+from .tracing import has_values
 
 _LABELS = "Tensor spans, Tensor members, str link, float on, float off"
 
@@ -22,6 +26,13 @@ def _check(x: Sweep, spans: Tensor, members: Tensor, link: str, *_: Any) -> tupl
     if link not in ("softmax", "sigmoid"):
         raise ValueError(f"link must be 'softmax' or 'sigmoid', got {link!r}")
     return x.queries.shape[0], scores_like(x)[1]
+
+
+def _in_one_chunk(x: Sweep) -> bool:
+    """Whether a form without a kernel may keep its scores, which spares backward a pass of projections."""
+    if has_kernel(x.form, x.queries) or not has_values(x.queries):
+        return False
+    return math.prod(scores_like(checked(x))[0]) <= chunks.elements(x.queries)
 
 
 def _allocate(x: Sweep, *labels: Any) -> tuple[Tensor, Tensor]:
@@ -39,7 +50,9 @@ def _allocate_backward(grad: Tensor, normalizers: Tensor, x: Sweep, *own: Any) -
 
 def _launch_backward(grads: list[Tensor], grad: Tensor, normalizers: Tensor, x: Sweep, *own: Any) -> None:
     *labels, slots = own
-    backend(grad).sweep_loss_backward(grads, slots, grad.contiguous(), normalizers.contiguous(), x, *labels)
+    kernels(x.form, grad).sweep_loss_backward(
+        grads, slots, grad.contiguous(), normalizers.contiguous(), x, *labels
+    )
 
 
 #: Returns the ``(B,)`` losses and, for the backward pass, ``(B, 2)`` normalizers: each query's largest score
@@ -49,7 +62,8 @@ sweep_loss = define_sweep(
     _LABELS,
     "(Tensor, Tensor)",
     _allocate,
-    lambda results, x, *labels: backend(x.queries).sweep_loss(*results, x, *labels),
+    lambda results, x, *labels: kernels(x.form, x.queries).sweep_loss(*results, x, *labels),
+    scores=lambda x: sweep(*x.flat()) if _in_one_chunk(x) else None,
 )
 sweep_loss_backward = define_sweep(
     "sweep_loss_backward",
@@ -78,6 +92,8 @@ def _allocate_sum(x: Sweep, *own: Any) -> list[Tensor]:
 
 def _launch_sum(results: list[Tensor], x: Sweep, *own: Any) -> None:
     (total, *grads), (*labels, slots, divisor) = results, own
+    if not has_kernel(x.form, total):
+        return grouped.sweep_loss_gradients(total, grads, slots, x, *labels, divisor)
     # The kernel takes the losses' gradients, and leaves the losses in their place.
     losses = total.new_full((x.queries.shape[0],), 1 / divisor)
     backend(total).sweep_loss_gradients(grads, slots, losses, x, *labels)
@@ -114,6 +130,6 @@ differentiable(sweep_loss_gradients, 3, _scale_gradients, statistics=True)
 def sweep_loss_sum(x: Sweep, *labels: Any, divisor: int = 1) -> Tensor:
     """``sweep_loss(...)[0].sum() / divisor``. With gradients on, it expects that backward will follow."""
     distinct, slots = gradient_slots((x.queries, x.candidates, x.weights))
-    if not distinct or not torch.is_grad_enabled():
+    if not distinct or not torch.is_grad_enabled() or _in_one_chunk(x):
         return sweep_loss(*x.flat(*labels))[0].sum() / divisor
     return sweep_loss_gradients(*x.flat(*labels, slots, divisor))[0]

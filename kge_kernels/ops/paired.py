@@ -1,98 +1,88 @@
 """``paired``: each of B queries against its own K candidates. Gather, fold and form are one kernel."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..definitions.arguments import Pairs
-from ..definitions.folds import fold_width
-from ..definitions.forms import SCHEMA, check_form
-from .checks import (
-    batch_size,
-    broadcast_ids,
-    check_ids,
-    check_like,
-    check_relation_ids,
-    check_tables,
-    dense_rows,
-)
-from .fold import Fold
-from .library import allocate_gradients, backend, define, differentiable, no_second_derivative, optional
+from ..definitions.forms import SCHEMA
+from .calls import Result, define_call
+from .checks import batch_size, check_ids, check_relation_ids, check_tables, dense_rows
+from .fold import Fold, fold
+from .forms import check_form
+from .library import optional
+from .projections import fit, has_kernel, unpack
+from .sweep import kernels
 
 
-def _check(x: Pairs) -> tuple[tuple[int, int], torch.dtype]:
-    dtype, device = check_tables(operands=x.operands, candidates=x.candidates, weights=optional(x.weights))
-    check_form(
-        x.form, fold_width(x.program, [table.shape[1] for table in x.operands]), x.candidates, x.weights
-    )
-    queries, ids = batch_size("operand_ids", x.operands, x.operand_ids, device), x.candidate_ids
-    check_relation_ids(x.form, x.relation_ids, queries, device)
-    if ids is None:
-        rows = x.candidates[0].shape[0]
-        count = rows // queries if queries else 1
-        if count * queries != rows:
-            raise ValueError(
-                f"candidates must have the same number of rows for {queries} queries, got {rows}"
-            )
-        return (queries, count), dtype
-    check_ids("candidate_ids", ids, device, ndims=(1, 2))
-    if ids.shape[0] != queries:
-        raise ValueError(f"candidate_ids must have {queries} rows, got shape {tuple(ids.shape)}")
-    return (queries, ids.shape[1] if ids.ndim == 2 else 1), dtype
+class _Pairs(Pairs):
+    @property
+    def queries(self) -> Fold:
+        return Fold(self.operands, self.operand_ids, self.program)
+
+    def check(self) -> Result:
+        tables, ids = self.candidates, self.candidate_ids
+        dtype, device = check_tables(
+            operands=self.operands, candidates=tables, weights=optional(self.weights)
+        )
+        check_form(self.form, self.queries.width(), tables, self.weights)
+        queries = batch_size("operand_ids", self.operands, self.operand_ids, device)
+        check_relation_ids(self.form, self.relation_ids, queries, device)
+        if ids is None:
+            rows = tables[0].shape[0]
+            count = rows // queries if queries else 1
+            if count * queries != rows:
+                raise ValueError(
+                    f"candidates must have the same number of rows for {queries} queries, got {rows}"
+                )
+            return (queries, count), dtype
+        check_ids("candidate_ids", ids, device, ndims=(1, 2))
+        if ids.shape[0] != queries:
+            raise ValueError(f"candidate_ids must have {queries} rows, got shape {tuple(ids.shape)}")
+        return (queries, ids.shape[1] if ids.ndim == 2 else 1), dtype
+
+    def for_kernel(self, result: Tensor) -> list[Pairs]:
+        operands, ids, program = self.queries.for_kernel(result)
+        tables, weights = list(map(dense_rows, self.candidates)), self.weights
+        weights = None if weights is None else dense_rows(weights)
+        return [
+            Pairs(operands, tables, weights, ids, self.candidate_ids, self.relation_ids, program, self.form)
+        ]
+
+    def portable(self) -> Callable[[Any], Tensor] | None:
+        if self.queries.lacks_steps():
+            return lambda _: self._with(self.queries.lowered(), self.candidate_ids)
+        if (
+            self.weights is None
+            or (places := self.relation_ids) is None
+            or has_kernel(self.form, self.weights)
+        ):
+            return None
+        (shape, _), ids = self.check(), self.candidate_ids
+        form = unpack(self.form, self.weights, self.queries.width())
+        if shape[1] == 1 or fit(form, shape[0] * shape[1], 1):
+            return lambda _: form.pairs(self.queries, self.candidates, ids, places, shape[1]).view(shape)
+        if self.program == "row" and self.operand_ids[0] is None and ids is not None:
+            return None
+        # The groups take folded queries, and ids.
+        ids = torch.arange(shape[0] * shape[1], device=places.device).view(shape) if ids is None else ids
+        return lambda _: self._with(Fold([fold(*self.queries)], [None], "row"), ids)
+
+    def _with(self, queries: Fold, candidate_ids: Tensor | None) -> Tensor:
+        tables, ids = (queries.operands, self.candidates, self.weights), (queries.ids, candidate_ids)
+        return paired(*tables, *ids, queries.program, *self.form, self.relation_ids)
 
 
-def _for_kernels(x: Pairs, queries: int) -> Pairs:
-    return x._replace(
-        operands=list(map(dense_rows, x.operands)),
-        candidates=list(map(dense_rows, x.candidates)),
-        weights=None if x.weights is None else dense_rows(x.weights),
-        operand_ids=broadcast_ids(x.operands, x.operand_ids, queries),
-    )
-
-
-def _allocate(*args: Any) -> Tensor:
-    x = Pairs.of(args)
-    shape, dtype = _check(x)
-    return x.operands[0].new_empty(shape, dtype=dtype)
-
-
-def _launch(out: Tensor, *args: Any) -> None:
-    backend(out).paired(out, _for_kernels(Pairs.of(args), out.shape[0]))
-
-
-def _allocate_backward(grad: Tensor, *args: Any) -> list[Tensor]:
-    x, slots = Pairs.of(args), args[-2]
-    shape, dtype = _check(x)
-    check_like("grad", grad, shape, dtype, x.operands[0].device)
-    return allocate_gradients(x.operands + x.candidates + optional(x.weights), slots, dtype)
-
-
-def _launch_backward(grads: list[Tensor], grad: Tensor, *args: Any) -> None:
-    x, slots = Pairs.of(args), args[-2]
-    backend(grad).paired_backward(grads, slots, grad.contiguous(), _for_kernels(x, grad.shape[0]))
-
-
-def _lowered(operands: Any, candidates: Any, weights: Any, ids: Any, own: Any, fold: str, *form: Any) -> Any:
-    x = Fold(operands, ids, fold)
-    if not x.lacks_steps():
-        return None
-    x = x.lowered()
-    return paired(x.operands, candidates, weights, x.ids, own, x.program, *form)
-
-
-_ARGUMENTS = (
-    "Tensor[] operands, Tensor[] candidates, Tensor? weights, Tensor?[] operand_ids, "
-    f"Tensor? candidate_ids, str fold, {SCHEMA}"
-)
 #: Returns the ``(B, K)`` scores of ``Pairs``.
-paired = define(f"paired({_ARGUMENTS}, Tensor? relation_ids=None) -> Tensor", _allocate, _launch, _lowered)
-paired_backward = define(
-    f"paired_backward(Tensor grad, {_ARGUMENTS}, int[] slots, Tensor? relation_ids=None) -> Tensor[]",
-    _allocate_backward,
-    _launch_backward,
+paired, paired_backward = define_call(
+    "paired",
+    "Tensor[] operands, Tensor[] candidates, Tensor? weights, Tensor?[] operand_ids, "
+    f"Tensor? candidate_ids, str fold, {SCHEMA}",
+    lambda *args: _Pairs(*Pairs.of(args)),
+    tables=3,
+    portable=_Pairs.portable,
+    kernels=lambda x: kernels(x.form, x.operands[0]),
+    trailing=["Tensor? relation_ids=None"],
 )
-differentiable(
-    paired, 3, lambda args, _, grads, slots: paired_backward(grads[0], *args[:-1], slots, args[-1])
-)
-differentiable(paired_backward, 4, no_second_derivative)

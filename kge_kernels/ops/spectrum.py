@@ -46,7 +46,7 @@ def _launch_backward(out: Tensor, grad: Tensor, width: int) -> None:
     if _has_kernel(grad, width):
         backend(out).spectrum(out, dense_rows(grad), None, True)
     else:
-        add_gradients([out.zero_()], [0], lambda rows: _by_fft(rows[0], None), [out], grad)
+        add_gradients([out.zero_()], [out], lambda rows: (_by_fft(rows[0], None), grad))
 
 
 def _backward(args: tuple[Any, ...], _: Any, grads: tuple[Tensor, ...], slots: list[int]) -> list[Tensor]:

@@ -14,8 +14,11 @@ import torch
 from torch import Tensor
 
 from ..definitions.arguments import Sweep
-from ..definitions.forms import SCHEMA, Form, check_form
+from ..definitions.forms import SCHEMA, Form
+from . import grouped
 from .checks import COMPUTE_DTYPES, check_ids, check_like, check_relation_ids, check_tables, dense_rows
+from .fold import Fold
+from .forms import check_form
 from .library import (
     allocate_gradients,
     backend,
@@ -25,6 +28,26 @@ from .library import (
     no_second_derivative,
     optional,
 )
+from .projections import fit, has_kernel, unpack
+
+#: Up to this share of a chunk, projecting every pair takes less time than a loop over the relations.
+_SMALL = 0.25
+
+
+def kernels(form: Form, like: Tensor) -> Any:
+    """The back end, or the portable functions that stand in for it."""
+    return backend(like) if has_kernel(form, like) else grouped
+
+
+def small_scores(x: Sweep) -> Tensor | None:
+    """The scores of a projecting form without a kernel, if all pairs can be projected at once."""
+    if x.weights is None or x.relation_ids is None or has_kernel(x.form, x.queries):
+        return None
+    (shape, _, device), form = scores_like(checked(x)), unpack(x.form, x.weights, x.queries.shape[1])
+    if not fit(form, shape[0] * shape[1], _SMALL):
+        return None
+    ids, queries = torch.arange(shape[1], device=device).expand(shape), Fold([x.queries], [None], "row")
+    return form.pairs(queries, x.candidates, ids, x.relation_ids, shape[1]).view(shape)
 
 
 def define_sweep(
@@ -34,21 +57,28 @@ def define_sweep(
     allocate: Callable[..., Any],
     launch: Callable[..., None],
     leading: Sequence[str] = (),
+    scores: Callable[[Sweep], Tensor | None] | None = None,
 ) -> Any:
     """Define an op on ``Sweep.flat``'s arguments, after some ``leading`` tensors.
 
     ``allocate`` and ``launch`` get the leading tensors, a checked ``Sweep``, and the op's ``own`` arguments.
+    Where ``scores`` makes a sweep's scores by other ops, the op takes those as given.
     """
     count = len(leading)
 
     def allocate_flat(*args: Any) -> Any:
         x, rest = Sweep.of(args[count:])
-        return allocate(*args[:count], _checked(x), *rest)
+        return allocate(*args[:count], checked(x), *rest)
 
     def launch_flat(results: Any, *args: Any) -> None:
         x, rest = Sweep.of(args[count:])
         rest = [arg.contiguous() if isinstance(arg, Tensor) else arg for arg in rest]
         launch(results, *args[:count], _for_kernels(x), *rest)
+
+    def portable(*args: Any) -> Any:
+        x, rest = Sweep.of(args)
+        given = scores and scores(x)
+        return given if given is None or not own else op(*Sweep.given(given).flat(*rest))
 
     arguments = [f"Tensor {tensor}" for tensor in leading]
     arguments += [
@@ -57,10 +87,12 @@ def define_sweep(
         own,
         "Tensor? relation_ids=None",
     ]
-    return define(f"{name}({', '.join(filter(None, arguments))}) -> {returns}", allocate_flat, launch_flat)
+    schema = f"{name}({', '.join(filter(None, arguments))}) -> {returns}"
+    op = define(schema, allocate_flat, launch_flat, scores and portable)
+    return op
 
 
-def _checked(x: Sweep) -> Sweep:
+def checked(x: Sweep) -> Sweep:
     _, device = check_tables(queries=[x.queries], candidates=x.candidates, weights=optional(x.weights))
     if x.form != Form("given") or x.candidates or x.weights is not None:
         check_form(x.form, x.queries.shape[1], x.candidates, x.weights)
@@ -130,13 +162,15 @@ def _allocate_topk(
 
 
 #: Returns the ``(B, N)`` scores.
-sweep = define_sweep("sweep", "", "Tensor", _allocate, lambda out, x: backend(out).sweep(out, x))
+sweep = define_sweep(
+    "sweep", "", "Tensor", _allocate, lambda out, x: kernels(x.form, out).sweep(out, x), scores=small_scores
+)
 sweep_backward = define_sweep(
     "sweep_backward",
     "int[] slots",
     "Tensor[]",
     _allocate_backward,
-    lambda grads, grad, x, slots: backend(grad).sweep_backward(grads, slots, dense_rows(grad), x),
+    lambda grads, grad, x, slots: kernels(x.form, grad).sweep_backward(grads, slots, dense_rows(grad), x),
     leading=["grad"],
 )
 differentiable(sweep, 3, lambda args, _, grads, slots: sweep_backward(grads[0], *args[:-1], slots, args[-1]))
@@ -149,7 +183,8 @@ sweep_rank = define_sweep(
     "Tensor targets, Tensor? spans, Tensor? members, SymInt competitors",
     "(Tensor, Tensor)",
     _allocate_rank,
-    lambda results, x, *own: backend(x.queries).sweep_rank(*results, x, *own),
+    lambda results, x, *own: kernels(x.form, x.queries).sweep_rank(*results, x, *own),
+    scores=small_scores,
 )
 no_gradient(sweep_rank)
 
@@ -160,8 +195,9 @@ sweep_topk = define_sweep(
     "Tensor? spans, Tensor? members, Tensor? floor, SymInt k",
     "(Tensor, Tensor, Tensor)",
     _allocate_topk,
-    lambda results, x, spans, members, floor, k: backend(x.queries).sweep_topk(
+    lambda results, x, spans, members, floor, k: kernels(x.form, x.queries).sweep_topk(
         *results, x, spans, members, floor
     ),
+    scores=small_scores,
 )
 no_gradient(sweep_topk)

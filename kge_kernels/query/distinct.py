@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..ops.checks import widen
+from ..ops.grouped import unique_rows
 from ..ops.tracing import is_readable, is_undecided
 from .rows import Rows
 
@@ -65,7 +65,4 @@ def merge_copies(rows: Rows) -> Rows:
     table = rows.table
     if rows.ids is not None or table.shape[0] < 2 or (table.requires_grad and torch.is_grad_enabled()):
         return rows
-    # Bits have a total order even where there is a NaN.
-    wide = widen(table.detach()).contiguous()
-    bits, ids = torch.unique(wide.view(torch.int32), dim=0, return_inverse=True)
-    return Rows(bits.view(wide.dtype), ids)
+    return Rows(*unique_rows(table))

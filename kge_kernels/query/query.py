@@ -33,12 +33,14 @@ class Query(ABC):
 
 
 class Fused(Query):
-    """Queries that a kernel scores."""
+    """Queries that an op scores. A projecting form takes each query's row of ``weights``, by its id."""
 
-    relation_ids: Tensor | None = None
-
-    def __init__(self, form: Form, rows: Expression, weights: Tensor | None = None) -> None:
-        self.form, self.rows, self.weights = form, rows, weights
+    def __init__(
+        self, form: Form, rows: Expression, weights: Tensor | None = None, relation_ids: Tensor | None = None
+    ) -> None:
+        if relation_ids is not None and relation_ids.shape[0] == 1:
+            relation_ids = relation_ids.expand(rows.size)
+        self.form, self.rows, self.weights, self.relation_ids = form, rows, weights, relation_ids
 
     def paired(self, candidates: Sequence[Rows]) -> Tensor:
         rows, tables = self.rows, [candidate.table for candidate in candidates]
@@ -65,32 +67,6 @@ class Dot(Fused):
 
     def __init__(self, rows: Expression) -> None:
         super().__init__(Form("dot"), rows)
-
-
-class Projecting(Fused):
-    """Queries of a form that projects the candidates by their row of ``relations``, and by ``shared`` rows.
-
-    ``pairwise`` gives the scores of per-query candidates, where it does so sooner.
-    """
-
-    def __init__(
-        self,
-        form: Form,
-        rows: Expression,
-        relations: Rows,
-        shared: Sequence[Tensor] = (),
-        pairwise: Query | None = None,
-    ) -> None:
-        super().__init__(form, rows, chunks.join([*shared, relations.table]))
-        ids = relations.row_ids().expand(rows.size)
-        if shared:
-            # A negative id must not pass for a shared row.
-            ids = torch.where(ids < 0, ids, ids + sum([x.shape[0] for x in shared]))
-        self.relation_ids = ids
-        self.pairwise = pairwise
-
-    def paired(self, candidates: Sequence[Rows]) -> Tensor:
-        return super().paired(candidates) if self.pairwise is None else self.pairwise.paired(candidates)
 
 
 def row_sums(x: Expression, like: Rows) -> Tensor:
@@ -183,10 +159,6 @@ class Mapped(Query):
             def scores(chunk: Piece) -> Tensor:
                 return self.function(ops.sweep(*sweep.part(chunk).flat()))
 
-            def reduce_chunk(given: Sweep, chunk: Piece) -> tuple[Tensor, ...]:
-                # A kernel gets all queries, or those at some positions.
-                return reduction(given, chunk if isinstance(positions, slice) else positions[chunk])
-
-            return reduce_given(queries.shape[0], candidates[0].shape[0], scores, reduce_chunk, queries)
+            return reduce_given(queries.shape[0], candidates[0].shape[0], scores, reduction, queries)
 
         return self.base.reduce(candidates, reduce)

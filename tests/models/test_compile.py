@@ -1,5 +1,6 @@
 """Models and their losses under ``torch.compile(fullgraph=True)`` and ``torch.export``."""
 
+import copy
 import io
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import kge_kernels as kk
+from tests.conftest import INSTRUCTION_SETS, TRITON, use_backend
 from tests.support.model_cases import (
     ALL_NAMES,
     ENTITIES,
@@ -136,3 +138,31 @@ def test_chunks_are_exported():
     for size in (1, *BATCH_SIZES):
         hrt = triples(size)
         assert_close(program.module()(hrt), scorer(hrt))
+
+
+class Everything(Scorer):
+    def forward(self, hrt):
+        own = self.model.score_h(hrt[:, 1:], hrt[:, ::2])
+        return *super().forward(hrt), own, kk.losses.cross_entropy(self.model, hrt, "head")
+
+
+#: Those with an op, a form or a step that only one back end may have a kernel for.
+UNEVEN = ["ConvE", "ERMLPE", "HolE", "ProjE", "RGCN", "SE", "TransR", "TuckER"]
+
+
+@pytest.mark.interpreted
+@pytest.mark.skipif(TRITON != ["triton"], reason="needs the interpreter")
+@pytest.mark.parametrize("training", [False, True], ids=["eval", "training"])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name not in UNEVEN)) for name in ALL_NAMES]
+)
+def test_a_program_exported_on_the_cpu_runs_on_the_triton_kernels(name, training):
+    model, hrt, results = make(name, entity_dropout=0.2).train(training), triples(3), []
+    program = torch.export.export(Everything(model), (hrt,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+    for backend in (INSTRUCTION_SETS[0], "triton"):
+        module = copy.deepcopy(program.module())
+        torch.manual_seed(0)
+        with use_backend(backend):
+            outputs = module(hrt)
+            results.append([outputs, gradients(outputs, module.parameters())])
+    assert_close(*results)

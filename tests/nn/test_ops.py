@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from kge_kernels import nn as kk_nn
+from kge_kernels import ops
 from kge_kernels.ops import chunks
-from kge_kernels.query.grouped_ops import grouped_scores, grouped_scores_backward
 from tests.support.interaction_cases import BY_NAME, CASES, LAYOUTS, MAIN, Case, each, tables
 from tests.support.op_cases import L2
 
@@ -107,36 +107,51 @@ def test_opcheck(case):
     torch.library.opcheck(case.op, (*leaves, *ids), case.scalars, test_utils=utilities)
 
 
-def grouped_arguments(requires_grad=True, candidate_ids=None):
-    queries, table, matrices = (
-        torch.randn(*shape, requires_grad=requires_grad) for shape in [(5, 4), (7, 4), (3, 16)]
+@kk_nn.projection
+def shifted_product(entities, matrices, weights, setting):
+    return kk_nn.relation_matmul(entities[0], matrices) + kk_nn.vector(float(setting) * weights[0])
+
+
+def grouped(relation_ids=(2, 0, 2, 2, 0), name="shifted_product", tables=1, requires_grad=True):
+    queries, table, matrices, shift = map(torch.randn, [(5, 4), (7, 4), (3, 16), (4,)])
+    relations = kk_nn.Rows(matrices, torch.tensor(relation_ids))
+    query = kk_nn.Grouped(L2, kk_nn.Rows(queries), kk_nn.Projection(name, 4, "0.5"), relations, [shift])
+    for x in (queries, table, query.weights):
+        x.requires_grad_(requires_grad)
+    return query, [table] * tables
+
+
+@pytest.mark.parametrize("chunk", [chunks.CHUNK_ELEMENTS, 10])
+def test_opcheck_of_a_user_s_projection(chunk, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", chunk)
+    query, tables = grouped()
+    x, own = query.arguments(tables), torch.randint(7, (5, 3))
+    torch.library.opcheck(ops.sweep, x.flat())
+    torch.library.opcheck(
+        ops.paired, ([x.queries], tables, x.weights, [None], own, "row", *x.form, x.relation_ids)
     )
-    ids = torch.tensor([2, 0, 2, 2, 0])
-    return [queries, [table], matrices, [], ids, candidate_ids, "se_space", 4, "", *L2]
+    query, tables = grouped(requires_grad=False)
+    backward = torch.ops.kge_kernels.sweep_backward.default
+    torch.library.opcheck(backward, (torch.randn(5, 7), *query.arguments(tables).flat([0, -1, 1])))
 
 
-def test_opcheck_of_the_grouped_scores():
-    for ids in (None, torch.randint(7, (5, 3))):
-        torch.library.opcheck(grouped_scores, tuple(grouped_arguments(candidate_ids=ids)))
-    torch.library.opcheck(grouped_scores_backward, (torch.randn(5, 7), *grouped_arguments(False), [0, -1, 1]))
-
-
+@pytest.mark.parametrize("chunk", [chunks.CHUNK_ELEMENTS, 10])
 @pytest.mark.parametrize(
-    ("position", "value", "error", "message"),
+    ("changes", "own", "error", "message"),
     [
-        (1, [], ValueError, "candidates must be tables"),
-        (4, torch.tensor([0, 1]), ValueError, "each of 5 queries, got 2"),
-        (4, torch.tensor([0, 1, 3, 0, 0]), IndexError, "3"),
-        (5, torch.zeros(2, 3, dtype=torch.int64), ValueError, "candidate_ids must have 5 rows"),
-        (5, torch.full((5, 2), 7), IndexError, "7"),
-        (6, "sideways", ValueError, "projection must be one of .* got 'sideways'"),
+        ({"tables": 0}, None, ValueError, "candidates must be tables"),
+        ({"relation_ids": [0, 1]}, None, ValueError, "each of 5 queries, got 2"),
+        ({"relation_ids": [0, 1, 3, 0, 0]}, None, IndexError, "3"),
+        ({}, torch.zeros(2, 3, dtype=torch.int64), ValueError, "candidate_ids must have 5 rows"),
+        ({}, torch.full((5, 2), 7), IndexError, "7"),
+        ({"name": "sideways"}, None, ValueError, "projection must be one of .* got 'sideways'"),
     ],
 )
-def test_bad_arguments_of_the_grouped_scores(position, value, error, message):
-    arguments = grouped_arguments()
-    arguments[position] = value
+def test_bad_arguments_of_a_user_s_projection(changes, own, error, message, chunk, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", chunk)
+    query, tables = grouped(**changes)
     with pytest.raises(error, match=message):
-        grouped_scores(*arguments)
+        query.sweep(tables) if own is None else query.paired([kk_nn.Rows(tables[0], own)])
 
 
 @each(["se", "transr", "conve"])

@@ -7,8 +7,9 @@ import torch
 
 import kge_kernels as kk
 from kge_kernels import ops
-from kge_kernels.nn import Mapped, Projection, Rows
+from kge_kernels.nn import Mapped, Rows
 from kge_kernels.ops import chunks
+from kge_kernels.ops.projections import Projected
 from tests.support import model_cases
 from tests.support.graphs import random_triples
 from tests.support.interaction_cases import CASES, MAIN, SIZES, each, flat, representations
@@ -72,17 +73,12 @@ def test_equal_candidates_tie(case, fast_device, monkeypatch):
             assert torch.equal(scores, scores[:, :1].expand_as(scores))
 
 
-def project_between_kernels(monkeypatch):
-    """As on a GPU, whose kernels have no forms that project."""
-    monkeypatch.setattr(kk.query.grouped, "runs_in_cpp", lambda _: False)
-
-
 @each(["transr", "se", "ermlpe", "conve"])
-def test_the_table_is_projected_once_for_each_distinct_relation(case, monkeypatch):
-    project_between_kernels(monkeypatch)
-    calls, project = [], Projection.table
+def test_the_table_is_projected_once_for_each_distinct_relation(case, monkeypatch, as_on_a_gpu):
+    as_on_a_gpu(synchronous=True)
+    calls, project = [], Projected.table
     monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 1000)
-    monkeypatch.setattr(Projection, "table", lambda *args: calls.append(1) or project(*args))
+    monkeypatch.setattr(Projected, "table", lambda *args: calls.append(1) or project(*args))
     interaction, ids = case.make(), torch.tensor([4, 1, 4, 4, 1, 0, 4])
     sides = case.draw(interaction, [(7,), (6,), (7,)])
     query, candidates = query_and_candidates(interaction, sides, True, None, ids)
@@ -95,25 +91,29 @@ def test_the_table_is_projected_once_for_each_distinct_relation(case, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("queries", "elements"), [(7, 2**22), (7, 20), (300, 2**10)], ids=["pairs", "each", "slots"]
+    ("queries", "elements"),
+    [(7, 2**22), (7, 2**10), (7, 20), (300, 2**10)],
+    ids=["small", "few", "each", "padded"],
 )
-@pytest.mark.parametrize("name", ["SE", "TransR", "ERMLPE"])
-def test_groups_found_without_waiting_score_alike(monkeypatch, name, queries, elements):
+@pytest.mark.parametrize("name", ["SE", "TransR", "ERMLPE", "ConvE"])
+def test_groups_found_without_waiting_score_alike(monkeypatch, as_on_a_gpu, name, queries, elements):
     """How a GPU groups queries by relation."""
     model, hrt = model_cases.make(name), model_cases.triples(queries)
     hrt[: queries // 2, 1] = 1
 
     def outcome():
-        outputs = [model.score_h(hrt[:, 1:]), kk.losses.cross_entropy(model, hrt, "head")]
+        outputs = [model.score_h(hrt[:, 1:]), model.score_h(hrt[:, 1:], hrt[:, :1] // torch.arange(1, 9))]
+        outputs += [kk.losses.cross_entropy(model, hrt, "head", reduction=x) for x in ("mean", "none")]
         return outputs, model_cases.gradients(outputs, model.parameters())
 
     expected = outcome()
-    project_between_kernels(monkeypatch)
-    monkeypatch.setattr(kk.ops.chunks, "CHUNK_ELEMENTS", elements)
-    monkeypatch.setattr(kk.query.grouped.Grouped, "_fits", lambda *_: False)
-    for module in (kk.query.grouped, kk.query.grouped_ops):
-        monkeypatch.setattr(module, "may_wait", lambda _: False)
-    torch.testing.assert_close(outcome(), expected)
+    as_on_a_gpu()
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", elements)
+    for name in ("tolist", "unique", "unique_consecutive", "nonzero"):
+        monkeypatch.setattr(torch.Tensor, name, None)
+    actual = outcome()
+    monkeypatch.undo()
+    torch.testing.assert_close(actual, expected)
 
 
 @pytest.mark.parametrize("name", ["ConvE", "HolE", "TuckER", "ERMLPE", "ProjE", "RGCN"])
@@ -130,16 +130,18 @@ def test_the_routes_of_a_gpu_score_alike(as_on_a_gpu, name):
 
 
 @pytest.mark.parametrize("name", ["TransR", "ConvE"])
-def test_groups_projected_together_score_alike(monkeypatch, name):
+def test_groups_projected_together_score_alike(monkeypatch, as_on_a_gpu, name):
     """How the drivers group queries on a GPU."""
     model, hrt = model_cases.make(name), model_cases.triples(60)
-    expected = kk.topk(model, hrt[:, 1:], 5, "head")
-    project_between_kernels(monkeypatch)
-    monkeypatch.setattr(kk.query.grouped.Grouped, "_fits", lambda *_: False)
-    monkeypatch.setattr(kk.query.grouped, "_joins_groups", lambda _: True)
-    for room in (2**9, 2**11, 2**22):
+
+    def outcome():
+        return kk.topk(model, hrt[:, 1:], 5, "head", known=hrt), kk.rank(model, hrt, "head", known=hrt)
+
+    expected = outcome()
+    as_on_a_gpu()
+    for room in (2**7, 2**9, 2**11, 2**22):
         monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", room)
-        torch.testing.assert_close(kk.topk(model, hrt[:, 1:], 5, "head"), expected)
+        torch.testing.assert_close(outcome(), expected)
 
 
 @each(["autosf", "boxe", "cp", "crosse", "mure-affine", "quate", "transformer", "transe-average"])
@@ -196,3 +198,36 @@ def test_relations_are_swept_where_they_commute_with_heads(case, monkeypatch):
 def test_rows_combine_with_rows_only(other):
     with pytest.raises(TypeError, match="wrap a tensor in Rows"):
         Rows(torch.ones(3, 4)) * other
+
+
+CHUNKED = {
+    "unfused": ("NTN", {"non_linearity": torch.nn.PReLU}, lambda model, hrt: model.score_t(hrt[:, :2])),
+    "mapped": ("SimplE", {"clamp_score": 9.0}, kk.losses.cross_entropy),
+    "relations": ("TransR", {}, lambda model, hrt: model.score_r(hrt[:, ::2])),
+    "summed": ("BoxE", {}, kk.losses.cross_entropy),
+}
+
+
+@pytest.mark.parametrize("way", CHUNKED)
+def test_chunks_are_recomputed_from_the_values_that_forward_read(way, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 40)
+    (name, options, score), hrt = CHUNKED[way], model_cases.triples(9)
+    if name == "BoxE":
+        sizes = [
+            {f"{kind}_{i or 'embeddings'}": 4 for i in range(n)}
+            for kind, n in (("entity", 2), ("relation", 6))
+        ]
+        model = kk.models.EntityRelationEmbeddingModel(13, 4, kk.nn.BoxEInteraction(), *sizes)
+    else:
+        model = model_cases.make(name, **options)
+    parameters = list(model.parameters())
+    expected = model_cases.gradients([score(model, hrt)], parameters)
+    scores = score(model, hrt)
+    for x in parameters:
+        x.data = x.data + 1
+    torch.testing.assert_close(model_cases.gradients([scores], parameters), expected, rtol=0, atol=0)
+
+    scores = score(model, hrt)
+    model.entity_embeddings.weight.detach().add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        scores.sum().backward()

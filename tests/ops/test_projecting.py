@@ -1,4 +1,4 @@
-"""The forms that project their candidates by each query's relation. Only the C++ back end has them."""
+"""The forms that project their candidates by each query's relation."""
 
 import functools
 import math
@@ -8,7 +8,8 @@ import torch
 
 import kge_kernels as kk
 from kge_kernels import ops
-from kge_kernels.ops import Form
+from kge_kernels.definitions.forms import PROJECTING
+from kge_kernels.ops import Form, chunks
 from tests.support.accuracy import assert_accurate
 from tests.support.op_cases import (
     DTYPES,
@@ -53,6 +54,19 @@ coarse = functools.partial(on_a_grid, steps=32)
 def test_every_variant(cpp_device, name, form, dtype, split, size):
     link = "sigmoid" if split == "whole" else "softmax"
     check(name, arguments(name, cpp_device, form, size, dtype, split, link))
+
+
+@pytest.mark.parametrize(
+    ("name", "form", "dtype", "split", "chunk", "synchronous"),
+    cover(NAMES, VARIANTS, DTYPES, ["whole", "halves"], [40, 1500, 2**22], [False, True]),
+)
+def test_without_a_kernel(as_on_a_gpu, monkeypatch, name, form, dtype, split, chunk, synchronous):
+    as_on_a_gpu(synchronous=synchronous, lacks=frozenset(PROJECTING))
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", chunk)
+    args = arguments(name, "cpu", form, SMALL, dtype, split)
+    check(name, args)
+    if name == "sweep_loss":
+        check_loss_sum(args)
 
 
 @pytest.mark.parametrize(("name", "form"), cover(NAMES, MAIN))

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..ops.checks import widen
 from ..query.distinct import distinct_parts
 from ..query.query import Query
 from ..query.rows import Rows
@@ -46,7 +45,7 @@ class BoxEInteraction(NormBasedInteraction):
     def _corners(self, box: Sequence[Rows]) -> Rows:
         """The lowest and the highest corner, side by side. The shape is scaled to a volume of 1."""
         used, ids = distinct_parts(box)
-        centre, shape, size = [widen(rows.gather()) for rows in used]
+        centre, shape, size = [rows.evaluate() for rows in used]
         if shape.shape[1] != centre.shape[1] or size.shape[1] not in (1, centre.shape[1]):
             raise ValueError(f"a box must have the widths d, d and 1, got {[rows.width for rows in box]}")
         sides = shape.abs()

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from kge_kernels import cpu
 from kge_kernels.definitions import backends
+from kge_kernels.definitions.forms import PROJECTING
 from kge_kernels.ops import chunks, library
 
 pytest.register_assert_rewrite("tests.support.accuracy", "tests.support.screening_cases")
@@ -171,8 +172,10 @@ def interpreted(device):
 def as_on_a_gpu(monkeypatch):
     """A function after which the C++ kernels serve a GPU's routes, far sooner than the interpreter would."""
 
+    lacks = backends.TRITON.lacks | backends.CPP.lacks | set(PROJECTING)
+
     def switch(**changes):
-        traits = backends.TRITON._replace(**{"chunk_scale": 1, **changes})
+        traits = backends.TRITON._replace(**{"chunk_scale": 1, "lacks": lacks, **changes})
         monkeypatch.setitem(backends.TRAITS, "kge_kernels.cpu", traits)
 
     return switch

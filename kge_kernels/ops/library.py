@@ -99,15 +99,20 @@ def no_second_derivative(*_: Any) -> Sequence[Tensor]:
 
 class _Final(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, _: Tensor, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def forward(ctx: Any, grads: Sequence[Tensor | None], *_: Tensor) -> tuple[Tensor | None, ...]:
         return tuple([None if grad is None else grad.detach() for grad in grads])
 
     backward = staticmethod(no_second_derivative)  # type: ignore[assignment]
 
 
-def final(grads: Sequence[Any]) -> Sequence[Any]:
-    """Under ``create_graph``, gradients that raise when differentiated, and never pass for constants."""
-    return _Final.apply(torch.empty(0, requires_grad=True), *grads) if torch.is_grad_enabled() else grads
+def final(grads: Sequence[Any], inputs: Sequence[Any] = ()) -> Sequence[Any]:
+    """Under ``create_graph``, gradients that raise when differentiated, and never pass for constants.
+
+    That holds for derivatives by ``inputs`` too, which autograd would otherwise find no way to.
+    """
+    if not torch.is_grad_enabled():
+        return grads
+    return _Final.apply(grads, torch.empty(0, requires_grad=True), *grads, *inputs)
 
 
 def differentiable(op: Any, tables: int, backward: Backward, statistics: bool = False) -> None:
@@ -132,11 +137,12 @@ def differentiable(op: Any, tables: int, backward: Backward, statistics: bool = 
             )
 
     def forward(
-        ctx: Any, keyset: torch.DispatchKeySet, args: tuple[Any, ...], slots: list[int], *_: Tensor
+        ctx: Any, keyset: torch.DispatchKeySet, args: tuple[Any, ...], slots: list[int], *trained: Tensor
     ) -> Any:
         results = below_autograd(keyset, args)
         saved: list[Tensor] = []
         ctx.slots, ctx.template = slots, _without_tensors(args, saved)
+        ctx.leaves = [table for table in trained if table.is_leaf]
         if statistics:
             saved += results[1:]
             ctx.mark_non_differentiable(*results[1:])
@@ -148,9 +154,11 @@ def differentiable(op: Any, tables: int, backward: Backward, statistics: bool = 
     def run_backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         if statistics and grads[0] is None:
             return (None,) * len(ctx.needs_input_grad)
-        saved = iter(ctx.saved_tensors)
-        args = _with_tensors(ctx.template, saved)
-        return None, None, None, *final(backward(tuple(args), tuple(saved), grads, ctx.slots))
+        saved = ctx.saved_tensors
+        rest = iter(saved)
+        args = _with_tensors(ctx.template, rest)
+        results = backward(tuple(args), tuple(rest), grads, ctx.slots)
+        return None, None, None, *final(results, [*ctx.leaves, *saved])
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(run_backward)}
     function: Any = type(op._opname.title().replace("_", ""), (torch.autograd.Function,), methods)
@@ -225,7 +233,7 @@ def _without_tensors(args: Sequence[Any], saved: list[Tensor]) -> list[Any]:
         if type(arg) is list:
             template[i] = _without_tensors(arg, saved)
         elif type(arg) not in _PLAIN and isinstance(arg, Tensor):
-            saved.append(as_now(arg))
+            saved.append(as_now(arg) if arg.is_leaf else arg)
             template[i] = ...
     return template
 

@@ -8,7 +8,6 @@ import torch
 
 import kge_kernels as kk
 from kge_kernels import ops
-from kge_kernels.definitions.forms import PROJECTING
 from kge_kernels.ops import Form, chunks
 from tests.support.accuracy import assert_accurate
 from tests.support.op_cases import (
@@ -61,7 +60,7 @@ def test_every_variant(cpp_device, name, form, dtype, split, size):
     cover(NAMES, VARIANTS, DTYPES, ["whole", "halves"], [40, 1500, 2**22], [False, True]),
 )
 def test_without_a_kernel(as_on_a_gpu, monkeypatch, name, form, dtype, split, chunk, synchronous):
-    as_on_a_gpu(synchronous=synchronous, lacks=frozenset(PROJECTING))
+    as_on_a_gpu(synchronous=synchronous)
     monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", chunk)
     args = arguments(name, "cpu", form, SMALL, dtype, split)
     check(name, args)

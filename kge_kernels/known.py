@@ -51,6 +51,23 @@ def _pair_keys(pairs: Tensor, height: int, width: int) -> Tensor:
     return pairs[:, 0].long() * width + pairs[:, 1]
 
 
+class Answers(NamedTuple):
+    """The index for one target. Its pairs of ids are below ``height`` and ``width``."""
+
+    keys: Tensor
+    members: Tensor
+    height: int
+    width: int
+
+    def of(self, pairs: Tensor) -> Sets:
+        """The known answers of each pair. This compiles, and makes no host sync."""
+        pairs = pairs.long()
+        # An id past the graph's largest would pass for another pair.
+        inside = (pairs[:, 0] < self.height) & (pairs[:, 1] < self.width)
+        keys = torch.where(inside, _pair_keys(pairs, self.height, self.width), -1)
+        return _Index(self.keys, self.members).sets(keys)
+
+
 def _for_training_too() -> torch.inference_mode:
     """A loss saves the index for backward, which autograd refuses for tensors made in inference mode."""
     return torch.inference_mode(False)
@@ -96,18 +113,17 @@ class KnownTriples:
             }
         return moved
 
-    def answers(self, target: Target, pairs: Tensor) -> Sets:
-        """The known answers of each pair. For heads and tails this compiles, and makes no host sync."""
+    def index(self, target: Target) -> Answers:
         height, width = self._limits[layout(target).given]
         if target not in self._indexes:
             keys, tails = self._indexes["tail"]
             relations = max(1, self._limits[1])
             triples = torch.stack([keys // relations, keys % relations, tails], dim=1)
             self._indexes[target] = self._build(target, triples)
-        pairs = pairs.long()
-        # An id past the graph's largest would pass for another pair.
-        inside = (pairs[:, 0] < height) & (pairs[:, 1] < width)
-        return self._indexes[target].sets(torch.where(inside, _pair_keys(pairs, height, width), -1))
+        return Answers(*self._indexes[target], height, width)
+
+    def answers(self, target: Target, pairs: Tensor) -> Sets:
+        return self.index(target).of(pairs)
 
     def surely_holds(self, triples: Tensor) -> bool:
         """A cheap test that all ``triples`` are known. It says no where it would not be cheap."""
@@ -153,8 +169,7 @@ def locate(ids: Tensor, candidates: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def filter_sets(
-    known: KnownTriples,
-    target: Target,
+    known: Answers,
     pairs: Tensor,
     candidates: Tensor | None,
     also_known: Tensor | None = None,
@@ -166,15 +181,15 @@ def filter_sets(
     """
     if not len(pairs):
         return Sets(pairs, pairs[:, 0])
-    if candidates is None and also_known is None and known.device == pairs.device:
-        return known.answers(target, pairs)
+    if candidates is None and also_known is None and known.keys.device == pairs.device:
+        return known.of(pairs)
     limit = int(pairs.max()) + 1
     distinct, groups = torch.unique(_pair_keys(pairs, limit, limit), return_inverse=True)
     distinct_pairs = torch.stack([distinct // limit, distinct % limit], dim=1)
-    spans, members = known.answers(target, distinct_pairs.to(known.device))
+    spans, members = known.of(distinct_pairs.to(known.keys.device))
     sizes = spans[:, 1] - spans[:, 0]
     owners = torch.repeat_interleave(sizes)
-    places = torch.arange(len(owners), device=known.device) + (spans[:, 1] - sizes.cumsum(0))[owners]
+    places = torch.arange(len(owners), device=known.keys.device) + (spans[:, 1] - sizes.cumsum(0))[owners]
     owners, members = owners.to(pairs.device), members[places].to(pairs.device)
     if also_known is not None:
         owners, members = torch.cat([owners, groups]), torch.cat([members, also_known])

@@ -52,6 +52,16 @@ int64_t distinct(Tensor used, Tensor places, Tensor ids, int64_t limit) {
   return find_distinct(call.ids("ids", ids, limit), ids.count(), limit, integers(used), integers(places));
 }
 
+// One limit for all ids, or one for each column.
+void check_ids(Tensor ids, const std::vector<int64_t>& limits) {
+  const int64_t step = ids.strides[1] * (ids.dtype == dtypes.int32 ? 4 : 8);
+  if (limits.size() > 1) ids.dimensions = ids.sizes[1] = ids.strides[1] = 1;
+  for (const int64_t limit : limits) {
+    Call().ids("ids", ids, limit);
+    ids.data = static_cast<char*>(ids.data) + step;
+  }
+}
+
 void fold(Tensor out, const Tensors& operands, const Optionals& ids, const std::string& program) {
   Call call;
   kernels_for(out).fold(call.fold(operands, "ids", ids, program), result(out));
@@ -181,7 +191,8 @@ PyMethodDef method(const char* name) {
 }
 
 #define METHOD(name) method<name>(#name)
-PyMethodDef methods[] = {METHOD(conve_layers),
+PyMethodDef methods[] = {METHOD(check_ids),
+                         METHOD(conve_layers),
                          METHOD(conve_layers_backward),
                          METHOD(core_gradients),
                          METHOD(distinct),

@@ -36,6 +36,7 @@ def _kernel(function: Callable[[list[int] | None, tuple[Any, ...]], Any]) -> Cal
     return launch
 
 
+check_ids = _kernel(_C.check_ids)
 conve_layers = _kernel(_C.conve_layers)
 conve_layers_backward = _kernel(_C.conve_layers_backward)
 core_gradients = _kernel(_C.core_gradients)

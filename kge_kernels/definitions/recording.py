@@ -14,6 +14,9 @@ class Recorder(Protocol):
     def add(self, replay: Callable[[list[int]], object]) -> None:
         """Append a launch, whose tensors have just been located."""
 
+    def keep(self, tensor: Tensor) -> None:
+        """No kernel will write to this new tensor, so the plan may hold it."""
+
     def refuse(self) -> None:
         """Give up on the plan. The call itself goes on."""
 
@@ -26,3 +29,10 @@ def refuse() -> None:
     """For work that a replay would not repeat."""
     if (recorder := current()) is not None:
         recorder.refuse()
+
+
+def read_only(tensor: Tensor) -> Tensor:
+    """For a constant that an op makes for its kernel."""
+    if (recorder := current()) is not None:
+        recorder.keep(tensor)
+    return tensor

@@ -125,7 +125,7 @@ class _Shard:
         if self.known is None:
             return None
         own = torch.arange(self.model.entities.start, self.model.entities.stop, device=pairs.device)
-        return filter_sets(self.known, target, pairs, own, also_known)
+        return filter_sets(self.known.index(target), pairs, own, also_known)
 
     def no_answers(self, queries: int, k: int) -> TopK:
         values = self.tables[0].new_full((queries, k), -torch.inf, dtype=self.driver.dtype)
@@ -144,7 +144,7 @@ def _sweeping(
         model.local, title, queries, progress if dist.get_rank(model.group) == 0 else False
     ) as driver:
         yield _Shard(model, driver, known)
-        driver.nan = summed(driver.nan.int(), model.group) > 0
+        driver.nans.append(summed(driver.take_nan().int(), model.group) > 0)
 
 
 def _within(sets: Sets | None, numbers: Tensor, block: range) -> Sets | None:

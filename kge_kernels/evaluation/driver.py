@@ -13,14 +13,13 @@ from ..models import Model
 from ..models.ids import check_id_tensor, columns
 from ..models.modes import evaluating
 from ..nn import Interaction, Rows
+from ..ops.library import traits
 from ..query.query import Reduction, reduce_given
 from ..targets import Target, entity_and_relation
 from .progress import Progress
 
 #: Queries folded at once. A sweep costs about as much as ten more queries.
 CHUNK = 8192
-#: A GPU takes so many chunks at once, to outlast their launches.
-GPU_CHUNKS = 4
 #: Fewer queries would take hardly less time, which then goes into reading the candidates.
 FEW = 12
 #: Sorting the queries of a sweep with fewer scores takes longer than it saves.
@@ -89,9 +88,16 @@ class Driver:
         self.model, self.advance = model, advance
         (self.entities,) = model.entity_rows(None)
         self.device = self.entities[0].table.device
-        self.chunk = CHUNK if self.device.type == "cpu" else GPU_CHUNKS * CHUNK
+        self.chunk = CHUNK * min(traits(self.entities[0].table).chunk_scale, 4)
         self.dtype = torch.promote_types(self.entities[0].table.dtype, torch.float32)
-        self.nan = torch.zeros((), dtype=torch.bool, device=self.device)
+        self.nans: list[Tensor] = []
+
+    def take_nan(self) -> Tensor:
+        """Whether any score so far was NaN. The caller answers for it."""
+        nans, self.nans[:] = self.nans[:], []
+        if not nans:
+            return torch.zeros((), dtype=torch.bool, device=self.device)
+        return nans[0] if len(nans) == 1 else torch.stack(nans).any()
 
     def select(self, ids: Tensor | None) -> Sequence[Rows]:
         return [Rows(rows.table, ids) for rows in self.entities]
@@ -109,7 +115,7 @@ class Driver:
         self, target: Target, pairs: Tensor, tables: Sequence[Tensor], step: Step, most: int | None = None
     ) -> None:
         """Call ``step`` until it has seen every pair's query once, ``most`` at a time or fewer."""
-        few = max(FEW, FEW_SCORES // max(1, tables[0].shape[0])) if pairs.is_cpu else self.chunk
+        few = max(FEW, FEW_SCORES // max(1, tables[0].shape[0])) if traits(pairs).synchronous else self.chunk
         if 0 < pairs.shape[0] <= min(few, self.chunk):
             return self._reduce(target, pairs, tables, self._reduction(None, step, most or self.chunk))
         if target == "relation":
@@ -146,7 +152,7 @@ class Driver:
                     some: slice | Tensor = slice((own.start or 0) + start, (own.start or 0) + stop)
                 else:
                     some = own[start:stop]
-                self.nan |= step(sweep.part(slice(start, stop)), some)
+                self.nans.append(step(sweep.part(slice(start, stop)), some))
                 self.advance(stop - start)
             return ()
 
@@ -159,5 +165,10 @@ def driving(model: Model, description: str, queries: int, progress: bool | None)
     with evaluating(model), Progress(description, queries, progress) as bar:
         driver = Driver(model, bar.advance)
         yield driver
-        if driver.nan:
-            raise ValueError("the model gave a NaN score, which has no rank; look for NaN in its weights")
+        if driver.nans:
+            refuse_nan(driver.take_nan())
+
+
+def refuse_nan(nan: Tensor) -> None:
+    if nan:
+        raise ValueError("the model gave a NaN score, which has no rank; look for NaN in its weights")

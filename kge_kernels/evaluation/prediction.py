@@ -1,7 +1,7 @@
 """The best-scoring answers of queries, and the best-scoring triples of a whole graph."""
 
 import operator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,11 +9,23 @@ from torch.nn.functional import pad
 
 from .. import ops
 from ..definitions.arguments import Sweep
-from ..known import KnownTriples, as_known, filter_sets
+from ..known import Answers, KnownTriples, as_known, filter_sets
 from ..models import Model
 from ..ops import chunks
+from ..ops.tracing import is_readable
+from ..plans import planned
 from ..targets import Target, layout
-from .driver import Driver, check_model, checked_batch, checked_subset, driving, rankable, sets_of
+from .driver import (
+    CHUNK,
+    Driver,
+    check_model,
+    checked_batch,
+    checked_subset,
+    driving,
+    rankable,
+    refuse_nan,
+    sets_of,
+)
 
 #: Sorts missing places after real triples that score -inf.
 _NO_PAIR = torch.iinfo(torch.int64).max
@@ -49,24 +61,52 @@ def topk(
     pairs = checked_batch(model, "pairs", pairs, parts.pair_kinds)
     candidates = checked_subset(model, "candidates", candidates, parts.kind)
     known = None if known is None else as_known(known, model)
+    arguments = (pairs, k, target, candidates, progress, *(() if known is None else known.index(target)))
+    # A replay shows no progress, and one chunk has none to show.
+    is_short = len(pairs) <= CHUNK and (progress is None or progress is False)
+    values, indices, nan = planned(_topk, model, *arguments) if is_short else _topk(model, *arguments)
+    refuse_nan(nan)
+    return TopK(values, indices)
+
+
+def _topk(
+    model: Model,
+    pairs: Tensor,
+    k: int,
+    target: Target,
+    candidates: Tensor | None,
+    progress: bool | None,
+    *index: Any,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Values, ids, and whether a score was NaN. ``index`` is empty, or the fields of ``Answers``."""
     with driving(model, "Top-k", len(pairs), progress) as driver:
         pairs = pairs.to(driver.device)
         candidates = None if candidates is None else candidates.to(driver.device)
-        sets = None if known is None else filter_sets(known, target, pairs, candidates)
-        tables = driver.tables(target, candidates)
-        values = pairs.new_full((len(pairs), k), -torch.inf, dtype=driver.dtype)
-        indices = pairs.new_full((len(pairs), k), -1)
-        width = min(k, len(tables[0]))
+        sets = filter_sets(Answers(*index), pairs, candidates) if index else None
+        tables, shape = driver.tables(target, candidates), (len(pairs), k)
+        width, found = min(k, len(tables[0])), []
+
+        def results() -> TopK:
+            if not found:
+                found.append(
+                    TopK(pairs.new_full(shape, -torch.inf, dtype=driver.dtype), pairs.new_full(shape, -1))
+                )
+            return found[0]
 
         def step(sweep: Sweep, queries: slice | Tensor) -> Tensor:
             best, places, nan = ops.sweep_topk(*sweep.flat(*sets_of(sets, queries), None, width))
-            values[queries, :width], indices[queries, :width] = best, places
+            if best.shape == shape and isinstance(queries, slice):
+                found.append(TopK(best, places))
+            else:
+                results().values[queries, :width], results().indices[queries, :width] = best, places
             return nan
 
         if width:
             driver.run(target, pairs, tables, step)
-    # A place of -1 selects the padding.
-    return TopK(values, indices if candidates is None else pad(candidates, (0, 1), value=-1)[indices])
+        values, indices = results()
+        # A place of -1 selects the padding.
+        ids = indices if candidates is None else pad(candidates, (0, 1), value=-1)[indices]
+        return values, ids, driver.take_nan()
 
 
 def topk_triples(
@@ -138,7 +178,7 @@ class _BestTriples:
         return TopTriples(self.values, triples.masked_fill(self.tails.unsqueeze(1) < 0, -1))
 
     def _offer(self, values: Tensor, keys: Tensor, tails: Tensor) -> None:
-        if values.is_cpu:
+        if is_readable(values):
             # Nearly all places are empty. A GPU sorts them sooner than the host could wait for their count.
             (rows,) = (tails[:, 0] >= 0).nonzero(as_tuple=True)
             some, places = (tails[rows] >= 0).nonzero(as_tuple=True)

@@ -127,7 +127,7 @@ def _rank(
     candidates = None if candidates is None else candidates.to(driver.device)
     sets = None
     if known is not None:
-        sets = filter_sets(known, target, pairs, candidates, answers if filter_own else None)
+        sets = filter_sets(known.index(target), pairs, candidates, answers if filter_own else None)
     if candidates is None:
         tables = driver.tables(target, None)
         competitors = len(tables[0])

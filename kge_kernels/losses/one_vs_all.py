@@ -1,7 +1,7 @@
 """Losses over all entities, computed tile by tile with no ``B x N`` array, forward or backward."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -9,10 +9,12 @@ from torch import Tensor
 from .. import ops
 from ..definitions.arguments import Sweep
 from ..evaluation.driver import check_model
-from ..known import KnownTriples, Sets, as_known
+from ..known import Answers, KnownTriples, Sets, as_known
 from ..models import Model
 from ..models.ids import assert_range, columns
 from ..nn import Fused, Query
+from ..ops.library import traits
+from ..plans import planned
 from ..targets import entity_and_relation, layout
 
 Side = Literal["head", "tail"]
@@ -33,18 +35,26 @@ def cross_entropy(
     """
     check_model(model)
     check_options(target, label_smoothing, reduction)
-    columns("triples", triples, 3)
-    pairs, answers = layout(target).split(triples)
-    # A GPU's kernel asserts this itself.
-    if not answers.is_cuda:
-        assert_range("triples", "entity", answers, model.num_entities)
-    starts = torch.arange(triples.shape[0], device=triples.device)
-    positives = Sets(torch.stack([starts, starts + 1], dim=1), answers.long())
     try:
-        return _losses(model, target, pairs, positives, "softmax", label_smoothing, reduction)
+        return planned(_cross_entropy, model, triples, target, label_smoothing, reduction)
     except IndexError:
         model.check_ids("triples", triples, "ere")
         raise
+
+
+def _cross_entropy(
+    model: Model, triples: Tensor, target: Side, smoothing: float, reduction: Reduction
+) -> Tensor:
+    columns("triples", triples, 3)
+    pairs, answers = layout(target).split(triples)
+    # Before any layer's statistics change. Where that would take a wait, the kernel asserts it.
+    if traits(answers).synchronous:
+        assert_range("triples", "e", answers, model.num_entities)
+    # Each query's span ends where the next one's starts.
+    spans = torch.arange(triples.shape[0] + 1, device=triples.device).as_strided(
+        (triples.shape[0], 2), (1, 1)
+    )
+    return _losses(model, target, pairs, Sets(spans, answers.long()), "softmax", smoothing, reduction)
 
 
 def binary_cross_entropy(
@@ -67,12 +77,16 @@ def binary_cross_entropy(
     if known.device != pairs.device:
         raise ValueError(f"known is on {known.device}, but pairs are on {pairs.device}; use known.to(device)")
     try:
-        return _losses(
-            model, target, pairs, known.answers(target, pairs), "sigmoid", label_smoothing, reduction
-        )
+        return planned(_binary, model, pairs, target, label_smoothing, reduction, *known.index(target))
     except IndexError:
         model.check_ids("pairs", pairs, layout(target).pair_kinds)
         raise
+
+
+def _binary(
+    model: Model, pairs: Tensor, target: Side, smoothing: float, reduction: Reduction, *index: Any
+) -> Tensor:
+    return _losses(model, target, pairs, Answers(*index).of(pairs), "sigmoid", smoothing, reduction)
 
 
 def check_side(target: Side) -> None:

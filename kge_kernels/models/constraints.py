@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..ops.checks import COMPUTE_DTYPES
+from ..ops.library import traits
 
 Constraint = Callable[[Tensor], object]
 
@@ -37,7 +38,8 @@ def clamp_(rows: Tensor, low: float, high: float) -> None:
 
 @torch.no_grad()
 def constrain_all(table: Tensor, constraint: Constraint) -> None:
-    for block in table.split(max(1, _BLOCK_ELEMENTS // table.shape[1])) if table.is_cpu else [table]:
+    rows = max(1, _BLOCK_ELEMENTS // table.shape[1])
+    for block in table.split(rows) if traits(table).synchronous else [table]:
         constraint(block)
 
 

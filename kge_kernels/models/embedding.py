@@ -11,11 +11,13 @@ from ..definitions.hints import check_kwargs
 from ..nn import Interaction, Rows
 from ..ops import dropout
 from ..ops.checks import COMPUTE_DTYPES
+from ..ops.tracing import is_readable
+from ..plans import planned
 from .constraints import constrain_all, constrain_updated
 from .ids import assert_range, columns
 from .model import Model
 from .regularizers import Regularizer, regularizer_resolver
-from .tables import Table, all_rows, any_weight, can_read, check_sizes, compact, dwarfs, source_of
+from .tables import Table, all_rows, any_weight, check_sizes, compact, dwarfs, source_of
 
 RegularizerHint = str | type[Regularizer] | Regularizer | None
 #: Tables by attribute name, in the order of the interaction's tuple. One table, or its size, needs no name.
@@ -215,7 +217,7 @@ class EntityEmbeddingModel(Model):
         if training and self.sparse:
             return True
         if not all([isinstance(source, Tensor) for source in sources]):
-            return can_read(ids)
+            return all([is_readable(some) for some in ids])
         return training and names == self.entity_table_names and dwarfs(sources[0], ids)
 
     def dropped(self, names: Sequence[str], parts: Sequence[Rows], rate: float) -> Sequence[Rows]:
@@ -227,13 +229,20 @@ class EntityEmbeddingModel(Model):
         ]
 
     def penalty(self, hrt: Tensor) -> Tensor:
+        try:
+            return planned(EntityEmbeddingModel._penalty, self, hrt)
+        except IndexError:
+            self.check_ids("hrt", hrt, "ere")
+            raise
+
+    def _penalty(self, hrt: Tensor) -> Tensor:
         return self.penalty_of(self.lookup, hrt)
 
     def penalty_of(self, lookup: Callable[..., list[list[Rows]]], hrt: Tensor) -> Tensor:
-        h, r, t = columns("hrt", hrt, 3)
-        entities = torch.stack([h, t], dim=1)
-        assert_range("hrt", "entity", entities, self.num_entities)
-        assert_range("hrt", "relation", r, self.num_relations)
+        _, r, _ = columns("hrt", hrt, 3)
+        entities = hrt[:, ::2]
+        assert_range("hrt", "e", entities, self.num_entities)
+        assert_range("hrt", "r", r, self.num_relations)
         if self.regularizer is None or not self.regularizer_weight:
             weight = any_weight(self.entity_embeddings)
             return weight.new_zeros((), dtype=COMPUTE_DTYPES[weight.dtype])

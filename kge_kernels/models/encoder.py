@@ -64,10 +64,13 @@ class Encoded(Model):
     Like any result it keeps the values that it was computed from, so make a new one for each step.
     """
 
+    vectors: Tensor
+
     def __init__(self, model: EncoderModel) -> None:
         model.refuse_overrides("score_hrt", "score_t", "score_h", "score_r")
         super().__init__(model.num_entities, model.num_relations, model.interaction, model.inverse_relations)
-        self.model, self.vectors, self.training = model, model.encode(), model.training
+        self.model, self.training = model, model.training
+        self.register_buffer("vectors", model.encode(), persistent=False)
 
     def _lookup(self, names: Sequence[str], ids: Sequence[Tensor | None]) -> list[list[Rows]]:
         if names != self.model.entity_table_names:

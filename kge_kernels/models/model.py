@@ -10,15 +10,16 @@ from torch import Tensor, nn
 from ..nn import Fused, Interaction, Query, Rows
 from ..nn.interaction import check_interaction, uncalled
 from ..ops.checks import COMPUTE_DTYPES
+from ..plans import Watched, planned
 from ..query.broadcast import Batch
 from .config import plain_config, snapshot
-from .ids import assert_range, check_candidates, check_range, columns
+from .ids import assert_range, check_candidates, check_ranges, columns
 from .modes import evaluating
 from .swept import gather_beside
 from .tables import check_sizes
 
 
-class Model(nn.Module, ABC):
+class Model(nn.Module, ABC, metaclass=Watched):
     """Representations of entities and relations, and one interaction. A subclass says where rows come from.
 
     With ``inverse_relations``, row ``2r`` of a relation table is relation r and row ``2r + 1`` its inverse.
@@ -82,7 +83,7 @@ class Model(nn.Module, ABC):
 
     def relation_row_ids(self, relations: Tensor, inverse: bool = False) -> Tensor:
         if not self.interaction.relation_shape:
-            assert_range("the batch", "relation", relations, self.num_relations)
+            assert_range("the batch", "r", relations, self.num_relations)
         if not self.inverse_relations:
             return relations
         # The clamp keeps an id that is far out of range from wrapping around into it.
@@ -129,22 +130,16 @@ class Model(nn.Module, ABC):
 
     def score_hrt(self, hrt: Tensor) -> Tensor:
         """``(B, 1)`` scores of ``(B, 3)`` triples."""
-        h, r, t = columns("hrt", hrt, 3)
         try:
-            heads, tails = self.entity_rows(h, t)
-            relations = self.relation_rows(self.relation_row_ids(r))
-            return uncalled(self.interaction).triple_scores(
-                self.role(heads, True), relations, self.role(tails, False)
-            )
+            return planned(Model._score_hrt, self, hrt)
         except IndexError:
             self.check_ids("hrt", hrt, "ere")
             raise
 
     def score_t(self, hr: Tensor, tails: Tensor | None = None) -> Tensor:
         """``(B, N)`` scores of all tails, or ``(B, K)`` of ``tails``: ``(K,)`` shared or ``(B, K)``."""
-        h, r = columns("hr", hr, 2)
         try:
-            return self._score_entities(False, h, r, "tails", tails)
+            return planned(Model._score_t, self, hr, tails)
         except IndexError:
             self.check_ids("hr", hr, "er")
             self.check_ids("tails", tails, "e")
@@ -152,9 +147,8 @@ class Model(nn.Module, ABC):
 
     def score_h(self, rt: Tensor, heads: Tensor | None = None) -> Tensor:
         """``(B, N)`` scores of all heads, or ``(B, K)`` of ``heads``: ``(K,)`` shared or ``(B, K)``."""
-        r, t = columns("rt", rt, 2)
         try:
-            return self._score_entities(True, t, r, "heads", heads)
+            return planned(Model._score_h, self, rt, heads)
         except IndexError:
             self.check_ids("rt", rt, "re")
             self.check_ids("heads", heads, "e")
@@ -162,17 +156,34 @@ class Model(nn.Module, ABC):
 
     def score_r(self, ht: Tensor, relations: Tensor | None = None) -> Tensor:
         """``(B, R)`` scores of all relations, or ``(B, K)`` of ``relations``: ``(K,)`` or ``(B, K)``."""
-        h, t = columns("ht", ht, 2)
-        if relations is None:
-            relations = torch.arange(self.num_relations, device=ht.device)
-        check_candidates("relations", relations, ht.shape[0])
         try:
-            heads, tails = self.entity_rows(h, t)
-            return self.relation_scores(heads, tails, relations)
+            return planned(Model._score_r, self, ht, relations)
         except IndexError:
             self.check_ids("ht", ht, "ee")
             self.check_ids("relations", relations, "r")
             raise
+
+    def _score_hrt(self, hrt: Tensor) -> Tensor:
+        h, r, t = columns("hrt", hrt, 3)
+        interaction, (heads, tails) = uncalled(self.interaction), self.entity_rows(h, t)
+        relations = self.relation_rows(self.relation_row_ids(r))
+        return interaction.triple_scores(self.role(heads, True), relations, self.role(tails, False))
+
+    def _score_t(self, hr: Tensor, tails: Tensor | None) -> Tensor:
+        h, r = columns("hr", hr, 2)
+        return self._score_entities(False, h, r, "tails", tails)
+
+    def _score_h(self, rt: Tensor, heads: Tensor | None) -> Tensor:
+        r, t = columns("rt", rt, 2)
+        return self._score_entities(True, t, r, "heads", heads)
+
+    def _score_r(self, ht: Tensor, relations: Tensor | None) -> Tensor:
+        h, t = columns("ht", ht, 2)
+        if relations is None:
+            relations = torch.arange(self.num_relations, device=ht.device)
+        check_candidates("relations", relations, ht.shape[0])
+        heads, tails = self.entity_rows(h, t)
+        return self.relation_scores(heads, tails, relations)
 
     def relation_scores(self, heads: Sequence[Rows], tails: Sequence[Rows], relations: Tensor) -> Tensor:
         h, t = [
@@ -214,19 +225,9 @@ class Model(nn.Module, ABC):
 
         The kernels check ids as they read them, so scoring comes here only after one has failed.
         """
-        if ids is None or not ids.numel():
-            return
-        if not ids.is_cpu:
-            # One wait for the GPU, where all is well.
-            low, high = torch.stack(ids.reshape(-1, len(kinds)).aminmax(dim=0)).tolist()
-            limits = [self.num_entities if kind == "e" else self.num_relations for kind in kinds]
-            if min(low) >= 0 and all(map(int.__lt__, high, limits)):
-                return
-        for kind, column in zip(kinds, ids.unbind(1) if len(kinds) > 1 else [ids], strict=True):
-            if kind == "e":
-                check_range(name, "entity", column, self.num_entities)
-            else:
-                check_range(name, "relation", column, self.num_relations)
+        if ids is not None:
+            counts = [self.num_entities if kind == "e" else self.num_relations for kind in kinds]
+            check_ranges(name, ids, kinds, counts)
 
 
 _SCORES = {name: getattr(Model, name) for name in ("score_hrt", "score_t", "score_h", "score_r")}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..nn import Rows
-from ..ops.tracing import has_values
+from ..ops.tracing import is_readable
 
 #: From this size, zeroing and adding a second gradient takes longer than avoiding it.
 _LARGE_TABLE = 1 << 18
@@ -40,7 +40,7 @@ def gather_beside(entities: Sequence[Rows], tables: Sequence[Tensor]) -> tuple[l
 
 
 def _pays(table: Tensor, ids: Tensor | None) -> bool:
-    if ids is None or not (has_values(table) and table.requires_grad and table.is_cpu and ids.is_cpu):
+    if ids is None or not (is_readable(table) and table.requires_grad):
         return False
     # A 16-bit sum of many rows would round each time.
     return table.itemsize >= 4 and table.numel() >= _LARGE_TABLE and 4 * len(ids) <= len(table)

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from ..init import embedding_xavier_uniform_
 from ..nn import Rows
-from ..ops.tracing import has_values
+from ..ops.tracing import is_readable
 from ..query import layers
 from .constraints import Constraint
 
@@ -68,19 +68,14 @@ def all_rows(source: Tensor | nn.Module, rows: int) -> Tensor:
     )
 
 
-def can_read(ids: Sequence[Tensor]) -> bool:
-    """Whether their values are at hand, without a wait."""
-    return all([x.is_cpu and has_values(x) for x in ids])
-
-
 def dwarfs(table: Tensor, ids: Sequence[Tensor]) -> bool:
     """Whether the table's gradient would take longer than the work on its rows.
 
     Each op that reads the table makes one of its own, and a 16-bit table's is made in float32 first.
     """
-    if not (has_values(table) and table.is_cpu and table.requires_grad and table.numel() >= HUGE_TABLE):
+    if not (is_readable(table) and table.requires_grad and table.numel() >= HUGE_TABLE):
         return False
-    return can_read(ids) and 32 * sum([x.numel() for x in ids]) <= len(table)
+    return 32 * sum([x.numel() for x in ids]) <= len(table)
 
 
 def compact(

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..definitions.forms import check_norm
 from ..ops import Form
+from ..plans import Watched, planned
 from ..query.broadcast import Batch, score_broadcast
 from ..query.distinct import distinct
 from ..query.layers import Module, is_hooked
@@ -19,7 +20,7 @@ from ..query.rows import Expression, Rows, concat, zeros
 Representation = Tensor | Sequence[Tensor]
 
 
-class Interaction(nn.Module, ABC):
+class Interaction(nn.Module, ABC, metaclass=Watched):
     """A score function of head, relation and tail representations.
 
     A subclass names its shapes and writes ``tail_query`` and ``head_query``. These get ``Rows`` where
@@ -97,10 +98,15 @@ class Interaction(nn.Module, ABC):
 
     def forward(self, h: Representation, r: Representation, t: Representation) -> Tensor:
         """Score representations of any batch shapes that broadcast; the result has their dtype."""
+        heads, relations, tails = _tensors("h", h), _tensors("r", r), _tensors("t", t)
+        return planned(Interaction._scores, self, len(heads), len(relations), *heads, *relations, *tails)
+
+    def _scores(self, h: int, r: int, *tensors: Tensor) -> Tensor:
+        """The first ``h`` tensors are the head's, and the next ``r`` the relation's."""
         sizes = dict(self.fixed_sizes)
-        heads = self._batches("h", h, self.head_shape, sizes)
-        relations = self._batches("r", r, self.relation_shape, sizes)
-        tails = self._batches("t", t, self.tail_shape, sizes)
+        heads = self._batches("h", tensors[:h], self.head_shape, sizes)
+        relations = self._batches("r", tensors[h : h + r], self.relation_shape, sizes)
+        tails = self._batches("t", tensors[h + r :], self.tail_shape, sizes)
         scores = self.broadcast_scores(heads, relations, tails)
         dtype = heads[0].rows.table.dtype
         if scores.dtype == dtype or any([b.rows.table.dtype != dtype for b in relations + tails]):
@@ -108,11 +114,8 @@ class Interaction(nn.Module, ABC):
         return scores.to(dtype)
 
     def _batches(
-        self, name: str, x: Representation, shapes: Sequence[str], sizes: dict[str, int]
+        self, name: str, tensors: Sequence[Tensor], shapes: Sequence[str], sizes: dict[str, int]
     ) -> list[Batch]:
-        tensors = (x,) if isinstance(x, Tensor) else x
-        if not isinstance(tensors, tuple | list):
-            raise TypeError(f"{name} must be a tensor or a tuple of tensors, got {type(x).__name__}")
         if len(tensors) != len(shapes):
             raise ValueError(f"{name} must be {len(shapes)} tensors of shapes {shapes}, got {len(tensors)}")
         batches = []
@@ -259,6 +262,12 @@ def uncalled(module: Module) -> Module:
 
 def unpack(rows: Sequence[Rows]) -> Rows | tuple[Rows, ...]:
     return rows[0] if len(rows) == 1 else tuple(rows)
+
+
+def _tensors(name: str, x: Representation) -> Sequence[Tensor]:
+    if not isinstance(x, Tensor | tuple | list):
+        raise TypeError(f"{name} must be a tensor or a tuple of tensors, got {type(x).__name__}")
+    return (x,) if isinstance(x, Tensor) else x
 
 
 def _unsqueeze(x: Representation, dim: int) -> Representation:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..definitions.forms import Form, projects
+from ..definitions.recording import read_only
 
 #: The dtype in which tables of each dtype are summed, and in which ops return their results.
 COMPUTE_DTYPES = {
@@ -92,7 +93,9 @@ def broadcast_ids(tables: Sequence[Tensor], ids: Sequence[Tensor | None], size: 
     result = list(ids)
     for i, selection in enumerate(ids):
         if (tables[i] if selection is None else selection).shape[0] != size:
-            selection = tables[i].new_zeros(1, dtype=torch.int64) if selection is None else selection
+            selection = (
+                read_only(tables[i].new_zeros(1, dtype=torch.int64)) if selection is None else selection
+            )
             result[i] = selection.expand(size)
     return result
 

@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as hooks
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from .. import ops
+from ..definitions.internals import has_global_hooks
 from ..ops import chunks
 from ..ops.checks import widen
 from ..ops.tracing import is_undecided
@@ -55,11 +55,6 @@ def is_hooked(layer: nn.Module) -> bool:
         layer._forward_pre_hooks or layer._forward_hooks or layer._backward_pre_hooks or layer._backward_hooks
     )
     return bool(own or "forward" in layer.__dict__ or has_global_hooks())
-
-
-def has_global_hooks() -> bool:
-    forward = hooks._global_forward_pre_hooks or hooks._global_forward_hooks
-    return bool(forward or hooks._global_backward_pre_hooks or hooks._global_backward_hooks)
 
 
 def layers_of(container: nn.Module) -> list[nn.Module]:

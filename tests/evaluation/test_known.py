@@ -41,7 +41,10 @@ def test_ids_whose_triple_overflows_one_integer(target, dtype):
     expected = true_answers(triples, target, pairs)
     assert as_lists(kk.KnownTriples(triples).answers(target, pairs)) == expected
     merged = filter_sets(
-        kk.KnownTriples(triples[::2]), target, pairs.long(), None, layout(target).split(triples)[1].long()
+        kk.KnownTriples(triples[::2]).index(target),
+        pairs.long(),
+        None,
+        layout(target).split(triples)[1].long(),
     )
     assert as_lists(merged) == expected
 

@@ -1,0 +1,91 @@
+"""The private parts of torch that this package relies on."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import _C, Tensor
+from torch.autograd import forward_ad
+from torch.autograd.graph import _engine_run_backward
+from torch.nn.modules import module as modules
+
+
+def has_global_hooks() -> bool:
+    forward = modules._global_forward_pre_hooks or modules._global_forward_hooks
+    return bool(forward or modules._global_backward_pre_hooks or modules._global_backward_hooks)
+
+
+def is_intercepted() -> bool:
+    """Whether anything sees or changes the ops that run now: a mode, transform, tracer, autocast or hook."""
+    return bool(
+        _C._len_torch_dispatch_stack()
+        or _C._len_torch_function_stack()
+        or _C._are_functorch_transforms_active()
+        or _C._is_any_autocast_enabled()
+        or _C._is_tracing()
+        or _C._autograd._top_saved_tensors_default_hooks(True)
+        or forward_ad._current_level >= 0
+        or has_global_hooks()
+    )
+
+
+def gpu_settings(device: torch.device) -> tuple[Any, ...]:
+    """All that a Triton launch depends on, besides its arguments."""
+    settings = _C._get_deterministic_algorithms(), _C._get_fp32_precision_getter("cuda", "matmul")
+    if device.type != "cuda":
+        return settings
+    # A plan's constants belong to its stream, and a CUDA graph could outlive them.
+    stream = _C._cuda_getCurrentRawStream(device.index)
+    return *settings, _C._cuda_getDevice(), stream, torch.cuda.is_current_stream_capturing()
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+@contextmanager
+def dispatching(mode: Any) -> Iterator[None]:
+    """Send this thread's ops to ``mode.__torch_dispatch__``.
+
+    A ``TorchDispatchMode`` would also import the compiler, and set flags that all threads share.
+    """
+    _C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        _C._pop_torch_dispatch_stack(None)
+
+
+def written_arguments(op: Any) -> list[tuple[int, str]]:
+    """The positions and names of the arguments that an op changes in place."""
+    arguments = enumerate(op._schema.arguments)
+    return [(i, x.name) for i, x in arguments if x.alias_info is not None and x.alias_info.is_write]
+
+
+def composite(op: Any) -> Callable[..., Any] | None:
+    """The code of an op that is made of other ops, or is one of ours, which is the same for every device."""
+    if op.namespace == "kge_kernels":
+        return partial(op._op_dk, _C.DispatchKey.CPU)
+    has_kernel = partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
+    if has_kernel("CompositeImplicitAutograd") and not (has_kernel("CPU") or has_kernel("CUDA")):
+        return partial(op._op_dk, _C.DispatchKey.CompositeImplicitAutograd)
+    return None
+
+
+def gradients(result: Tensor, grad: Tensor, inputs: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+    """``torch.autograd.grad`` that keeps the graph. That function's checks would import SymPy."""
+    return _engine_run_backward((result,), (grad,), True, False, tuple(inputs), True, accumulate_grad=False)
+
+
+def quick_call(op: Any) -> Callable[..., Any]:
+    return op._op
+
+
+def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """``function.apply``, for when no transform of ``torch.func`` is active."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+set_grad_enabled = _C._set_grad_enabled

@@ -1,0 +1,134 @@
+"""Which plan a call takes, and when one is recorded."""
+
+from abc import ABCMeta
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from ..definitions import internals
+from ..ops.library import traits
+from .plan import ALIGNMENT, Plan
+from .recorder import record
+from .snapshot import Snapshot
+
+Result = TypeVar("Result")
+#: Recording costs about as much as ten calls, so a signature must first come up this often.
+SIGHTINGS = 3
+#: For each module and mode. Further signatures stay on the ordinary path.
+MOST_PLANS = 256
+#: A module whose plans were dropped before so many replays waits twice as long for the next.
+_WORTHWHILE = 64
+_PLAIN = (Tensor, nn.Parameter)
+
+
+class _Plans(Snapshot):
+    """The plans for a module as it is now. None marks a signature that can have none."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.plans: dict[Any, Plan | None] = {}
+        self.sightings: dict[Any, int] = {}
+        self.replays = 0
+
+    def is_due(self, signature: Any) -> bool:
+        if signature in self.plans or len(self.plans) >= MOST_PLANS:
+            return False
+        if len(self.sightings) >= 4 * MOST_PLANS:
+            self.sightings.clear()
+        count = self.sightings[signature] = self.sightings.get(signature, 0) + 1
+        return count >= SIGHTINGS
+
+
+class _Cache:
+    """A module's plans for each mode, and how many calls pass before it gets new ones."""
+
+    def __init__(self) -> None:
+        self.modes: dict[bool, _Plans] = {}
+        self.patience = self.wait = 1
+
+    def renew(self, module: nn.Module, stale: _Plans | None) -> None:
+        if stale is not None:
+            self.modes = {}
+            self.wait = self.patience = 1 if stale.replays >= _WORTHWHILE else min(2 * self.patience, 4096)
+        elif self.wait > 0:
+            self.wait -= 1
+        else:
+            self.modes[module.training] = _Plans(module)
+
+
+_CACHES: WeakKeyDictionary[nn.Module, _Cache] = WeakKeyDictionary()
+
+
+class Watched(ABCMeta):
+    """The type of classes whose change drops all plans."""
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        _CACHES.clear()
+
+    def __delattr__(cls, name: str) -> None:
+        super().__delattr__(name)
+        _CACHES.clear()
+
+
+def planned(function: Callable[..., Result], module: nn.Module, *args: Any) -> Result:
+    """``function(module, *args)``, replayed from a plan where there is one.
+
+    ``function`` is this package's, lives as long as it, and depends on its arguments alone. Those are tensors
+    and hashable values. It returns a tensor, or a tuple of tensors without gradients.
+    """
+    if torch.compiler.is_compiling() or type(type(module)) is not Watched or internals.is_intercepted():
+        return function(module, *args)
+    cache = _CACHES.get(module) or _CACHES.setdefault(module, _Cache())
+    plans = cache.modes.get(module.training)
+    if plans is None or not plans.holds():
+        cache.renew(module, plans)
+        return function(module, *args)
+    if not plans.known:
+        return function(module, *args)
+    inputs: list[Tensor] = []
+    addresses: list[int] = []
+    parts: list[Any] = [function, type(module), torch.is_grad_enabled(), torch.get_default_dtype()]
+    try:
+        for x in (*args, *[tensors[name] for tensors, name in plans.places]):
+            if type(x) in _PLAIN:
+                address = x.data_ptr()
+                inputs.append(x)
+                addresses.append(address)
+                flags = x.requires_grad, x.is_neg(), x.is_conj(), address % ALIGNMENT
+                parts.append((x.shape, x.stride(), x.dtype, x.device, flags))
+            elif isinstance(x, Tensor):
+                raise TypeError
+            else:
+                parts.append(x)
+        parts.append(traits(inputs[-1]).synchronous or internals.gpu_settings(inputs[-1].device))
+        signature = tuple(parts)
+        plan = plans.plans.get(signature)
+    except (LookupError, RuntimeError, TypeError):
+        # A parameter is gone, or an argument is no plain tensor. The ordinary path knows what to say.
+        signature = plan = None
+    if plan is not None:
+        plans.replays += 1
+        return plan.replay(inputs, addresses)
+    if signature is None or not plans.is_due(signature) or not _can_record(args, inputs):
+        return function(module, *args)
+    # Backward's trial run must not reach into the caller's graph.
+    args = tuple([x.view_as(x) if type(x) in _PLAIN and x.requires_grad else x for x in args])
+    given = [x for x in args if type(x) in _PLAIN]
+    result, plan = record(lambda: function(module, *args), given + inputs[len(given) :])
+    if plans.holds():
+        plans.plans[signature] = plan
+    return result
+
+
+def _can_record(args: Sequence[Any], inputs: Sequence[Tensor]) -> bool:
+    if any([x.device != inputs[0].device or x.is_meta for x in inputs]):
+        return False
+    if inputs[0].is_cuda and torch.cuda.is_current_stream_capturing():
+        return False
+    # Backward's trial run would call a weight's hooks.
+    weights = inputs[sum([type(x) in _PLAIN for x in args]) :]
+    return all([x.is_leaf and not internals.has_hooks(x) for x in weights])

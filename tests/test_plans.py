@@ -71,8 +71,9 @@ def test_a_replay_on_other_ids_and_weights_equals_the_ordinary_path(name, traini
         # A slice, so that the ids start elsewhere in their storage.
         hrt = triples(9, fast_device)[2:]
         replays.clear()
-        # Only the order in which the calls' gradients are added may differ.
-        assert_as_new(model, lambda x: everything(x, hrt, known), tolerance=1e-12)
+        assert_as_new(
+            model, lambda x: everything(x, hrt, known), tolerance=0 if fast_device.type == "cpu" else 1e-12
+        )
     assert len(replays) >= 14
 
 

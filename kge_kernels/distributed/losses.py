@@ -79,7 +79,8 @@ class _ShardLoss(torch.autograd.Function):
         ctx: Any, setting: Any, queries: Tensor, weights: Tensor | None, *candidates: Tensor
     ) -> Tensor:
         ctx.setting, ctx.slots = setting, gradient_slots((queries, list(candidates), weights))[1]
-        ctx.save_for_backward(*[None if x is None else as_now(x) for x in (queries, weights, *candidates)])
+        tables = (queries, weights, *candidates)
+        ctx.save_for_backward(*[None if x is None else as_now(x) for x in tables], *tables)
         *_, relation_ids, form, labels = setting
         x = Sweep(queries, list(candidates), weights, relation_ids, form)
         return torch.column_stack(ops.sweep_loss(*x.flat(*labels)))
@@ -87,10 +88,13 @@ class _ShardLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         normalizers, positions, relation_ids, form, labels = ctx.setting
-        queries, weights, *candidates = ctx.saved_tensors
+        saved = ctx.saved_tensors
+        queries, weights, *candidates = saved[: len(saved) // 2]
         x, normalizers = Sweep(queries, candidates, weights, relation_ids, form), normalizers[positions]
         grads = final(
-            sweep_loss_backward(grad[:, 0], normalizers.to(grad.dtype), *x.flat(*labels, ctx.slots))
+            sweep_loss_backward(grad[:, 0], normalizers.to(grad.dtype), *x.flat(*labels, ctx.slots)),
+            grad,
+            *saved,
         )
         # A table that was passed twice has one gradient, which goes to its first place.
         waiting = dict(enumerate(grads))

@@ -98,19 +98,32 @@ class SimplE(EntityRelationEmbeddingModel):
         config = super().config
         return config | {"symmetric": self.symmetric} if "symmetric" in config else config
 
-    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        if strict:
+            self._follow(state_dict, "")
+        return super().load_state_dict(state_dict, strict, assign)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, *args: Any) -> None:
+        # Only what ``state_dict()`` made has a version. Other dicts may hold just the parameters.
+        if "version" in metadata:
+            self._follow(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, metadata, *args)
+
+    def _follow(self, state_dict: Mapping[str, Any], prefix: str) -> None:
+        """Become symmetric for a whole state_dict without the directed interaction's mark."""
         whole = all([f"{prefix}{name}.weight" in state_dict for name in self.tables])
         marks = [key.startswith(prefix) and key.endswith(".directed") for key in state_dict]
         if whole and not any(marks) and not self.symmetric:
             warnings.warn(
                 "these weights are of the symmetric SimplE, which this model now becomes; "
                 "pass symmetric=True to say so, or train anew for the paper's score",
-                stacklevel=4,
+                stacklevel=3,
             )
             self.interaction = _simple(True, getattr(self.interaction, "clamp_score", None)).train(
                 self.training
             )
-        super()._load_from_state_dict(state_dict, prefix, *args)
 
 
 def _simple(symmetric: bool, clamp_score: Any) -> nn.Interaction:

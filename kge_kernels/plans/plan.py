@@ -99,7 +99,7 @@ class Pass(NamedTuple):
 
 
 class Backward(NamedTuple):
-    #: Its results are the gradients of the inputs ``trained``.
+    #: Each result is a term of the gradient of the input at that place in ``trained``.
     steps: Pass
     trained: tuple[int, ...]
     #: The slots of forward that it reads, and the slot of the result's gradient.
@@ -133,9 +133,9 @@ class Plan(NamedTuple):
 
 class _Replay(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: Any, tensors: list[Any], addresses: list[int], *_: Tensor) -> Tensor:
+    def forward(ctx: Any, plan: Any, tensors: list[Any], addresses: list[int], *trained: Tensor) -> Tensor:
         (result,), ctx.plan = plan.forward.run(tensors, addresses), plan
-        ctx.save_for_backward(*[as_now(tensors[slot]) for slot in plan.backward.saved])
+        ctx.save_for_backward(*[as_now(tensors[slot]) for slot in plan.backward.saved], *trained)
         # Autograd forbids changing a function's result in place if it is a view.
         return result.detach() if plan.backward.returns_view else result
 
@@ -145,9 +145,10 @@ class _Replay(torch.autograd.Function):
         if not grad.is_contiguous() or grad.data_ptr() % ALIGNMENT:
             grad = grad.clone(memory_format=torch.contiguous_format)
         tensors, addresses = tensors.copy(), addresses.copy()
-        for slot, tensor in zip((*saved, upstream), (*ctx.saved_tensors, grad), strict=True):
+        kept = ctx.saved_tensors
+        for slot, tensor in zip((upstream, *saved), (grad, *kept), strict=False):
             tensors[slot], addresses[slot] = tensor, tensor.data_ptr()
-        return None, None, None, *final(steps.run(tensors, addresses))
+        return None, None, None, *final(steps.run(tensors, addresses), [grad, *kept[len(saved) :]])
 
 
 #: Triton compiles a kernel for whether its addresses are multiples of this.

@@ -1,12 +1,14 @@
 """Recording a plan, while the call runs on the ordinary path."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node, get_gradient_edge
 
 from ..definitions import internals
 from ..definitions.recording import RECORDER
@@ -199,6 +201,28 @@ def _has_dynamic_shape(op: Any, args: Any) -> bool:
     return torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags
 
 
+@contextmanager
+def _terms(result: Tensor, inputs: dict[Node, int]) -> Iterator[list[tuple[int, Tensor]]]:
+    """Takes each term of an input's gradient away from autograd, before it is added.
+
+    A replay hands them over one by one, so a sum over several calls rounds as it does without plans.
+    """
+    terms: list[tuple[int, Tensor]] = []
+
+    def take(places: list[int | None], grads: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
+        pairs = list(zip(places, grads, strict=True))
+        terms.extend([(i, grad) for i, grad in pairs if i is not None and grad is not None])
+        return tuple([grad if i is None else None for i, grad in pairs])
+
+    with ExitStack() as hooks:
+        nodes: list[Any] = [result.grad_fn]
+        for node in nodes:
+            following = [x for x, _ in node.next_functions]
+            hooks.enter_context(node.register_hook(partial(take, list(map(inputs.get, following)))))
+            nodes += {x for x in following if x is not None and x not in inputs and x not in nodes}
+        yield terms
+
+
 def record(call: Callable[[], Any], inputs: Sequence[Tensor]) -> tuple[Any, Plan | None]:
     """Make the call, and return its result with a plan, or None if it can have none.
 
@@ -219,14 +243,13 @@ def record(call: Callable[[], Any], inputs: Sequence[Tensor]) -> tuple[Any, Plan
         return result, None
     grad = result.new_ones(result.shape)
     upstream = recorder.new_slot(grad)
-    with recorder.active():
-        grads = internals.gradients(result, grad, [inputs[i] for i in wanted])
+    with _terms(result, {get_gradient_edge(inputs[i]).node: i for i in wanted}) as terms, recorder.active():
+        internals.gradients(result, grad, [inputs[i] for i in wanted])
     recorder.refused |= any([slot <= upstream for slot in recorder.written])
-    trained = {i: x for i, x in zip(wanted, grads, strict=True) if x is not None}
     used: set[int] = set()
-    backward = recorder.as_pass(*recorder.finish(list(trained.values()), upstream + 1), used)
+    backward = recorder.as_pass(*recorder.finish([term for _, term in terms], upstream + 1), used)
     saved = {slot for slot in used if slot < upstream and slot not in recorder.constants}
     returns_view = any([type(step) is View and step.slot == results[0] for step, _ in forward])
-    gradient = Backward(backward, tuple(trained), tuple(saved), upstream, returns_view)
+    gradient = Backward(backward, tuple([i for i, _ in terms]), tuple(saved), upstream, returns_view)
     plan = Plan(*recorder.blank(), recorder.as_pass(forward, results, saved), False, gradient)
     return result, None if recorder.refused else plan

@@ -44,7 +44,7 @@ def _all_ranks(
     tables: Tables, triples: Tensor, target: Any, known: KnownTriples, subset: Tensor | None, quiet: bool
 ) -> Ranks:
     best, worst = rank(tables, triples, target, known, candidates=subset, progress=False if quiet else None)
-    spans = filter_sets(known, target, layout(target).split(triples)[0], subset).spans
+    spans = filter_sets(known.index(target), layout(target).split(triples)[0], subset).spans
     # The true answer is among the known ones, and is a candidate all the same.
     options = (tables.num_entities if subset is None else len(subset)) + 1 - (spans[:, 1] - spans[:, 0])
     return Ranks(best, (best + worst).float() / 2, worst, options)

@@ -93,8 +93,7 @@ class _ShardLoss(torch.autograd.Function):
         x, normalizers = Sweep(queries, candidates, weights, relation_ids, form), normalizers[positions]
         grads = final(
             sweep_loss_backward(grad[:, 0], normalizers.to(grad.dtype), *x.flat(*labels, ctx.slots)),
-            grad,
-            *saved,
+            [grad, *saved],
         )
         # A table that was passed twice has one gradient, which goes to its first place.
         waiting = dict(enumerate(grads))

@@ -13,6 +13,7 @@ from pykeen.utils import get_expected_norm
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..models.swept import gather_beside
 from ..nn import Fused, Rows
 from ..ops import Form
 from ..query.layers import is_dynamic
@@ -137,8 +138,11 @@ def look_up(
                 averaged.setdefault(each, []).extend(selections)
         results.append([Lookup(each, ids, None, tables[each]) for each in representations])
     for each, selected in averaged.items():
-        _regularize(each, tables[each], selected)
-    return results
+        tables[each] = _regularize(each, tables[each], selected)
+    return [
+        [x if x.table is None else x._replace(table=tables[x.representation]) for x in side]
+        for side in results
+    ]
 
 
 def _call(representation: Any, ids: Tensor | None, reason: str | None = None) -> Tensor:
@@ -184,8 +188,11 @@ def _averages_rows(regularizer: Any) -> bool:
     )
 
 
-def _regularize(representation: Any, table: Tensor, selections: list[Tensor | None]) -> None:
-    """Add each selection's mean term, with one pass over the table or over the selected rows."""
+def _regularize(representation: Any, table: Tensor, selections: list[Tensor | None]) -> Tensor:
+    """Add each selection's mean term, with one pass over the table or over the selected rows.
+
+    Returns the table to score from, whose gradient the selected rows then add to in place.
+    """
     regularizer, (*leading, dim) = representation.regularizer, representation.shape
     is_norm, vectors = type(regularizer) is regularizers.LpRegularizer, math.prod(leading)
     divisor = (get_expected_norm(p=regularizer.p, d=dim) if is_norm else dim) if regularizer.normalize else 1
@@ -200,7 +207,8 @@ def _regularize(representation: Any, table: Tensor, selections: list[Tensor | No
         for some, share in zip(ids, shares, strict=True):
             weights.index_add_(0, some, share)
     else:
-        rows, weights = Rows(table, torch.cat(ids)), torch.cat(shares)
+        (rows,), (table,) = gather_beside([Rows(table, torch.cat(ids))], [table])
+        weights = torch.cat(shares)
     if vectors > 1:
         weights = weights.repeat_interleave(vectors)
         rows = Rows(rows.gather().view(len(weights), -1))
@@ -211,3 +219,4 @@ def _regularize(representation: Any, table: Tensor, selections: list[Tensor | No
         regularizer.regularization_term + (weights.to(norms.dtype) * norms.squeeze(1)).sum()
     )
     regularizer.updated = True
+    return table

@@ -13,6 +13,7 @@ from pykeen.nn import modules
 from torch.testing import assert_close
 
 import kge_kernels as kk
+from kge_kernels.models import swept
 from kge_kernels.pykeen import garbage, lcwa
 from tests.support.pykeen_cases import CLOSE, assert_patch_keeps, forbidden, make, nations, step, steps
 
@@ -81,10 +82,13 @@ def test_autocast_errs_no_more_than_pykeen_s(name):
 
 @pytest.mark.parametrize("name", ["ComplEx", "RESCAL"])
 @pytest.mark.parametrize("triples", [1, 40])
-def test_regularizers_on_few_and_on_many_rows(name, triples):
+@pytest.mark.parametrize("scored", [False, True])
+def test_regularizers_on_few_and_on_many_rows(name, triples, scored, monkeypatch):
+    monkeypatch.setattr(swept, "_LARGE_TABLE", 1)
+
     def term(model):
-        model.train().score_hrt(nations().training.mapped_triples[::31][:triples])
-        value = model.collect_regularization_term()
+        scores = model.train().score_hrt(nations().training.mapped_triples[::31][:triples])
+        value = model.collect_regularization_term() + (scores.sum() if scored else 0)
         return value, torch.autograd.grad(value, list(model.parameters()))
 
     assert_patch_keeps(make(name), term)

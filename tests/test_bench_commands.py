@@ -6,7 +6,18 @@ import pytest
 import torch
 
 import kge_kernels as kk
-from bench import features, graphs, learning, memory, patched, planning, published, rgcn, sparse_step
+from bench import (
+    features,
+    graphs,
+    learning,
+    memory,
+    patched,
+    planning,
+    programs,
+    published,
+    rgcn,
+    sparse_step,
+)
 from tests.support.model_cases import NAMES
 
 GRAPH = graphs.synthetic(30, 4, (200, 20, 20))
@@ -95,6 +106,14 @@ def test_the_patch_is_timed_for_each_job(capsys, monkeypatch, quick_epochs):
     patched.main(options.split())
     jobs = re.findall(r"\| TransE \| (\w+) \|", capsys.readouterr().out)
     assert jobs == ["evaluation", "slcwa", "lcwa", "nations"]
+
+
+def test_pykeen_s_programs_agree_with_and_without_the_patch(capsys, monkeypatch, quick_epochs):
+    monkeypatch.setattr(graphs, "load", lambda _: GRAPH)
+    programs.main(["--only", "TransE", "R-GCN", "NodePiece", "evaluation", "--budget", "0"])
+    printed = capsys.readouterr().out
+    assert re.findall(r"\| (\S+) \|.*\dx \|", printed) == ["TransE", "R-GCN", "TransE", "R-GCN", "NodePiece"]
+    assert "`LCWAEvaluationLoop`" in printed
 
 
 def test_further_jobs_modes_and_models_agree_with_pykeen(capsys, monkeypatch):

@@ -1,8 +1,10 @@
 """From a chunk's planes of coefficients to the gradients of its queries and of its candidates.
 
-A program owns some rows of one side and some of their columns, and sums over a span of the other side.
+A program owns some rows of one side and some of their columns, and sums over a span of the other side. One
+launch has the programs of both sides.
 """
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -36,7 +38,9 @@ class _Owner(Constant):
     queries: bool
     tile: Tile
     #: Whether most coefficients are zero.
-    sparse: bool = False
+    sparse: bool
+    #: ``_columns`` or ``_products``.
+    contraction: Any
 
 
 _owner = functools.cache(_Owner)
@@ -44,19 +48,25 @@ _owner = functools.cache(_Owner)
 
 @triton.jit
 def _share(
-    count: tl.tensor, others: tl.tensor, span: tl.tensor, CHUNKS: tl.constexpr, OWNER: tl.constexpr
+    number: tl.tensor,
+    count: tl.tensor,
+    others: tl.tensor,
+    span: tl.tensor,
+    CHUNKS: tl.constexpr,
+    OWNER: tl.constexpr,
 ) -> tl.tuple:
     """The program's rows, their places in a sink, the number of its columns' chunk, and its span."""
-    program = tl.program_id(0).to(tl.int64)
+    program = number.to(tl.int64)
     pieces = (others + span - 1) // span
     piece = program // CHUNKS % pieces
     own = program // CHUNKS // pieces * OWNER.tile.rows + tl.arange(0, OWNER.tile.rows)[:, None]
-    chunk = tl.program_id(0) % CHUNKS
+    chunk = number % CHUNKS
     return own, own < count, own * pieces + piece, chunk, piece * span, tl.minimum((piece + 1) * span, others)
 
 
-@triton.jit(do_not_specialize=["count", "others"])
-def contract_columns_kernel(
+@triton.jit
+def _columns(
+    program: tl.tensor,
     chunk: _Chunk,
     own_tables: tl.tuple,
     other_tables: tl.tuple,
@@ -74,7 +84,7 @@ def contract_columns_kernel(
     COLUMNS: tl.constexpr = OWNER.tile.columns
     PLANES: tl.constexpr = F.formula.planes
     own, live, places, number, position, last = _share(
-        count, others, span, (F.width + COLUMNS - 1) // COLUMNS, OWNER
+        program, count, others, span, (F.width + COLUMNS - 1) // COLUMNS, OWNER
     )
     at = number * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     rows = select(own_tables, own, live)
@@ -112,8 +122,9 @@ def contract_columns_kernel(
     write_parts(rows, own_sinks, places, at, sums, OWN, F.formula.lanes)
 
 
-@triton.jit(do_not_specialize=["count", "others"])
-def contract_products_kernel(
+@triton.jit
+def _products(
+    program: tl.tensor,
     chunk: _Chunk,
     own_tables: tl.tuple,
     other_tables: tl.tuple,
@@ -132,7 +143,7 @@ def contract_products_kernel(
     COLUMNS: tl.constexpr = OWNER.tile.columns
     CHUNKS: tl.constexpr = (F.e_width + COLUMNS - 1) // COLUMNS
     own, live, places, number, position, last = _share(
-        count, others, span, OWN.width // F.e_width * CHUNKS, OWNER
+        program, count, others, span, OWN.width // F.e_width * CHUNKS, OWNER
     )
     own_slice, at = number // CHUNKS, number % CHUNKS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = at < F.e_width
@@ -160,36 +171,65 @@ def contract_products_kernel(
     write(rows, own_sinks, places, own_slice * F.e_width + at, inside, sums, OWN)
 
 
+@triton.jit(do_not_specialize=["count", "others", "q_programs"])
+def contract_kernel(
+    chunk: _Chunk,
+    queries: tl.tuple,
+    candidates: tl.tuple,
+    weights: tl.tensor,
+    q_sinks: tl.tuple,
+    e_sinks: tl.tuple,
+    count: tl.tensor,
+    others: tl.tensor,
+    q_span: tl.tensor,
+    e_span: tl.tensor,
+    q_programs: tl.tensor,
+    F: tl.constexpr,
+    QUERIES: tl.constexpr,
+    CANDIDATES: tl.constexpr,
+) -> None:
+    """A side without gradients has neither an owner nor programs."""
+    program = tl.program_id(0)
+    if program < q_programs:
+        if QUERIES is not None:
+            QUERIES.contraction(
+                program, chunk, queries, candidates, weights, q_sinks, count, others, q_span, F, QUERIES
+            )
+    elif CANDIDATES is not None:
+        turned = _Chunk(chunk.planes, chunk.plane_step, chunk.other_step, chunk.own_step)
+        program -= q_programs
+        CANDIDATES.contraction(
+            program, turned, candidates, queries, weights, e_sinks, others, count, e_span, F, CANDIDATES
+        )
+
+
 def _contract(
     planes: Tensor,
-    own: Sequence[Table],
-    other: Sequence[Table],
+    queries: Sequence[Table],
+    candidates: Sequence[Table],
     weights: Tensor | None,
     scoring: Scoring,
     work: str,
-    queries: bool,
 ) -> None:
-    tile = choose_tile(f"contraction {work}", planes)
-    if work == "product":
-        kernel = contract_products_kernel
-        chunks = blocks(scoring.e_width, tile.columns) * (scoring.slices if queries else 1)
-    else:
-        kernel, chunks = contract_columns_kernel, blocks(scoring.width, tile.columns)
-    _, count, others = planes.shape
-    programs = blocks(count, tile.rows) * chunks
-    pieces, span = split(others, _STRETCH.value, programs, tile, planes.device)
-    with sinks(own, count, pieces) as own_sinks:
-        tables = operands(own), operands(other), weights, own_sinks
-        arguments = (
-            _Chunk(planes, *planes.stride()),
-            *tables,
-            count,
-            others,
-            span,
-            scoring,
-            _owner(queries, tile, work == "sparse"),
-        )
-        launch(kernel, programs * pieces, tile, planes, *arguments)
+    tile, (_, count, others) = choose_tile(f"contraction {work}", planes), planes.shape
+    products = work == "product"
+    chunks = blocks(scoring.e_width if products else scoring.width, tile.columns)
+    with contextlib.ExitStack() as stack:
+
+        def side(own: Sequence[Table], rows: int, length: int, vectors: int) -> tuple[Any, Any, int, int]:
+            """Its owner and sinks, the length of its spans, and its programs."""
+            if all(table.grad is None for table in own):
+                return None, None, 0, 0
+            programs = blocks(rows, tile.rows) * chunks * vectors
+            pieces, span = split(length, _STRETCH.value, programs, tile, planes.device)
+            owner = _owner(own is queries, tile, work == "sparse", _products if products else _columns)
+            return owner, stack.enter_context(sinks(own, rows, pieces)), span, programs * pieces
+
+        q_owner, q_sinks, q_span, q_programs = side(queries, count, others, scoring.slices if products else 1)
+        e_owner, e_sinks, e_span, e_programs = side(candidates, others, count, 1)
+        tables = _Chunk(planes, *planes.stride()), operands(queries), operands(candidates), weights
+        arguments = *tables, q_sinks, e_sinks, count, others, q_span, e_span, q_programs
+        launch(contract_kernel, q_programs + e_programs, tile, planes, *arguments, scoring, q_owner, e_owner)
 
 
 def contract(
@@ -201,10 +241,7 @@ def contract(
     work: str,
 ) -> None:
     """``planes`` are ``(coefficients, queries, candidates)``. Adds to the tables' gradients."""
-    for own, other, view in (queries, candidates, planes), (candidates, queries, planes.mT):
-        if any(table.grad is not None for table in own):
-            _contract(view, own, other, weights, scoring, work, own is queries)
-            if scoring.formula is expanded.PLAIN:
-                # At p = 2 only the first of the two coefficients matters, so the near pairs' plane is both.
-                near = view[1:].expand(2, -1, -1)
-                _contract(near, own, other, None, scoring.direct, "sparse", own is queries)
+    _contract(planes, queries, candidates, weights, scoring, work)
+    if scoring.formula is expanded.PLAIN:
+        # At p = 2 only the first of the two coefficients matters, so the near pairs' plane is both.
+        _contract(planes[1:].expand(2, -1, -1), queries, candidates, None, scoring.direct, "sparse")

@@ -77,7 +77,8 @@ TILES = {
     "relation outer": (Tile(64, 32, 64),),
     "bundles": (Tile(16, 1, 64),),
     "halves": (Tile(16, 1, 128),),
-    "merge": (Tile(2, 128, 1),),
+    "loss": (Tile(32, 64, 1, 8),),
+    "merge": (Tile(256, 1, 1, 8),),
     "groups": (Tile(2048, 1, 1, 8),),
     "checks": (Tile(128, 1, 1, 1, programs=32),),
 }
@@ -191,18 +192,26 @@ def split(count: int, step: int, programs: int, tile: Tile, device: torch.device
     return blocks(steps, length), length * step
 
 
-def pieces(count: int, size: int) -> Iterator[slice]:
-    return (slice(start, min(start + size, count)) for start in range(0, count, size))
+def pieces(whole: int | slice, size: int) -> Iterator[slice]:
+    first, last = (0, whole) if isinstance(whole, int) else (whole.start, whole.stop)
+    return (slice(start, min(start + size, last)) for start in range(first, last, size))
 
 
 def whole_tiles(candidates: int) -> int:
     return SWEEP_CANDIDATES * max(1, blocks(candidates, SWEEP_CANDIDATES))
 
 
-def chunks(queries: int, candidates: int, pairs: int) -> Iterator[tuple[slice, slice]]:
-    """Cover all queries and candidates with rectangles of about ``pairs``, as square as they can be."""
-    rows = max(1, min(queries, max(math.isqrt(pairs), pairs // whole_tiles(candidates))))
-    return itertools.product(pieces(queries, rows), pieces(candidates, whole_tiles(pairs // rows)))
+def chunks(rows: slice, ids: slice, pairs: int) -> Iterator[tuple[slice, slice]]:
+    """Cover these queries and candidates with rectangles of about ``pairs``, as square as they can be."""
+    height = max(math.isqrt(pairs), pairs // whole_tiles(ids.stop - ids.start))
+    height = max(1, min(rows.stop - rows.start, height))
+    return itertools.product(pieces(rows, height), pieces(ids, whole_tiles(pairs // height)))
+
+
+def padded(like: Tensor, rows: slice, ids: slice, *planes: int) -> Tensor:
+    """Room for a value for each pair of a rectangle. Its rows are padded to whole tiles."""
+    width = ids.stop - ids.start
+    return like.new_empty(*planes, rows.stop - rows.start, whole_tiles(width))[..., :width]
 
 
 def launch(

@@ -1,7 +1,12 @@
-"""The 1-vs-all losses as reductions of the sweep (see ``ops/losses.py``)."""
+"""The 1-vs-all losses (see ``ops/losses.py``), a bounded rectangle of scores at a time.
+
+A sweep stores the scores. Then a program for each query sums its loss, or turns its scores into their
+gradient in place. Where a rectangle spans all candidates it does both, so nothing is scored twice.
+"""
 
 import math
 import struct
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,44 +16,44 @@ from torch import Tensor
 
 from ..definitions.arguments import Sweep as SweepArguments
 from .activations import decay, sigmoid
-from .launch import TILES, blocks, launch
-from .sets import as_mask
-from .sweep import Block, Reduction, Scored, Sweep
-from .sweep_gradients import Planes, differentiate_sweep, store_planes
+from .checks import chores, do_chores
+from .launch import CHUNK_ELEMENTS, TILES, chunks, launch, padded, pieces, whole_tiles
+from .sets import Sets, as_mask, mark_row, marking
+from .sweep import Matrix, Sweep
+from .sweep_gradients import add_gradients
 
-(_MERGE,) = TILES["merge"]
+(_TILE,) = TILES["loss"]
+_WORDS, _LANES = tl.constexpr(_TILE.rows), tl.constexpr(_TILE.others)
 _INFINITY = tl.constexpr(math.inf)
+#: With fewer queries in a rectangle, passes over the table cost more than scoring twice.
+_FEWEST_KEPT = 128
 
 
-class _Loss(NamedTuple):
-    #: ``(B, spans, 3)`` in float64: the largest score, the sum of exponentials, and the sum of other terms.
-    sums: Any
+class _Numbers(NamedTuple):
+    """They travel as the bits of a float64, because Triton rounds float arguments to float32."""
+
     on: Any
     off: Any
-
-
-class _Saved(NamedTuple):
-    grad: Any
-    normalizers: Any
-    on: Any
-    off: Any
-
-
-class _LossGradient(NamedTuple):
-    saved: Any
-    planes: Any
-
-
-def _bits(on: float, off: float) -> tuple[int, int]:
-    """Labels travel as the bits of a float64, because Triton rounds float arguments to float32."""
-    return struct.unpack("qq", struct.pack("dd", on, off))
+    #: The factor on all losses and gradients.
+    scale: Any
 
 
 @triton.jit
-def _labels(tile: Scored, labels: tl.tuple, F: tl.constexpr) -> tl.tensor:
-    on = tl.cast(labels.on, tl.int64).to(tl.float64, bitcast=True).to(F.dtype)
-    off = tl.cast(labels.off, tl.int64).to(tl.float64, bitcast=True).to(F.dtype)
-    return tl.where(as_mask(tile.members, F.tile.others), on, off)
+def _number(bits: tl.tensor) -> tl.tensor:
+    return tl.cast(bits, tl.int64).to(tl.float64, bitcast=True)
+
+
+@triton.jit
+def _tile(
+    row: tl.tensor, words: tl.tensor, first: tl.tensor, width: tl.tensor, numbers: _Numbers
+) -> tl.tuple:
+    """From the candidate ``first`` on: the scores, their labels, which of them exist, and their places."""
+    word = first // _LANES + tl.arange(0, _WORDS)[:, None]
+    at, exists = word * _LANES + tl.arange(0, _LANES)[None, :], word * _LANES < width
+    # The row is padded to whole words, and loads as vectors. Atomics set the bits past the first cache.
+    scores, bits = tl.load(row + at, exists, 0.0), tl.load(words + word, exists, 0, cache_modifier=".cg")
+    on, off = _number(numbers.on).to(scores.dtype), _number(numbers.off).to(scores.dtype)
+    return scores, tl.where(as_mask(bits, _LANES), on, off), at < width, row + at, exists
 
 
 @triton.jit
@@ -58,135 +63,190 @@ def _row_sums(terms: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _start(loss: _Loss, block: Block, F: tl.constexpr) -> tl.tuple:
-    zeros = tl.full(block.b.shape, 0, tl.float64)
-    return tl.full(block.b.shape, -_INFINITY, F.dtype), zeros, zeros
+def _shift(largest: tl.tensor) -> tl.tensor:
+    return tl.where(largest == -_INFINITY, 0.0, largest)
 
 
 @triton.jit
-def _softmax(state: tl.tuple, tile: Scored, loss: _Loss, block: Block, F: tl.constexpr) -> tl.tuple:
+def _softmax(state: tl.tuple, scores: tl.tensor, labels: tl.tensor, live: tl.tensor) -> tl.tuple:
     before, exponentials, terms = state
-    scores, live, labels = tile.scores, tile.pairs.live, _labels(tile, loss, F)
     largest = tl.maximum(before, tl.max(tl.where(live, scores, -_INFINITY), 1, keep_dims=True))
-    shift = tl.where(largest == -_INFINITY, 0.0, largest)
+    shift = _shift(largest)
     exponentials = exponentials * tl.exp(before - shift) + _row_sums(tl.exp(scores - shift), live)
     return largest, exponentials, terms - _row_sums(labels * scores, live & (labels != 0))
 
 
 @triton.jit
-def _sigmoid(state: tl.tuple, tile: Scored, loss: _Loss, block: Block, F: tl.constexpr) -> tl.tuple:
+def _sigmoid(state: tl.tuple, scores: tl.tensor, labels: tl.tensor, live: tl.tensor) -> tl.tuple:
     largest, exponentials, terms = state
     # softplus(s) = max(s, 0) + log1p(exp(-|s|)), and the label's term joins the first before either is large.
-    slope = (tile.scores > 0).to(F.dtype) - _labels(tile, loss, F)
-    terms += _row_sums(slope * tile.scores, tile.pairs.live & (slope != 0))
-    small = decay(tl.where(tile.pairs.live, tile.scores, _INFINITY))
+    slope = (scores > 0).to(scores.dtype) - labels
+    terms += _row_sums(slope * scores, live & (slope != 0))
+    small = decay(tl.where(live, scores, _INFINITY))
     rounded = (1 + small) - 1
     log1p = tl.where(rounded == 0, small, tl.log(1 + small) * (small / rounded))
     return largest, exponentials, terms + tl.sum(log1p, 1, keep_dims=True).to(tl.float64)
 
 
 @triton.jit
-def _finish(state: tl.tuple, loss: _Loss, block: Block, F: tl.constexpr) -> None:
-    at = loss.sums + (block.b * block.pieces + block.piece) * 3
-    for i in tl.static_range(3):
-        tl.store(at + i, state[i].to(tl.float64), block.live)
-
-
-@triton.jit
-def _store_gradient(
-    probabilities: tl.tensor, tile: Scored, loss: _LossGradient, block: Block, F: tl.constexpr
-) -> None:
-    grad = tl.load(loss.saved.grad + block.b, block.live, 0.0) * (
-        probabilities - _labels(tile, loss.saved, F)
-    )
-    store_planes(grad, tile, loss.planes, block, F)
-
-
-@triton.jit
-def _softmax_gradient(
-    state: tl.tuple, tile: Scored, loss: _LossGradient, block: Block, F: tl.constexpr
+def _sums(
+    row: tl.tensor,
+    words: tl.tensor,
+    width: tl.tensor,
+    numbers: _Numbers,
+    earlier: tl.tensor,
+    begin: tl.tensor,
+    SOFTMAX: tl.constexpr,
 ) -> tl.tuple:
-    largest = tl.load(loss.saved.normalizers + 2 * block.b, block.live, 0.0)
-    exponentials = tl.load(loss.saved.normalizers + 2 * block.b + 1, block.live, 1.0)
-    _store_gradient(tl.exp(tile.scores - largest) / exponentials, tile, loss, block, F)
-    return state
+    """The largest score, the sum of exponentials and that of other terms, with the ``earlier`` ones."""
+    DTYPE: tl.constexpr = row.dtype.element_ty
+    zeros = tl.full((_WORDS, 1), 0, tl.float64)
+    state = tl.full((_WORDS, 1), -_INFINITY, DTYPE), zeros, zeros
+    if earlier is not None:
+        place = tl.arange(0, _WORDS)[:, None]
+        at, own = earlier + place, (place == 0) & (place < begin)
+        state = tl.load(at, own, -_INFINITY).to(DTYPE), tl.load(at + 1, own, 0.0), tl.load(at + 2, own, 0.0)
+    first = width * 0
+    while first < width:
+        scores, labels, live, _, _ = _tile(row, words, first, width, numbers)
+        state = _softmax(state, scores, labels, live) if SOFTMAX else _sigmoid(state, scores, labels, live)
+        first += _WORDS * _LANES
+    maxima = state[0].to(tl.float64)
+    largest = tl.max(maxima)
+    return largest, tl.sum(state[1] * tl.exp(maxima - _shift(largest))), tl.sum(state[2])
 
 
-@triton.jit
-def _sigmoid_gradient(
-    state: tl.tuple, tile: Scored, loss: _LossGradient, block: Block, F: tl.constexpr
-) -> tl.tuple:
-    _store_gradient(sigmoid(tile.scores, 0.0)[0], tile, loss, block, F)
-    return state
-
-
-_LOSSES = {
-    "softmax": Reduction(_softmax, _start, _finish),
-    "sigmoid": Reduction(_sigmoid, _start, _finish, costly=True),
-}
-_GRADIENTS = {"softmax": Reduction(_softmax_gradient), "sigmoid": Reduction(_sigmoid_gradient)}
-
-
-@triton.jit(do_not_specialize=["count", "pieces"])
-def merge_losses_kernel(
+@triton.jit(do_not_specialize=["size", "limit", "begin", "end", "count", "width"])
+def loss_kernel(
     losses: tl.tensor,
     normalizers: tl.tensor,
-    sums: tl.tensor,
+    carried: tl.tensor,
+    grads: tl.tensor,
+    scores: Matrix,
+    numbers: _Numbers,
+    words: tl.tensor,
+    sets: Sets,
+    size: tl.tensor,
+    limit: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
     count: tl.tensor,
-    pieces: tl.tensor,
+    width: tl.tensor,
+    zeroed: tl.tuple,
     SOFTMAX: tl.constexpr,
-    ROWS: tl.constexpr,
-    PIECES: tl.constexpr,
+    DIFFERENTIATE: tl.constexpr,
 ) -> None:
-    b = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    largest = tl.full((ROWS,), -_INFINITY, tl.float64)
-    exponentials = tl.full((ROWS,), 0, tl.float64)
-    total, first = exponentials, pieces * 0
-    while first < pieces:
-        piece = first + tl.arange(0, PIECES)[None, :]
-        at, live = sums + (b[:, None] * pieces + piece) * 3, (b < count)[:, None] & (piece < pieces)
-        before, maxima = largest, tl.load(at, live, -_INFINITY)
-        largest = tl.maximum(before, tl.max(maxima, 1))
-        shift = tl.where(largest == -_INFINITY, 0.0, largest)
-        shares = tl.load(at + 1, live, 0.0) * tl.exp(maxima - shift[:, None])
-        exponentials = exponentials * tl.exp(before - shift) + tl.sum(shares, 1)
-        total += tl.sum(tl.load(at + 2, live, 0.0), 1)
-        first += PIECES
-    tl.store(losses + b, total + (largest + tl.log(exponentials)) if SOFTMAX else total, b < count)
-    tl.store(normalizers + 2 * b, largest if SOFTMAX else exponentials, b < count)
-    tl.store(normalizers + 2 * b + 1, exponentials, b < count)
+    """With ``losses`` it writes those and the normalizers; without, it reads the normalizers.
+
+    ``carried`` holds each query's sums from one rectangle to the next.
+    """
+    DTYPE: tl.constexpr = scores.start.dtype.element_ty
+    b = tl.program_id(0).to(tl.int64)
+    if b < count:
+        row, own_words = scores.start + b * scores.stride, words + b * ((width + (_LANES - 1)) // _LANES)
+        mark_row(own_words, sets, b, size, limit, begin, end, _WORDS * _LANES // 8)
+        tl.debug_barrier()
+        if losses is None:
+            largest, exponentials = tl.load(normalizers + 2 * b), tl.load(normalizers + 2 * b + 1)
+        else:
+            earlier = None if carried is None else carried + 3 * b
+            sums = _sums(row, own_words, width, numbers, earlier, begin, SOFTMAX)
+            # All threads must have read what follows overwrites.
+            tl.debug_barrier()
+            loss = sums[2] + (sums[0] + tl.log(sums[1])) if SOFTMAX else sums[2]
+            tl.store(losses + b, loss * _number(numbers.scale))
+            largest, exponentials = (sums[0] if SOFTMAX else sums[1]).to(DTYPE), sums[1].to(DTYPE)
+            if normalizers is not None:
+                tl.store(normalizers + 2 * b, largest)
+                tl.store(normalizers + 2 * b + 1, exponentials)
+            if carried is not None:
+                for i in tl.static_range(3):
+                    tl.store(earlier + i, sums[i])
+        if DIFFERENTIATE:
+            grad = _number(numbers.scale).to(DTYPE) if grads is None else tl.load(grads + b)
+            first = width * 0
+            while first < width:
+                s, labels, _, at, exists = _tile(row, own_words, first, width, numbers)
+                probabilities = tl.exp(s - largest) / exponentials if SOFTMAX else sigmoid(s, 0.0)[0]
+                tl.store(at, grad * (probabilities - labels), exists)
+                first += _WORDS * _LANES
+    do_chores(None, count, zeroed, _WORDS * _LANES)
 
 
-def sweep_loss(losses: Tensor, normalizers: Tensor, x: SweepArguments, *own: Any) -> None:
-    spans, members, link, on, off = own
-    problem = Sweep(x, use="gradient").with_sets(spans, members)
-    queries, parts = losses.shape[0], []
-    for ids in problem.stretches():
-        pieces, _ = problem.spans(queries, ids.stop - ids.start)
-        parts.append(losses.new_empty(queries, pieces, 3, dtype=torch.float64))
-        problem.run(_LOSSES[link], _Loss(parts[-1], *_bits(on, off)), ids)
-    sums = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-    sizes = queries, sums.shape[1], link == "softmax", _MERGE.rows, _MERGE.others
-    launch(merge_losses_kernel, blocks(queries, _MERGE.rows), _MERGE, sums, losses, normalizers, sums, *sizes)
+class _Loss:
+    def __init__(self, x: SweepArguments, labels: Sequence[Any], scale: float = 1.0) -> None:
+        self.spans, self.members, self.link, on, off = labels
+        self.numbers = _Numbers(*struct.unpack("qqq", struct.pack("ddd", on, off, scale)))
+        self.problem, self.like = Sweep(x, use="gradient"), x.queries
+        self.rows, self.ids = slice(0, x.queries.shape[0]), slice(0, self.problem.count)
+
+    def rectangles(self) -> list[tuple[slice, slice]]:
+        """Without candidates, each query still has a loss."""
+        return list(chunks(self.rows, self.ids, CHUNK_ELEMENTS)) or [(self.rows, self.ids)]
+
+    def run(
+        self,
+        rows: slice,
+        ids: slice,
+        vectors: Sequence[Tensor | None],
+        grads: list[Tensor],
+        slots: list[int],
+    ) -> None:
+        """``vectors`` are the kernel's first arguments. The first rectangle zeroes ``grads``."""
+        scores = padded(self.like, rows, ids)
+        if scores.numel():
+            self.problem.store(scores, rows, ids)
+        zeroing = chores(
+            [], grads if rows.start == ids.start == 0 else [], _TILE._replace(rows=_TILE.rows * _TILE.others)
+        )
+        arguments = (
+            *[None if vector is None else vector[rows] for vector in vectors],
+            Matrix(scores, scores.stride(0)),
+            self.numbers,
+            *marking(self.spans[rows], self.members, self.problem.count, ids),
+            *scores.shape,
+            zeroing.arguments[-1],
+            self.link == "softmax",
+            bool(grads),
+        )
+        launch(loss_kernel, max(len(scores), zeroing.programs), _TILE, scores, *arguments, asserts=True)
+        if grads:
+            add_gradients(self.problem, grads, slots, scores, rows, ids)
+
+    def measure(self, losses: Tensor, normalizers: Tensor) -> None:
+        rectangles = self.rectangles()
+        carried = losses.new_empty(len(losses), 3, dtype=torch.float64) if rectangles[-1][1].start else None
+        for rectangle in rectangles:
+            self.run(*rectangle, [losses, normalizers, carried, None], [], [])
+
+    def differentiate(
+        self, grads: list[Tensor], slots: list[int], grad: Tensor | None, normalizers: Tensor
+    ) -> None:
+        for rectangle in self.rectangles() if grads else ():
+            self.run(*rectangle, [None, normalizers, None, grad], grads, slots)
+
+
+def sweep_loss(losses: Tensor, normalizers: Tensor, x: SweepArguments, *labels: Any) -> None:
+    _Loss(x, labels).measure(losses, normalizers)
 
 
 def sweep_loss_backward(
-    grads: list[Tensor], slots: list[int], grad: Tensor, normalizers: Tensor, x: SweepArguments, *own: Any
+    grads: list[Tensor], slots: list[int], grad: Tensor, normalizers: Tensor, x: SweepArguments, *labels: Any
 ) -> None:
-    spans, members, link, on, off = own
-    problem, labels = Sweep(x, use="gradient").with_sets(spans, members), _bits(on, off)
-
-    def fill(planes: Planes, rows: slice, ids: slice) -> None:
-        problem.run(
-            _GRADIENTS[link], _LossGradient(_Saved(grad[rows], normalizers[rows], *labels), planes), ids, rows
-        )
-
-    differentiate_sweep(problem, grads, slots, fill)
+    _Loss(x, labels).differentiate(grads, slots, grad, normalizers)
 
 
 def sweep_loss_gradients(
-    grads: list[Tensor], slots: list[int], losses: Tensor, x: SweepArguments, *own: Any
+    total: Tensor, grads: list[Tensor], slots: list[int], x: SweepArguments, *own: Any
 ) -> None:
-    grad, normalizers = losses.clone(), losses.new_empty(losses.shape[0], 2)
-    sweep_loss(losses, normalizers, x, *own)
-    sweep_loss_backward(grads, slots, grad, normalizers, x, *own)
+    *labels, divisor = own
+    loss, losses = _Loss(x, labels, 1 / divisor), total.new_empty(x.queries.shape[0])
+    height = CHUNK_ELEMENTS // whole_tiles(loss.problem.count)
+    if height >= min(len(losses), _FEWEST_KEPT) > 0:
+        for rows in pieces(loss.rows, height):
+            loss.run(rows, loss.ids, [losses, None, None, None], grads, slots)
+    else:
+        normalizers = losses.new_empty(len(losses), 2)
+        loss.measure(losses, normalizers)
+        loss.differentiate(grads, slots, None, normalizers)
+    torch.sum(losses, 0, out=total)

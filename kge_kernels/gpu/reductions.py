@@ -12,36 +12,9 @@ from .sets import as_mask, only
 from .sweep import Block, Reduction, Scored, Sweep
 
 
-class Matrix(NamedTuple):
-    """One value for each pair of a launch."""
-
-    start: Any
-    stride: Any
-
-
-@triton.jit
-def pointers(matrix: Matrix, tile: Scored, block: Block) -> tl.tensor:
-    """``matrix`` is any record with a start and a stride."""
-    lanes = tl.arange(0, tile.pairs.live.shape[1])[None, :]
-    # The shift adds zero, but keeps the compiler from holding every row's address across the sweep.
-    stride = matrix.stride + (tile.position >> 62)
-    return matrix.start + block.b * stride + (tile.position - block.begin) + lanes
-
-
-@triton.jit
-def _store(state: tl.tuple, tile: Scored, out: Matrix, block: Block, F: tl.constexpr) -> tl.tuple:
-    tl.store(pointers(out, tile, block), tile.scores, tile.pairs.live)
-    return state
-
-
-_STORE = Reduction(_store)
-
-
 def sweep(out: Tensor, x: SweepArguments) -> None:
     if out.numel():
-        problem = Sweep(x)
-        for ids in problem.stretches():
-            problem.run(_STORE, Matrix(out[:, ids] if ids.start else out, out.stride(0)), ids)
+        Sweep(x).store(out, slice(0, out.shape[0]), slice(0, out.shape[1]))
 
 
 @triton.jit
@@ -114,6 +87,6 @@ def sweep_rank(
     problem = Sweep(x, use="rank").with_sets(spans, members)
     prepare(nan, (targets, problem.count), zeroed=[counts, nan])
     scores = problem.queries.rows.new_empty(targets.shape)
-    rank = _Rank(counts, nan, targets, scores, problem.count)
-    for ids in problem.stretches(competitors):
+    rank = _Rank(counts, nan, targets.contiguous(), scores, problem.count)
+    for ids in problem.stretches(slice(0, competitors)):
         problem.run(_RANK, rank, ids)

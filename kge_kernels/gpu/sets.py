@@ -4,6 +4,8 @@ Words combine for the price of one lane, where masks would cost a whole tile. Th
 sweep, which then neither searches nor asserts.
 """
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,34 +16,44 @@ from .launch import SWEEP_CANDIDATES, TILES, blocks, launch
 _BITS = tl.constexpr(SWEEP_CANDIDATES)
 
 
-@triton.jit(do_not_specialize=["size", "limit", "begin", "end"])
-def mark_kernel(
-    words: tl.tensor,
-    spans: tl.tensor,
-    members: tl.tensor,
+class Sets(NamedTuple):
+    """Query b's members are those from ``spans[b, 0]`` up to ``spans[b, 1]``."""
+
+    spans: Any
+    row_stride: Any
+    column_stride: Any
+    members: Any
+    stride: Any
+
+
+@triton.jit
+def mark_row(
+    row: tl.tensor,
+    sets: Sets,
+    b: tl.tensor,
     size: tl.tensor,
     limit: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program checks one query's members, and sets the bits of those from ``begin`` to ``end``."""
-    b, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    width = (end - begin + (_BITS - 1)) // _BITS
-    row, cleared = words + b * width, width * 0
+    """Check one query's members, and set the bits of those from ``begin`` to ``end`` in its row of words."""
+    lane, width = tl.arange(0, BLOCK), (end - begin + (_BITS - 1)) // _BITS
+    cleared = width * 0
     while cleared < width:
         tl.store(row + cleared + lane, 0, cleared + lane < width)
         cleared += BLOCK
     tl.debug_barrier()
 
-    first, last = tl.load(spans + 2 * b), tl.load(spans + 2 * b + 1)
+    span = sets.spans + b * sets.row_stride
+    first, last = tl.load(span), tl.load(span + sets.column_stride)
     fits = (first >= 0) & (first <= last) & (last <= size)
     tl.device_assert(fits, "kge_kernels: spans must lie within members")
     position = first
     while fits & (position < last):
         at = position + lane
-        member = tl.load(members + at, at < last, -1)
-        previous = tl.load(members + at - 1, (at > first) & (at < last), -1)
+        member = tl.load(sets.members + at * sets.stride, at < last, -1)
+        previous = tl.load(sets.members + (at - 1) * sets.stride, (at > first) & (at < last), -1)
         in_order = (previous < member) & (member < limit)
         tl.device_assert(in_order | (at >= last), "kge_kernels: members must be increasing candidate ids")
         bit = member - begin
@@ -50,12 +62,32 @@ def mark_kernel(
         position += BLOCK
 
 
+@triton.jit(do_not_specialize=["size", "limit", "begin", "end"])
+def mark_kernel(
+    words: tl.tensor,
+    sets: Sets,
+    size: tl.tensor,
+    limit: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    b = tl.program_id(0).to(tl.int64)
+    mark_row(words + b * ((end - begin + (_BITS - 1)) // _BITS), sets, b, size, limit, begin, end, BLOCK)
+
+
+def marking(spans: Tensor, members: Tensor, candidates: int, ids: slice) -> tuple[Any, ...]:
+    """Empty words for a range of the candidates, and the other arguments that mark them."""
+    words = spans.new_empty(spans.shape[0], blocks(ids.stop - ids.start, SWEEP_CANDIDATES))
+    sets = Sets(spans, *spans.stride(), members, members.stride(0))
+    return words, sets, members.shape[0], candidates, ids.start, ids.stop
+
+
 def mark(spans: Tensor, members: Tensor, candidates: int, ids: slice) -> Tensor:
     """Each query's row of words for a range of the candidates."""
-    words = spans.new_empty(spans.shape[0], blocks(ids.stop - ids.start, SWEEP_CANDIDATES))
-    arguments = words, spans, members, members.shape[0], candidates, ids.start, ids.stop, _TILE.rows
-    launch(mark_kernel, spans.shape[0], _TILE, spans, *arguments, asserts=True)
-    return words
+    arguments = marking(spans, members, candidates, ids)
+    launch(mark_kernel, spans.shape[0], _TILE, spans, *arguments, _TILE.rows, asserts=True)
+    return arguments[0]
 
 
 @triton.jit

@@ -23,8 +23,6 @@ from .sets import as_mask, mark, marked, narrow, only
 from .sweep_plan import Use, plan_sweep
 from .tables import Table, operands
 
-_WARP = tl.constexpr(32)
-
 
 class Block(NamedTuple):
     """A program's ``(queries, 1)`` positions, and which of them exist."""
@@ -78,8 +76,6 @@ class Reduction(Constant):
     targets: bool = False
     #: Whether ``consume`` looks at the scores.
     scores: bool = True
-    #: Whether it takes many instructions for each of them.
-    costly: bool = False
 
 
 @triton.jit(do_not_specialize=["count", "end", "tiles", "leading"])
@@ -133,11 +129,7 @@ def sweep_kernel(
             origin = tl.where(block.leading, _target(arguments, own) - own_lane, position)
         members = narrow(tl.full((1, 1), 0, tl.int32), LANES)
         if words is not None:
-            askers = own
-            if REDUCTION.costly and F.tile.rows < _WARP:
-                # Given a column of words, Triton 3.6 has every thread of a warp work through a whole row.
-                askers += tl.full((1, LANES), 0, tl.int32)
-            members = marked(words, askers, position - begin, end - begin, LANES)
+            members = marked(words, own, position - begin, end - begin, LANES)
         e = select(candidates, ids, tl.full(lane.shape, 1, tl.int1))
         rows = None if split_rows is None else halves.at_rows(split_rows, first_query, place, F)
         pairs = Pairs(q, e, as_mask(live, LANES), weights, candidates, origin, rows)
@@ -156,6 +148,31 @@ def _target(arguments: tl.tuple, b: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(tl.load(arguments.targets + b).to(tl.int64), 0), arguments.candidates - 1)
 
 
+class Matrix(NamedTuple):
+    """One value for each pair of a launch."""
+
+    start: Any
+    stride: Any
+
+
+@triton.jit
+def pointers(matrix: Matrix, tile: Scored, block: Block) -> tl.tensor:
+    """``matrix`` is any record with a start and a stride."""
+    lanes = tl.arange(0, tile.pairs.live.shape[1])[None, :]
+    # The shift adds zero, but keeps the compiler from holding every row's address across the sweep.
+    stride = matrix.stride + (tile.position >> 62)
+    return matrix.start + block.b * stride + (tile.position - block.begin) + lanes
+
+
+@triton.jit
+def _store(state: tl.tuple, tile: Scored, out: Matrix, block: Block, F: tl.constexpr) -> tl.tuple:
+    tl.store(pointers(out, tile, block), tile.scores, tile.pairs.live)
+    return state
+
+
+_STORE = Reduction(_store)
+
+
 class Sweep:
     """The arguments that all sweeps start with, ready to launch."""
 
@@ -169,19 +186,25 @@ class Sweep:
             queries = queries.new_empty(len(queries), blocks(width, THIN) * THIN)[:, :width].copy_(queries)
         self.queries, self.candidates = Table(queries), list(map(Table, candidates))
         self.sets: tuple[Tensor, Tensor] | None = None
+        #: The last launch's halves, with its rows and ids. A loss's backward takes them again.
+        self._split: tuple[Any, Halves | None] = None, None
 
     def with_sets(self, spans: Tensor | None, members: Tensor | None) -> "Sweep":
         if spans is not None and members is not None:
             self.sets = spans, members
         return self
 
-    def stretches(self, count: int | None = None) -> Iterable[slice]:
-        """Ranges of the first ``count`` candidates, at least one, whose words and halves are bounded."""
-        count = self.count if count is None else count
+    def stretches(self, ids: slice) -> Iterable[slice]:
+        """Parts of a range of the candidates, at least one, whose words and halves are bounded."""
         size = self.queries.rows.shape[0] // 8 if self.sets else 0
         size += halves.bytes_per_candidate(self.scoring) if self.scoring.products else 0
-        length = whole_tiles(4 * CHUNK_ELEMENTS // size) if size else count
-        return [slice(0, count)] if count <= length else pieces(count, length)
+        length = whole_tiles(4 * CHUNK_ELEMENTS // size) if size else ids.stop
+        return [ids] if ids.stop - ids.start <= length else pieces(ids, length)
+
+    def store(self, out: Tensor, rows: slice, ids: slice) -> None:
+        """The scores of a rectangle."""
+        for some in self.stretches(ids):
+            self.run(_STORE, Matrix(out[:, some.start - ids.start :], out.stride(0)), some, rows)
 
     def spans(self, queries: int, candidates: int) -> tuple[int, int]:
         """Into how many spans, and of what length, a launch cuts the candidates."""
@@ -202,8 +225,10 @@ class Sweep:
             spans, members = self.sets
             words = mark(spans if rows is None else spans[rows], members, self.count, ids)
         if scoring.products:
-            targets = arguments.targets if reduction.targets else None
-            split_rows = halves.split(query, candidates, ids, targets, leads, scoring)
+            if self._split[0] != (rows, ids):
+                targets, self._split = arguments.targets if reduction.targets else None, (None, None)
+                self._split = (rows, ids), halves.split(query, candidates, ids, targets, leads, scoring)
+            split_rows = self._split[1]
         common = (query,), candidates or (query,), self.weights, split_rows, words, arguments, count
         launches = [(*self.spans(count, ids.stop - ids.start), 0)]
         if leads:

@@ -131,6 +131,10 @@ def plan_sweep(
     elif count <= _FEW_QUERIES and not split and formula is not slices.PRODUCTS:
         formula = None
 
+    if use == "gradient" and (formula or forms.formula_of(form)).passes_gradient:
+        # Such a form's backward has no sweep.
+        use = "scores"
+
     products = 0
     if split and formula is not None:
         # 16 bits fit the high half.

@@ -1,12 +1,11 @@
 """The reduction that keeps each query's k best candidates.
 
-Each span keeps its own best in registers, and a stable sort merges the spans. Where k is too large for that,
-bounded chunks of scores are sorted into the best so far. What is sorted are *keys*: the negated score, or
-NaN, which sorts last, for a place that holds no candidate.
+Each span keeps its own best in registers, and a second kernel merges the spans. Where k is too large for
+that, bounded chunks of scores are sorted into the best so far. Slots and sorts hold *keys*: the negated
+score, or NaN, which sorts last, for a place that holds no candidate.
 """
 
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,24 +14,26 @@ import triton.language as tl
 from torch import Tensor
 
 from ..definitions.arguments import Sweep as SweepArguments
+from .checks import prepare
 from .constant import fixed
-from .launch import CHUNK_ELEMENTS, chunks
-from .reductions import has_nan, pointers, raise_flag
+from .launch import CHUNK_ELEMENTS, TILES, chunks, launch
+from .reductions import has_nan, raise_flag
 from .sets import as_mask
-from .sweep import Block, Reduction, Scored, Sweep
+from .sweep import Block, Reduction, Scored, Sweep, pointers
 from .sweep_plan import Use
 
+(_MERGE,) = TILES["merge"]
 _MOST_SLOTS = 32
 _INFINITY = tl.constexpr(math.inf)
 
 
 class _Best(NamedTuple):
     #: Both ``(B, spans, k)``, each span's in order.
-    keys: Any
+    scores: Any
     ids: Any
     nan: Any
     floor: Any
-    #: ``(B, k)``, the best keys of earlier launches, or None.
+    #: ``(B, k)``, the best scores of earlier launches, or None.
     earlier: Any
     k: Any
     slots: Any
@@ -58,7 +59,8 @@ def _start_best(best: _Best, block: Block, F: tl.constexpr) -> tl.tuple:
     places = ids + tl.arange(0, best.slots)[None, :]
     keys, worst = tl.full(ids.shape, float("nan"), F.dtype), tl.full(block.b.shape, float("nan"), F.dtype)
     if best.earlier is not None:
-        worst = tl.load(best.earlier + (block.b + 1) * best.k - 1, block.live, float("nan"))
+        last = tl.load(best.earlier + (block.b + 1) * best.k - 1, block.live, -_INFINITY)
+        worst = tl.where(last > -_INFINITY, 0.0 - last, worst)
     return keys, ids, places, worst, tl.full(block.b.shape, 0, tl.int32)
 
 
@@ -87,7 +89,7 @@ def _keep_best(state: tl.tuple, tile: Scored, best: _Best, block: Block, F: tl.c
 def _finish_best(state: tl.tuple, best: _Best, block: Block, F: tl.constexpr) -> None:
     keys, ids, places, _, nans = state
     at, used = (block.b * block.pieces + block.piece) * best.k + places, block.live & (places < best.k)
-    tl.store(best.keys + at, keys, used)
+    tl.store(best.scores + at, tl.where(keys == keys, 0.0 - keys, -_INFINITY), used)
     tl.store(best.ids + at, tl.where(keys == keys, block.first + ids, -1), used)
     raise_flag(best.nan, nans)
 
@@ -104,28 +106,60 @@ _BEST = Reduction(_keep_best, _start_best, _finish_best)
 _KEYS = Reduction(_store_keys)
 
 
-def _offers(
-    problem: Sweep, best: Tensor, nan: Tensor, floor: Tensor | None
-) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Rows of queries, with the keys and ids of candidates for them; equal keys come in order of id.
+@triton.jit(do_not_specialize=["lists", "k"])
+def merge_kernel(
+    values: tl.tensor,
+    ids: tl.tensor,
+    offered: tl.tensor,
+    offered_ids: tl.tensor,
+    lists: tl.tensor,
+    k: tl.tensor,
+    LISTS: tl.constexpr,
+) -> None:
+    """A program merges one query's sorted lists of k. Earlier lists have lower ids, and so win ties."""
+    b, end = tl.program_id(0).to(tl.int64), lists * k
+    offered, offered_ids, next_places = offered + b * end, offered_ids + b * end, tl.arange(0, LISTS) * k
+    live = tl.load(offered_ids + next_places, next_places < end, -1) >= 0
+    heads, place = tl.load(offered + next_places, live, -_INFINITY), k * 0
+    while place < k:
+        best = tl.max(heads)
+        chosen = tl.min(tl.where(live & (heads == best), next_places, end))
+        tl.store(values + b * k + place, best)
+        tl.store(ids + b * k + place, tl.load(offered_ids + chosen, chosen < end, -1))
+        place += 1
+        # A list is used up only when all k places are filled.
+        follows = tl.load(offered_ids + chosen + 1, (chosen < end) & (place < k), -1) >= 0
+        taken = next_places == chosen
+        heads = tl.where(taken, tl.load(offered + chosen + 1, follows, -_INFINITY), heads)
+        live, next_places = tl.where(taken, follows, live), next_places + taken.to(tl.int32)
 
-    The caller merges each offer into ``best``, which later ones must then beat.
-    """
-    like = problem.queries.rows
-    queries, k = best.shape
-    if 0 < k <= _MOST_SLOTS:
-        slots = fixed(max(_MOST_SLOTS // 2, triton.next_power_of_2(k)))
-        for some in problem.stretches():
-            keys = like.new_empty(queries, problem.spans(queries, some.stop - some.start)[0] * k)
-            ids = torch.empty_like(keys, dtype=torch.int64)
-            problem.run(_BEST, _Best(keys, ids, nan, floor, best if some.start else None, k, slots), some)
-            yield slice(0, queries), keys, ids
-        return
+
+def _keep_in_slots(problem: Sweep, values: Tensor, ids: Tensor, nan: Tensor, floor: Tensor | None) -> None:
+    queries, k = values.shape
+    slots = fixed(max(_MOST_SLOTS // 2, triton.next_power_of_2(k)))
+    for some in problem.stretches(slice(0, problem.count)):
+        width = problem.spans(queries, some.stop - some.start)[0] * k
+        offers = values.new_empty(queries, width), ids.new_empty(queries, width)
+        problem.run(_BEST, _Best(*offers, nan, floor, values if some.start else None, k, slots), some)
+        if some.start:
+            offers = torch.cat([values, offers[0]], 1), torch.cat([ids, offers[1]], 1)
+        lists = offers[0].shape[1] // k
+        lanes = max(_MERGE.rows, triton.next_power_of_2(lists))
+        launch(merge_kernel, queries, _MERGE, values, values, ids, *offers, lists, k, lanes)
+
+
+def _sort_chunks(problem: Sweep, values: Tensor, ids: Tensor, nan: Tensor, floor: Tensor | None) -> None:
+    values.fill_(math.nan)
+    ids.fill_(-1)
     # The sort takes several times the memory of its keys.
-    for rows, some in chunks(queries, problem.count, CHUNK_ELEMENTS // 8):
-        keys = like.new_empty(rows.stop - rows.start, some.stop - some.start)
+    for rows, some in chunks(slice(0, len(values)), slice(0, problem.count), CHUNK_ELEMENTS // 8):
+        keys = values.new_empty(rows.stop - rows.start, some.stop - some.start)
         problem.run(_KEYS, _Chunk(keys, keys.stride(0), nan, floor), some, rows)
-        yield rows, keys, torch.arange(some.start, some.stop, device=like.device).where(keys == keys, -1)
+        found = torch.arange(some.start, some.stop, device=keys.device).where(keys == keys, -1)
+        keys, order = torch.cat([values[rows], keys], 1).sort(dim=1, stable=True)
+        values[rows] = keys[:, : values.shape[1]]
+        torch.gather(torch.cat([ids[rows], found], 1), 1, order[:, : values.shape[1]], out=ids[rows])
+    torch.nan_to_num(0 - values, -math.inf, math.inf, -math.inf, out=values)
 
 
 def sweep_topk(
@@ -139,17 +173,6 @@ def sweep_topk(
 ) -> None:
     k = values.shape[1]
     use: Use = "long top-k" if _MOST_SLOTS // 2 < k <= _MOST_SLOTS else "top-k"
-    problem = Sweep(x, use=use).with_sets(spans, members)
-    nan.zero_()
-    # Slots fill all k places at once, and chunks may not.
-    started = not 0 < k <= _MOST_SLOTS
-    if started:
-        values.fill_(math.nan)
-        ids.fill_(-1)
-    for rows, keys, found in _offers(problem, values, nan, floor):
-        if started:
-            keys, found = torch.cat([values[rows], keys], 1), torch.cat([ids[rows], found], 1)
-        keys, order = keys.sort(dim=1, stable=True)
-        values[rows], started = keys[:, :k], True
-        torch.gather(found, 1, order[:, :k], out=ids[rows])
-    torch.nan_to_num(0 - values, -math.inf, math.inf, -math.inf, out=values)
+    prepare(nan, zeroed=[nan])
+    select = _keep_in_slots if 0 < k <= _MOST_SLOTS else _sort_chunks
+    select(Sweep(x, use=use).with_sets(spans, members), values, ids, nan, floor)

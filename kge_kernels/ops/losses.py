@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ..definitions.arguments import Sweep
-from . import chunks, grouped
+from . import chunks
 from .checks import check_like
-from .library import backend, differentiable, gradient_slots, no_second_derivative
+from .library import differentiable, gradient_slots, no_second_derivative
 from .projections import has_kernel
 from .sweep import check_sets, checked, define_sweep, kernels, scores_like, sweep, sweep_gradients
 from .tracing import has_values
@@ -92,12 +92,7 @@ def _allocate_sum(x: Sweep, *own: Any) -> list[Tensor]:
 
 def _launch_sum(results: list[Tensor], x: Sweep, *own: Any) -> None:
     (total, *grads), (*labels, slots, divisor) = results, own
-    if not has_kernel(x.form, total):
-        return grouped.sweep_loss_gradients(total, grads, slots, x, *labels, divisor)
-    # The kernel takes the losses' gradients, and leaves the losses in their place.
-    losses = total.new_full((x.queries.shape[0],), 1 / divisor)
-    backend(total).sweep_loss_gradients(grads, slots, losses, x, *labels)
-    torch.div(losses.sum(), divisor, out=total)
+    kernels(x.form, total).sweep_loss_gradients(total, grads, slots, x, *labels, divisor)
 
 
 def _is_one(x: Tensor) -> bool:

@@ -72,7 +72,6 @@ def define_sweep(
 
     def launch_flat(results: Any, *args: Any) -> None:
         x, rest = Sweep.of(args[count:])
-        rest = [arg.contiguous() if isinstance(arg, Tensor) else arg for arg in rest]
         launch(results, *args[:count], _for_kernels(x), *rest)
 
     def portable(*args: Any) -> Any:

@@ -191,7 +191,9 @@ def _on_tensor_cores(case, kernel):
             halves = case.option.startswith("+") and case.size.queries >= 96
             return halves and case.op != "sweep_loss" and not kernel.stores_planes
         return (form.name == "dot" or is_l2) and case.size.queries > 2
-    return kernel.name in ("contract_products_kernel", "relation_matmul_kernel", "relation_outer_kernel")
+    if kernel.name == "contract_kernel":
+        return kernel.contracts_products
+    return kernel.name in ("relation_matmul_kernel", "relation_outer_kernel")
 
 
 @pytest.mark.parametrize(

@@ -18,16 +18,18 @@ from tests.support.op_cases import (
     KL,
     L1,
     L2,
+    LAYOUTS,
     SLICES,
     Size,
     arguments,
+    as_sets,
     label,
     random_ids,
     replace,
     scored,
     with_bad_value,
 )
-from tests.support.op_oracle import OPS, check, outcome, sweep, widen
+from tests.support.op_oracle import OPS, check, check_loss_sum, outcome, sweep, widen
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.parametrize(
@@ -38,7 +40,7 @@ BIASED_L2 = L2._replace(query_bias=True, candidate_bias=True)
 
 @pytest.fixture
 def small_chunks(device, monkeypatch):
-    for name in ("paired", "sweep", "sweep_gradients", "topk"):
+    for name in ("paired", "losses", "sweep", "sweep_gradients", "topk"):
         monkeypatch.setattr(
             importlib.import_module(f"kge_kernels.gpu.{name}"),
             "CHUNK_ELEMENTS",
@@ -72,6 +74,36 @@ def either_order(request, use_deterministic):
 )
 def test_backward_in_chunks(device, small_chunks, either_order, name, form):
     check(name, arguments(name, device, form, Size(19, 70, 3), split="halves"))
+
+
+@pytest.mark.parametrize("link", ["softmax", "sigmoid"])
+@pytest.mark.parametrize(("form", "fewest"), [(DOT, 1), (L2, 1), (GIVEN, 1), (DOT, 128)], ids=label)
+def test_summed_loss_in_chunks(device, small_chunks, either_order, monkeypatch, form, fewest, link):
+    """Two queries' scores fit a chunk. Where that is too few, it scores twice."""
+    monkeypatch.setattr("kge_kernels.gpu.losses._FEWEST_KEPT", fewest)
+    check_loss_sum(arguments("sweep_loss", device, form, Size(5, 70, 3), link=link))
+
+
+@pytest.mark.parametrize("link", ["softmax", "sigmoid"])
+def test_loss_of_long_rows_and_strided_sets(device, link):
+    *common, spans, members, link, on, off = arguments(
+        "sweep_loss", device, GIVEN, Size(4, 4200, 1), link=link
+    )
+    common[0] += torch.linspace(-30, 30, 4200, device=device)
+    args = [*common, LAYOUTS["column_major"](spans), LAYOUTS["every_other"](members), link, on, off]
+    check("sweep_loss", args)
+    check_loss_sum(args)
+
+
+@pytest.mark.parametrize("k", [1, 7, 32])
+def test_spans_and_stretches_merge_ties_by_id(device, small_chunks, k):
+    scores = torch.randint(3, (9, 300), device=device).float().log()
+    scores[0], scores[1, 4:] = 0, -math.inf
+    left_out = torch.rand(9, 300, device=device) < torch.linspace(0, 1, 9, device=device).unsqueeze(1) ** 0.1
+    values, ids, _ = OPS.sweep_topk(scores, [], None, *GIVEN, *as_sets(left_out), None, k)
+    keys, order = (-scores).masked_fill(left_out, math.nan).sort(dim=1, stable=True)
+    assert torch.equal(ids, order.masked_fill(keys.isnan(), -1)[:, :k])
+    assert torch.equal(values, (-keys).masked_fill(keys.isnan(), -math.inf)[:, :k])
 
 
 @pytest.mark.parametrize("form", [DOT, GIVEN], ids=label)

@@ -47,6 +47,7 @@ class Kernel(NamedTuple):
     matrix_instructions: int
     asserts: bool
     stores_planes: bool
+    contracts_products: bool
 
 
 def _arguments(case):
@@ -90,7 +91,8 @@ def _inspect(compiled):
         int(re.search(r"STACK:(\d+)", usage)[1]),
         len(re.findall(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)", ptx)),
         "__assertfail" in ptx,
-        "store_planes" in compiled.asm["source"],
+        "_pull_back" in compiled.asm["source"],
+        "contractions._products" in compiled.asm["source"],
     )
 
 

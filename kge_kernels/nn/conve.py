@@ -9,17 +9,8 @@ from ..ops import Form
 from ..ops.checks import widen
 from ..ops.conve import Sizes, row_elements
 from ..query.broadcast import Batch, Shape, select
-from ..query.conve_training import merges_training, training_features
-from ..query.layers import (
-    are_plain,
-    check_widths,
-    layers_of,
-    letter,
-    merge_norm,
-    repays_rearranging,
-    run_layers,
-    scale_and_shift,
-)
+from ..query.layers import are_plain, check_widths, layers_of, letter, run_layers
+from ..query.norms import merge_norm, merges_training, repays_rearranging, scale_and_shift, training_features
 from ..query.query import Query
 from ..query.rows import Expression, Rows, concat, vector
 from ..query.score_ops import define_score_op

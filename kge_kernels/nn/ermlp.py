@@ -5,9 +5,10 @@ from torch import Tensor, nn
 
 from ..query.activations import Activation, fused_activation, hidden_query, make_activation
 from ..query.distinct import distinct
-from ..query.layers import check_plain, check_sizes
+from ..query.layers import check_plain, check_sizes, check_widths
+from ..query.norms import repays_rearranging
 from ..query.query import Query
-from ..query.rows import Rows, linear, vector
+from ..query.rows import Rows, concat, linear, vector
 from ..query.score_ops import define_score_op
 from .interaction import Interaction
 
@@ -43,6 +44,18 @@ class ERMLPInteraction(Interaction):
 
     def head_query(self, r: Rows, t: Rows) -> Query:
         return self._query(t, 2, r)
+
+    def triple_scores(self, h: Sequence[Rows], r: Sequence[Rows], t: Sequence[Rows]) -> Tensor:
+        size, layer, output = h[0].size, self.hidden, self.hidden_to_score
+        if repays_rearranging(size, h[0].table):
+            return super().triple_scores(h, r, t)
+        check_plain(nn.Linear, hidden=layer, hidden_to_score=output)
+        check_widths(layer.in_features // 3, *h, *r, *t)
+        hidden = linear(Rows(concat(*h, *r, *t).evaluate()), layer.weight)
+        biases = Rows(layer.bias.expand(size, -1))
+        return hidden_query(self.activation, biases, Rows(output.weight), vector(output.bias)).paired(
+            [hidden]
+        )
 
     def transform_candidates(self, heads: bool, entities: Rows) -> Sequence[Tensor]:
         return [self._share(entities, 0 if heads else 2)]

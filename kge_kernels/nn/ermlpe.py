@@ -7,15 +7,8 @@ from torch import Tensor, nn
 from ..ops import Form
 from ..query.broadcast import Batch, Shape, select
 from ..query.distinct import distinct
-from ..query.layers import (
-    are_plain,
-    check_sizes,
-    check_widths,
-    layers_of,
-    merge_norm,
-    repays_rearranging,
-    run_layers,
-)
+from ..query.layers import are_plain, check_sizes, check_widths, layers_of, letter, run_layers
+from ..query.norms import merge_norm, repays_rearranging, scale_of
 from ..query.query import Fused, Query
 from ..query.rows import Expression, Rows, concat, linear, vector
 from ..query.score_ops import define_score_op
@@ -84,7 +77,9 @@ class ERMLPEInteraction(NetworkInteraction):
     def transform_candidates(self, heads: bool, entities: Rows) -> Sequence[Tensor]:
         if self.has_dynamic_layers:
             return [entities.gather()]
-        return [linear(entities, self._layer(0)[0].chunk(2, 1)[0]).table]
+        first: Any = self.mlp[1]
+        weight, norm = first.weight.chunk(2, 1)[0], self.mlp[3]
+        return [linear(entities, weight * scale_of(norm)[:, None] if letter(norm) == "n" else weight).table]
 
 
 define_score_op(

@@ -8,7 +8,8 @@ from .. import ops
 from ..ops import Form
 from ..query.broadcast import Batch, Shape, select
 from ..query.core_tensor import core_product, matrices_of
-from ..query.layers import are_plain, check_sizes, is_hooked, run_layers, scale_and_shift
+from ..query.layers import are_plain, check_sizes, is_hooked, run_layers
+from ..query.norms import scale_and_shift
 from ..query.query import Fused, Query
 from ..query.rows import Expression, Rows, concat, linear, relation_matmul, vector
 from ..query.score_ops import define_score_op

@@ -3,7 +3,7 @@
 from ..definitions.forms import Form
 from .conve import conve_layers
 from .fold import fold, gather
-from .layers import convolve, core_matrices, dropout, dropped_product, linear
+from .layers import core_matrices, dropout, dropped_product, linear
 from .library import traits
 from .losses import sweep_loss, sweep_loss_sum
 from .paired import paired
@@ -15,7 +15,6 @@ from .sweep import sweep, sweep_rank, sweep_topk
 __all__ = [
     "Form",
     "conve_layers",
-    "convolve",
     "convolve_graph",
     "core_matrices",
     "dropout",

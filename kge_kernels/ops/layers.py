@@ -43,18 +43,6 @@ def core_matrices(relations: Tensor, ids: Tensor | None, core: Tensor) -> Tensor
         return (widen(gather(relations, ids)) @ widen(core)).transpose(0, 1).flatten(1)
 
 
-def convolve(images: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
-    """``conv2d`` with no padding. On a GPU it is a matrix product, since cuDNN takes TF32 by default."""
-    kernel, bias = widen(kernel), None if bias is None else widen(bias)
-    if not traits(images).prefers_torch:
-        return functional.conv2d(images, kernel, bias)
-    patches = images.unfold(2, kernel.shape[2], 1).unfold(3, kernel.shape[3], 1).permute(0, 1, 4, 5, 2, 3)
-    filters, columns = kernel.flatten(1).expand(images.shape[0], -1, -1), patches.flatten(4).flatten(1, 3)
-    with no_autocast(images):
-        out = filters @ columns if bias is None else torch.baddbmm(bias.unsqueeze(1), filters, columns)
-    return out.unflatten(2, patches.shape[4:])
-
-
 def _hashed(step: str, rate: float, tables: list[Tensor], ids: list[Tensor | None]) -> Tensor:
     """The step of dropout, with 48 bits from torch's generator for each row's mask."""
     like = tables[0]

@@ -1,4 +1,4 @@
-"""Torch's layers inside interactions: running them, and merging them where they are fixed functions."""
+"""Torch's layers inside interactions: which of them a kernel may stand in for, and running the others."""
 
 import copy
 from collections.abc import Callable, Iterable
@@ -10,11 +10,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from .. import ops
 from ..definitions.internals import has_global_hooks
-from ..ops import chunks
 from ..ops.checks import widen
-from ..ops.tracing import is_undecided
+from ..ops.layers import no_autocast
 from .rows import Rows, linear
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -124,9 +122,15 @@ def call_widened(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return torch.func.functional_call(layer, {name: value.to(x.dtype) for name, value in narrow.items()}, x)
 
 
-def repays_rearranging(rows: int, like: Tensor) -> bool:
-    """Whether so many rows repay the many small ops that rearrange a network's weights."""
-    return (chunks.PLANNED_BATCH if is_undecided(rows) else rows) >= ops.traits(like).rows_to_rearrange
+def _convolve(images: Tensor, layer: nn.Conv2d) -> Tensor:
+    """As a matrix product, since cuDNN takes TF32 by default, and oneDNN is no faster on so few channels."""
+    height, width = layer.weight.shape[2:]
+    patches = images.unfold(2, height, 1).unfold(3, width, 1).permute(0, 1, 4, 5, 2, 3)
+    filters = widen(layer.weight).flatten(1).expand(images.shape[0], -1, -1)
+    columns, bias = patches.flatten(4).flatten(1, 3), layer.bias
+    with no_autocast(images):
+        out = filters @ columns if bias is None else torch.baddbmm(widen(bias).unsqueeze(1), filters, columns)
+    return out.unflatten(2, patches.shape[4:])
 
 
 def run_layers(layers: Iterable[Any], x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -141,24 +145,7 @@ def run_layers(layers: Iterable[Any], x: Tensor, dtype: torch.dtype) -> Tensor:
             x = linear(Rows(x), layer.weight).table
             x = x if layer.bias is None else x.add_(layer.bias)
         elif kind == "c":
-            x = ops.convolve(x, layer.weight, layer.bias)
+            x = _convolve(x, layer)
         elif kind or layer.training:
             x = call_widened(layer, x) if dtype.itemsize < 4 else layer(x)
     return x
-
-
-def scale_and_shift(norm: nn.Module | None, like: Tensor, channels: int) -> tuple[Tensor, Tensor]:
-    """What a BatchNorm does in eval mode; None does nothing."""
-    if not isinstance(norm, _BatchNorm):
-        ones = widen(like.new_ones(channels))
-        return ones, torch.zeros_like(ones)
-    assert norm.running_mean is not None and norm.running_var is not None
-    scale = norm.weight * (widen(norm.running_var) + norm.eps).rsqrt()
-    # A training call may update the mean before this one's backward reads it.
-    return scale, torch.addcmul(norm.bias, norm.running_mean.clone(), scale, value=-1)
-
-
-def merge_norm(weight: Tensor, bias: Tensor, norm: nn.Module | None) -> tuple[Tensor, Tensor]:
-    """The weight and bias of a linear layer or a convolution together with the BatchNorm after it."""
-    scale, shift = scale_and_shift(norm, weight, weight.shape[0])
-    return weight * scale.view(-1, *[1] * (weight.ndim - 1)), torch.addcmul(shift, bias, scale)

@@ -1,6 +1,7 @@
 """Reductions of queries, which ranks and losses are made of."""
 
 import math
+import pickle
 
 import pytest
 import torch
@@ -231,3 +232,10 @@ def test_chunks_are_recomputed_from_the_values_that_forward_read(way, monkeypatc
     model.entity_embeddings.weight.detach().add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         scores.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("path", "cls"), [("ops.forms\nForm", ops.Form), ("nn.projections\nProjection", kk.nn.Projection)]
+)
+def test_what_a_pickled_interaction_may_hold_keeps_its_module(path, cls):
+    assert pickle.loads(f"ckge_kernels.{path}\n.".encode()) is cls

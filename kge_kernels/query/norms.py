@@ -1,17 +1,44 @@
-"""ConvE's convolution, training BatchNorm, ReLU and channel dropout as one product.
-
-A convolution is linear in its patches, so their moments give BatchNorm's statistics before any feature
-exists. The normalisation and the masks then merge into the filters, and the features are written once.
-"""
+"""Merging BatchNorm into the weights of the layer before it."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
+from ..ops import chunks, traits
+from ..ops.checks import widen
 from ..ops.layers import is_autocast
-from .layers import are_plain, is_hooked, repays_rearranging
+from ..ops.tracing import is_undecided
+from .layers import are_plain, is_hooked
+
+
+def repays_rearranging(rows: int, like: Tensor) -> bool:
+    """Whether so many rows repay the many small ops that rearrange a network's weights."""
+    return (chunks.PLANNED_BATCH if is_undecided(rows) else rows) >= traits(like).rows_to_rearrange
+
+
+def scale_of(norm: Any) -> Tensor:
+    """A BatchNorm's factors in eval mode."""
+    return norm.weight * (widen(norm.running_var) + norm.eps).rsqrt()
+
+
+def scale_and_shift(norm: Any, like: Tensor, channels: int) -> tuple[Tensor, Tensor]:
+    """What a BatchNorm does in eval mode; None does nothing."""
+    if not isinstance(norm, _BatchNorm):
+        ones = widen(like.new_ones(channels))
+        return ones, torch.zeros_like(ones)
+    assert norm.running_mean is not None
+    # A training call may update the mean before this one's backward reads it.
+    scale, mean = scale_of(norm), norm.running_mean.clone() if torch.is_grad_enabled() else norm.running_mean
+    return scale, torch.addcmul(norm.bias, mean, scale, value=-1)
+
+
+def merge_norm(weight: Tensor, bias: Tensor, norm: nn.Module | None) -> tuple[Tensor, Tensor]:
+    """The weight and bias of a linear layer or a convolution together with the BatchNorm after it."""
+    scale, shift = scale_and_shift(norm, weight, weight.shape[0])
+    return weight * scale.view(-1, *[1] * (weight.ndim - 1)), torch.addcmul(shift, bias, scale)
 
 
 def merges_training(layers: Sequence[Any], images: Tensor) -> bool:
@@ -41,7 +68,11 @@ def _patches(images: Tensor, kernel: Sequence[int]) -> Tensor:
 
 
 def training_features(layers: Sequence[Any], images: Tensor) -> Tensor:
-    """What the layers give, flat, with the same masks and running statistics."""
+    """ConvE's convolution, training BatchNorm, ReLU and channel dropout as one product, with flat results.
+
+    A convolution is linear in its patches, so their moments give BatchNorm's statistics before any feature
+    exists. The normalisation and the same masks then merge into the filters, and features are written once.
+    """
     convolution, norm, _, dropout = layers
     # Moments about the centre do not cancel.
     centre = images.detach().mean((0, 2, 3), keepdim=True)

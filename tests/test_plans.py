@@ -304,7 +304,7 @@ def test_changing_shapes_keep_the_plans_bounded(monkeypatch):
         for _ in range(WARM_UP if size > 60 else 1):
             model(triples(size))
     (plans,) = cache._CACHES[model].modes.values()
-    assert len(plans.plans) == 5 and len(plans.sightings) <= 20
+    assert plans.count == len(plans.plans) == 5 and len(plans.sightings) <= 20
 
 
 def test_plans_keep_no_model_or_batch_alive():

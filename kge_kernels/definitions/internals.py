@@ -31,14 +31,19 @@ def is_intercepted() -> bool:
     )
 
 
-def gpu_settings(device: torch.device) -> tuple[Any, ...]:
+def gpu_settings(x: Tensor) -> tuple[Any, ...]:
     """All that a Triton launch depends on, besides its arguments."""
     settings = _C._get_deterministic_algorithms(), _C._get_fp32_precision_getter("cuda", "matmul")
-    if device.type != "cuda":
+    if not x.is_cuda:
         return settings
     # A plan's constants belong to its stream, and a CUDA graph could outlive them.
-    stream = _C._cuda_getCurrentRawStream(device.index)
+    stream = _C._cuda_getCurrentRawStream(x.get_device())
     return *settings, _C._cuda_getDevice(), stream, torch.cuda.is_current_stream_capturing()
+
+
+def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A quick test that other tensors have the types, dtypes, devices, shapes, strides and flags of these."""
+    return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def has_hooks(tensor: Tensor) -> bool:
@@ -89,3 +94,5 @@ def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 
 set_grad_enabled = _C._set_grad_enabled
+#: In backward, whether it may run again.
+keeps_graph = _C._autograd._get_current_graph_task_keep_graph

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from ..definitions import internals
 from ..ops.library import traits
+from .building import record
 from .plan import ALIGNMENT, Plan
-from .recorder import record
 from .snapshot import Snapshot
 
 Result = TypeVar("Result")
@@ -22,24 +22,25 @@ MOST_PLANS = 256
 #: A module whose plans were dropped before so many replays waits twice as long for the next.
 _WORTHWHILE = 64
 _PLAIN = (Tensor, nn.Parameter)
+_VALUES = {type(None), bool, int, float, str}
+_address = Tensor.data_ptr
 
 
 class _Plans(Snapshot):
-    """The plans for a module as it is now. None marks a signature that can have none."""
+    """The plans for a module as it is now."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
-        self.plans: dict[Any, Plan | None] = {}
+        #: For each signature, guards of the inputs and their plans. None marks a call that can have none.
+        self.plans: dict[Any, list[tuple[Callable[..., bool], Plan | None]]] = {}
         self.sightings: dict[Any, int] = {}
-        self.replays = 0
+        self.count = self.replays = 0
 
     def is_due(self, signature: Any) -> bool:
-        if signature in self.plans or len(self.plans) >= MOST_PLANS:
-            return False
         if len(self.sightings) >= 4 * MOST_PLANS:
             self.sightings.clear()
-        count = self.sightings[signature] = self.sightings.get(signature, 0) + 1
-        return count >= SIGHTINGS
+        seen = self.sightings[signature] = self.sightings.get(signature, 0) % SIGHTINGS + 1
+        return seen == SIGHTINGS and self.count < MOST_PLANS
 
 
 class _Cache:
@@ -77,8 +78,8 @@ class Watched(ABCMeta):
 def planned(function: Callable[..., Result], module: nn.Module, *args: Any) -> Result:
     """``function(module, *args)``, replayed from a plan where there is one.
 
-    ``function`` is this package's, lives as long as it, and depends on its arguments alone. Those are tensors
-    and hashable values. It returns a tensor, or a tuple of tensors without gradients.
+    ``function`` is this package's, lives as long as it, and depends on its arguments alone. Those are
+    tensors, numbers, strings or None. It returns a tensor, or a tuple of tensors without gradients.
     """
     if torch.compiler.is_compiling() or type(type(module)) is not Watched or internals.is_intercepted():
         return function(module, *args)
@@ -89,43 +90,53 @@ def planned(function: Callable[..., Result], module: nn.Module, *args: Any) -> R
         return function(module, *args)
     if not plans.known:
         return function(module, *args)
-    inputs: list[Tensor] = []
-    addresses: list[int] = []
-    parts: list[Any] = [function, type(module), torch.is_grad_enabled(), torch.get_default_dtype()]
     try:
-        for x in (*args, *[tensors[name] for tensors, name in plans.places]):
-            if type(x) in _PLAIN:
-                address = x.data_ptr()
-                inputs.append(x)
-                addresses.append(address)
-                flags = x.requires_grad, x.is_neg(), x.is_conj(), address % ALIGNMENT
-                parts.append((x.shape, x.stride(), x.dtype, x.device, flags))
-            elif isinstance(x, Tensor):
-                raise TypeError
+        inputs, values = [], []
+        for x in args:
+            if type(x) in _VALUES:
+                values.append(x)
             else:
-                parts.append(x)
-        parts.append(traits(inputs[-1]).synchronous or internals.gpu_settings(inputs[-1].device))
-        signature = tuple(parts)
-        plan = plans.plans.get(signature)
-    except (LookupError, RuntimeError, TypeError):
-        # A parameter is gone, or an argument is no plain tensor. The ordinary path knows what to say.
-        signature = plan = None
-    if plan is not None:
-        plans.replays += 1
-        return plan.replay(inputs, addresses)
-    if signature is None or not plans.is_due(signature) or not _can_record(args, inputs):
+                inputs.append(x)
+                values.append(x.shape)
+        for tensors, name in plans.places:
+            inputs.append(tensors[name])
+        addresses = [*map(_address, inputs)]
+        if traits(inputs[-1]).synchronous:
+            settings = None
+        else:
+            settings = internals.gpu_settings(inputs[-1]), *[address % ALIGNMENT for address in addresses]
+        signature = (
+            function,
+            type(module),
+            torch.is_grad_enabled(),
+            torch.get_default_dtype(),
+            settings,
+            *values,
+        )
+        known = plans.plans.get(signature, ())
+    except (AttributeError, LookupError, RuntimeError, TypeError):
+        # A weight is gone, or an argument is no dense tensor. The ordinary path knows what to say.
+        known = None
+    for fits, plan in known or ():
+        if fits(*inputs):
+            if plan is None:
+                return function(module, *args)
+            plans.replays += 1
+            return plan.replay(inputs, addresses)
+    if known is None or not plans.is_due(signature) or not _can_record(args, inputs):
         return function(module, *args)
     # Backward's trial run must not reach into the caller's graph.
     args = tuple([x.view_as(x) if type(x) in _PLAIN and x.requires_grad else x for x in args])
-    given = [x for x in args if type(x) in _PLAIN]
+    given, fits = [x for x in args if type(x) in _PLAIN], internals.guard(inputs)
     result, plan = record(lambda: function(module, *args), given + inputs[len(given) :])
     if plans.holds():
-        plans.plans[signature] = plan
+        plans.plans[signature] = [*known, (fits, plan)]
+        plans.count += 1
     return result
 
 
 def _can_record(args: Sequence[Any], inputs: Sequence[Tensor]) -> bool:
-    if any([x.device != inputs[0].device or x.is_meta for x in inputs]):
+    if any([type(x) not in _PLAIN or x.device != inputs[0].device or x.is_meta for x in inputs]):
         return False
     if inputs[0].is_cuda and torch.cuda.is_current_stream_capturing():
         return False

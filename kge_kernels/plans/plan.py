@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..definitions.internals import quick_apply, set_grad_enabled
+from ..definitions.internals import keeps_graph, quick_apply, set_grad_enabled
 from ..ops.library import as_now, final
 
 
@@ -20,15 +20,9 @@ class Slot(int):
 
 class Allocation(NamedTuple):
     slot: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-
-    def run(self, tensors: list[Any], addresses: list[int]) -> None:
-        slot, shape, strides, dtype, device = self
-        tensors[slot] = made = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-        addresses[slot] = made.data_ptr()
+    make: Callable[[], Tensor]
+    #: The slots that lie within it and that only kernels use, each with its offset in bytes.
+    parts: tuple[tuple[int, int], ...] = ()
 
 
 class View(NamedTuple):
@@ -73,37 +67,42 @@ def _filled(values: Any, tensors: list[Any]) -> list[Any]:
     return [tensors[x] if type(x) is Slot else _filled(x, tensors) if type(x) is list else x for x in values]
 
 
-class Launch(NamedTuple):
-    replay: Callable[[list[int]], object]
-
-    def run(self, tensors: list[Any], addresses: list[int]) -> None:
-        self.replay(addresses)
-
-
+#: Takes the slots' addresses.
+Launch = Callable[[list[int]], object]
 Step = Allocation | View | TorchOp | Launch
 
 
 class Pass(NamedTuple):
     """Forward or backward."""
 
-    #: Each step's ``run``, and the slots that are free after it.
-    steps: tuple[tuple[Callable[[list[Any], list[int]], None], tuple[int, ...]], ...]
+    #: Each step, and the slots that are free after it.
+    steps: tuple[tuple[Any, tuple[int, ...]], ...]
     results: tuple[int, ...]
 
     def run(self, tensors: list[Any], addresses: list[int]) -> list[Tensor]:
-        for run, freed in self.steps:
-            run(tensors, addresses)
+        for step, freed in self.steps:
+            if type(step) is Allocation:
+                slot, make, parts = step
+                tensors[slot] = made = make()
+                addresses[slot] = address = made.data_ptr()
+                for part, offset in parts:
+                    addresses[part] = address + offset
+            elif callable(step):
+                step(addresses)
+            else:
+                step.run(tensors, addresses)
             for slot in freed:
                 tensors[slot] = None
-        return [tensors[slot] for slot in self.results]
+        return [*map(tensors.__getitem__, self.results)]
 
 
 class Backward(NamedTuple):
     #: Each result is a term of the gradient of the input at that place in ``trained``.
     steps: Pass
     trained: tuple[int, ...]
-    #: The slots of forward that it reads, and the slot of the result's gradient.
-    saved: tuple[int, ...]
+    #: The slots that it reads: of inputs, of what forward made, and of the result's gradient.
+    inputs: tuple[int, ...]
+    made: tuple[int, ...]
     upstream: int
     returns_view: bool
 
@@ -121,7 +120,7 @@ class Plan(NamedTuple):
         count = len(inputs)
         tensors, addresses = inputs + self.tensors[count:], addresses + self.addresses[count:]
         if self.backward is not None:
-            return _apply(self, tensors, addresses, *[inputs[i] for i in self.backward.trained])
+            return _apply(self, tensors, addresses, *map(inputs.__getitem__, self.backward.trained))
         enabled = torch.is_grad_enabled()
         set_grad_enabled(False)
         try:
@@ -134,21 +133,26 @@ class Plan(NamedTuple):
 class _Replay(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Any, tensors: list[Any], addresses: list[int], *trained: Tensor) -> Tensor:
-        (result,), ctx.plan = plan.forward.run(tensors, addresses), plan
-        ctx.save_for_backward(*[as_now(tensors[slot]) for slot in plan.backward.saved], *trained)
+        (result,), (_, _, inputs, made, _, returns_view) = plan.forward.run(tensors, addresses), plan.backward
+        ctx.state = plan, addresses, trained
+        ctx.save_for_backward(*map(as_now, map(tensors.__getitem__, inputs)), *map(tensors.__getitem__, made))
         # Autograd forbids changing a function's result in place if it is a view.
-        return result.detach() if plan.backward.returns_view else result
+        return result.detach() if returns_view else result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
-        tensors, addresses, _, _, (steps, _, saved, upstream, _) = ctx.plan
+        saved, (plan, addresses, trained) = ctx.saved_tensors, ctx.state
+        if not keeps_graph():
+            ctx.state = plan, addresses, ()
         if not grad.is_contiguous() or grad.data_ptr() % ALIGNMENT:
             grad = grad.clone(memory_format=torch.contiguous_format)
-        tensors, addresses = tensors.copy(), addresses.copy()
-        kept = ctx.saved_tensors
-        for slot, tensor in zip((upstream, *saved), (grad, *kept), strict=False):
-            tensors[slot], addresses[slot] = tensor, tensor.data_ptr()
-        return None, None, None, *final(steps.run(tensors, addresses), [grad, *kept[len(saved) :]])
+        steps, _, inputs, made, upstream, _ = plan.backward
+        tensors, addresses = plan.tensors.copy(), addresses.copy()
+        tensors[upstream], addresses[upstream] = grad, grad.data_ptr()
+        for i, slot in enumerate(inputs + made):
+            tensors[slot] = tensor = saved[i]
+            addresses[slot] = tensor.data_ptr()
+        return None, None, None, *final(steps.run(tensors, addresses), (grad, *trained))
 
 
 #: Triton compiles a kernel for whether its addresses are multiples of this.

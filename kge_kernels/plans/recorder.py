@@ -1,19 +1,18 @@
-"""Recording a plan, while the call runs on the ordinary path."""
+"""Noting the steps of a call, while it runs on the ordinary path."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node, get_gradient_edge
 
 from ..definitions import internals
 from ..definitions.recording import RECORDER
 from ..ops.library import traits
-from .plan import Allocation, Backward, Launch, Pass, Plan, Slot, Step, TorchOp, View
+from .plan import Allocation, Launch, Slot, Step, TorchOp, View
 
 #: A call that allocates more, times the square of its back end's ``chunk_scale``, does not wait for Python.
 MOST_BYTES = 8 << 20
@@ -22,9 +21,10 @@ _aten = torch.ops.aten
 _ALLOCATIONS = (_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided)
 #: These read only the layout of their tensor.
 _FILLS = (_aten.new_full, _aten.new_ones, _aten.new_zeros, _aten.full_like, _aten.ones_like, _aten.zeros_like)
+_UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
 _MOST_CONSTANT_BYTES = 1 << 16
 #: Steps, each with the slots that it reads or makes.
-_Steps = list[tuple[Step, set[int]]]
+Steps = list[tuple[Step, set[int]]]
 
 
 class _Memory(NamedTuple):
@@ -37,17 +37,24 @@ def _layout(x: Tensor) -> tuple[Any, ...]:
     return tuple(x.shape), x.stride(), x.dtype
 
 
+def maker(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+    return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+
+
 class Recorder:
     """Follows tensors by their storage. It refuses a call that reads values, or unknown memory."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         self.memory: WeakKeyDictionary[Any, _Memory] = WeakKeyDictionary()
         self.views: dict[tuple[Any, ...], int] = {}
-        self.steps: _Steps = []
+        self.steps: Steps = []
         self.used: set[int] = set()
         self.written: set[int] = set()
         #: What follows from no input, and so is made once.
         self.constants: dict[int, Tensor] = {}
+        #: Of allocations, in bytes.
+        self.sizes: dict[int, int] = {}
+        self.device = inputs[0].device
         self.slots, self.refused, self.in_our_op = 0, False, False
         self.room = MOST_BYTES * traits(inputs[0]).chunk_scale ** 2
         for x in inputs:
@@ -75,8 +82,8 @@ class Recorder:
         if memory := self.memory.get(tensor.untyped_storage()):
             self.constants[memory.slot] = tensor
 
-    def add(self, replay: Callable[[list[int]], object]) -> None:
-        self._append(Launch(replay))
+    def add(self, replay: Launch) -> None:
+        self._append(replay)
 
     def _append(self, step: Step, *made: int) -> None:
         self.refused |= len(self.steps) == MOST_STEPS
@@ -126,13 +133,7 @@ class Recorder:
 
     def _note(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         results = result if isinstance(result, list | tuple) else [result]
-        plain = all([x is None or (isinstance(x, Tensor) and x.layout == torch.strided) for x in results])
-        if (
-            not plain
-            or torch.Tag.inplace_view in op.tags
-            or _has_dynamic_shape(op, args)
-            or op.namespace != "aten"
-        ):
+        if not _is_repeatable(op, args, results):
             return self.refuse()
         new = []
         for position, x in enumerate(results):
@@ -140,9 +141,12 @@ class Recorder:
                 self.room -= x.nbytes
                 new.append((position, self.new_slot(x), x.stride()))
         # torch.tensor makes its data outside of any op.
-        self.refused |= self.room < 0 or (bool(new) and op.is_view)
+        foreign = [op.is_view or results[i].device != self.device for i, _, _ in new]
+        self.refused |= self.room < 0 or any(foreign)
         if op.overloadpacket in _ALLOCATIONS and new:
-            return self._append(Allocation(new[0][1], *_layout(result), result.device), new[0][1])
+            slot = new[0][1]
+            self.sizes[slot] = result.untyped_storage().nbytes()
+            return self._append(Allocation(slot, maker(*_layout(result), result.device)), slot)
         changed = [
             args[i] if i < len(args) else kwargs.get(name) for i, name in internals.written_arguments(op)
         ]
@@ -166,7 +170,7 @@ class Recorder:
         for slot in slots:
             self.constants.pop(slot, None)
 
-    def finish(self, results: Sequence[Tensor], first_own: int) -> tuple[_Steps, list[int]]:
+    def finish(self, results: Sequence[Tensor], first_own: int) -> tuple[Steps, list[int]]:
         """End a pass, whose results must be memory that it made. Returns its steps, and their slots."""
         bases = [self.locate(x)[0] for x in results]
         self.refused |= any([slot < first_own for slot in bases])
@@ -175,81 +179,10 @@ class Recorder:
         steps, self.steps, self.views, self.used, self.written = self.steps, [], {}, set(), set()
         return steps, slots
 
-    def as_pass(self, steps: _Steps, results: list[int], kept: set[int]) -> Pass:
-        """Without the steps that made constants. A slot is freed after its last use, unless it is ``kept``.
 
-        ``kept`` gains the slots that the pass uses.
-        """
-        timed = []
-        kept.update(results)
-        for step, used in reversed(steps):
-            is_made = type(step) is TorchOp and step.results and step.results[0][1] in self.constants
-            if not (is_made or (type(step) is View and step.slot not in kept)):
-                timed.append((step.run, tuple(used - kept)))
-                kept |= used
-        return Pass(tuple(reversed(timed)), tuple(results))
-
-    def blank(self) -> tuple[list[Any], list[int]]:
-        """The slots' tensors and addresses before a replay."""
-        tensors = [self.constants.get(slot) for slot in range(self.slots)]
-        return tensors, [0 if x is None else x.data_ptr() for x in tensors]
-
-
-def _has_dynamic_shape(op: Any, args: Any) -> bool:
+def _is_repeatable(op: Any, args: Any, results: Sequence[Any]) -> bool:
+    """Whether it gives dense tensors, of shapes that follow from its arguments' shapes."""
     if op is _aten.index.Tensor:
-        return any([x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1]])
-    return torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags
-
-
-@contextmanager
-def _terms(result: Tensor, inputs: dict[Node, int]) -> Iterator[list[tuple[int, Tensor]]]:
-    """Takes each term of an input's gradient away from autograd, before it is added.
-
-    A replay hands them over one by one, so a sum over several calls rounds as it does without plans.
-    """
-    terms: list[tuple[int, Tensor]] = []
-
-    def take(places: list[int | None], grads: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
-        pairs = list(zip(places, grads, strict=True))
-        terms.extend([(i, grad) for i, grad in pairs if i is not None and grad is not None])
-        return tuple([grad if i is None else None for i, grad in pairs])
-
-    with ExitStack() as hooks:
-        nodes: list[Any] = [result.grad_fn]
-        for node in nodes:
-            following = [x for x, _ in node.next_functions]
-            hooks.enter_context(node.register_hook(partial(take, list(map(inputs.get, following)))))
-            nodes += {x for x in following if x is not None and x not in inputs and x not in nodes}
-        yield terms
-
-
-def record(call: Callable[[], Any], inputs: Sequence[Tensor]) -> tuple[Any, Plan | None]:
-    """Make the call, and return its result with a plan, or None if it can have none.
-
-    Backward is recorded by a trial run, which leaves no gradient behind.
-    """
-    recorder = Recorder(inputs)
-    with recorder.active():
-        result = call()
-    several = isinstance(result, tuple)
-    forward, results = recorder.finish(result if several else [result], len(inputs))
-    if recorder.refused or (several and any([x.requires_grad for x in result])):
-        return result, None
-    if several or not result.requires_grad:
-        return result, Plan(*recorder.blank(), recorder.as_pass(forward, results, set()), several)
-
-    wanted = [i for i, x in enumerate(inputs) if x.requires_grad]
-    if sum([inputs[i].nbytes for i in wanted]) > recorder.room:
-        return result, None
-    grad = result.new_ones(result.shape)
-    upstream = recorder.new_slot(grad)
-    with _terms(result, {get_gradient_edge(inputs[i]).node: i for i in wanted}) as terms, recorder.active():
-        internals.gradients(result, grad, [inputs[i] for i in wanted])
-    recorder.refused |= any([slot <= upstream for slot in recorder.written])
-    used: set[int] = set()
-    backward = recorder.as_pass(*recorder.finish([term for _, term in terms], upstream + 1), used)
-    saved = {slot for slot in used if slot < upstream and slot not in recorder.constants}
-    returns_view = any([type(step) is View and step.slot == results[0] for step, _ in forward])
-    gradient = Backward(backward, tuple([i for i, _ in terms]), tuple(saved), upstream, returns_view)
-    plan = Plan(*recorder.blank(), recorder.as_pass(forward, results, saved), False, gradient)
-    return result, None if recorder.refused else plan
+        return not any([x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1]])
+    dense = all([x is None or (isinstance(x, Tensor) and x.layout == torch.strided) for x in results])
+    return dense and op.namespace == "aten" and not _UNREPEATABLE.intersection(op.tags)

@@ -23,6 +23,7 @@ class Snapshot:
         self.known = True
         #: Where each parameter and buffer is kept.
         self.places: list[tuple[dict[str, Any], str]] = []
+        self.absent: list[tuple[dict[str, Any], str]] = []
         self.filled: list[Any] = []
         self.empty: list[Any] = []
         self.objects: list[Any] = []
@@ -32,6 +33,9 @@ class Snapshot:
         self.copies, self.types = list(map(copy.copy, self.filled)), list(map(type, self.objects))
 
     def holds(self) -> bool:
+        for tensors, name in self.absent:
+            if tensors.get(name) is not None:
+                return False
         try:
             return (
                 self.filled == self.copies
@@ -64,8 +68,9 @@ class Snapshot:
         self.filled.append(value.__dict__)
         for name, item in list(value.__dict__.items()):
             if name in _TENSORS:
-                self.places += [(item, key) for key in item]
-            elif name != "_arguments":
+                self.places += [(item, key) for key, x in item.items() if x is not None]
+                self.absent += [(item, key) for key, x in item.items() if x is None]
+            elif name != "_arguments" and "state_dict" not in name:
                 self._visit(item)
 
 

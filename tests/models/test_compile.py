@@ -166,3 +166,17 @@ def test_a_program_exported_on_the_cpu_runs_on_the_triton_kernels(name, training
             outputs = module(hrt)
             results.append([outputs, gradients(outputs, module.parameters())])
     assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    ("name", "training"),
+    [("ConvE", False), ("HolE", False), ("TransR", False), ("RGCN", True)]
+    + [pytest.param(name, training, marks=pytest.mark.exhaustive) for name in UNEVEN for training in (0, 1)],
+)
+@pytest.mark.usefixtures("three_pieces")
+def test_the_portable_ops_compile_into_one_graph(as_on_a_gpu, name, training):
+    def outputs(model, hrt, known):
+        return model(hrt), model.score_h(hrt[:, 1:], hrt[:, ::2]), kk.losses.cross_entropy(model, hrt, "head")
+
+    as_on_a_gpu(rows_to_rearrange=1)
+    assert_one_graph(outputs, make(name).train(bool(training)))

@@ -34,9 +34,11 @@ class Sweep(NamedTuple):
         return self.queries, self.candidates, self.weights, *self.form, *own, self.relation_ids
 
     @staticmethod
-    def of(flat: Sequence[Any]) -> tuple["Sweep", Sequence[Any]]:
-        """Undo ``flat``."""
-        return Sweep(flat[0], flat[1], flat[2], flat[-1], Form(*flat[3:8])), flat[8:-1]
+    def of(flat: Sequence[Any]) -> list[Any]:
+        """Undo ``flat``: the sweep, and then the op's own arguments."""
+        queries, candidates, weights, *rest, relation_ids = flat
+        form, own = rest[: len(Form._fields)], rest[len(Form._fields) :]
+        return [Sweep(queries, candidates, weights, relation_ids, Form(*form)), *own]
 
 
 class Pairs(NamedTuple):
@@ -54,4 +56,5 @@ class Pairs(NamedTuple):
 
     @staticmethod
     def of(flat: Sequence[Any]) -> "Pairs":
-        return Pairs(flat[0], flat[1], flat[2], flat[3], flat[4], flat[-1], flat[5], Form(*flat[6:11]))
+        operands, candidates, weights, ids, candidate_ids, program, *form, relation_ids = flat
+        return Pairs(operands, candidates, weights, ids, candidate_ids, relation_ids, program, Form(*form))

@@ -1,4 +1,4 @@
-"""The base class of interactions: PyKEEN's interface outside, folds into queries inside."""
+"""The base class of interactions: PyKEEN's interface outside, queries inside."""
 
 import math
 from abc import ABC, abstractmethod
@@ -50,11 +50,11 @@ class Interaction(nn.Module, ABC, metaclass=Watched):
 
     @abstractmethod
     def tail_query(self, h: Any, r: Any) -> Query:
-        """Fold heads and relations into the queries that score tails."""
+        """Turn heads and relations into the queries that score tails."""
 
     @abstractmethod
     def head_query(self, r: Any, t: Any) -> Query:
-        """Fold relations and tails into the queries that score heads."""
+        """Turn relations and tails into the queries that score heads."""
 
     #: Whether the queries meet ``transform_candidates`` of the entities, not the entities as they are.
     transforms_heads: bool = False

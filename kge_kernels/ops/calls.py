@@ -1,4 +1,4 @@
-"""What the ops with one differentiable result have in common: check, allocate, launch, and so in backward."""
+"""What the ops have in common: check, allocate and launch, and the same for backward."""
 
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
@@ -9,19 +9,28 @@ from torch import Tensor
 
 from ..definitions import recording
 from .checks import check_like, widen
-from .library import allocate_gradients, backend, define, differentiable, no_second_derivative, optional
+from .library import (
+    allocate_gradients,
+    backend,
+    define,
+    differentiable,
+    no_gradient,
+    no_second_derivative,
+    optional,
+)
 
+#: A shape and a dtype.
 Result = tuple[tuple[int, ...], torch.dtype]
 
 
 class Call(Protocol):
     """An op's arguments by name, as a named tuple."""
 
-    def check(self) -> Result:
-        """Raise for bad arguments; return the result's shape and dtype. It reads no values."""
+    def check(self) -> Any:
+        """Raise for bad arguments, reading no values. Return a ``Result``, or a list with one for each."""
 
     def for_kernel(self, result: Tensor) -> Sequence[Any]:
-        """What the kernel takes after the result, or after its gradient."""
+        """What the kernel takes after the results, or after the first one's gradient."""
 
 
 def define_call(
@@ -29,61 +38,76 @@ def define_call(
     schema: str,
     named: Callable[..., Call],
     tables: int,
-    portable: Callable[[Any], Callable[[Any], Tensor] | None] | None = None,
+    portable: Callable[[Any], Callable[[Any], Any] | None] | None = None,
     kernels: Callable[[Any], Any] | None = None,
     kernel_name: str = "",
     trailing: Sequence[str] = (),
-) -> tuple[Any, Any]:
-    """Define the ops ``name(*args, *trailing)`` and ``name_backward(grad, *args, slots, *trailing)``.
+    results: Sequence[str] = (),
+) -> Any:
+    """Define ``name(*args, *trailing)``, and ``name_backward(grad, *results, *args, slots, *trailing)``.
 
-    ``named`` makes the call of the first op's arguments, of which the first ``tables`` have gradients.
-    ``portable(call)`` is the function that makes the result from other ops, or None to launch the kernel.
+    ``named`` makes the call of the op's arguments, of which the first ``tables`` have gradients; without any,
+    there is no backward op. ``results`` names those after the first, which have no gradients.
+    ``portable(call)`` is the function that makes the results from other ops, or None to launch the kernel.
     ``kernels(call)`` is the module that has the kernel, if that is not always the back end.
     """
-    kernel_name, count = kernel_name or name, schema.count(",") + 1
+    count, leading = schema.count(",") + 1, ["grad", *results]
 
-    def allocate(*args: Any) -> Tensor:
-        shape, dtype = named(*args).check()
-        return flat_tables(args[:tables])[0].new_empty(shape, dtype=dtype)
+    def kernel(call: Call, like: Tensor, suffix: str = "") -> Any:
+        return getattr(kernels(call) if kernels else backend(like), (kernel_name or name) + suffix)
 
-    def launch(out: Tensor, *args: Any) -> None:
-        call = named(*args)
-        getattr(kernels(call) if kernels else backend(out), kernel_name)(out, *call.for_kernel(out))
+    def allocate(*args: Any) -> Any:
+        wanted, like = named(*args).check(), args[0][0] if isinstance(args[0], list) and args[0] else args[0]
+        made = [like.new_empty(shape, dtype=dtype) for shape, dtype in (wanted if results else [wanted])]
+        return tuple(made) if results else made[0]
+
+    def launch(made: Any, *args: Any) -> None:
+        call, outs = named(*args), made if results else [made]
+        kernel(call, outs[0])(*outs, *call.for_kernel(outs[0]))
 
     def composed(*args: Any) -> Any:
-        call = named(*args)
-        function = portable and portable(call)
+        function = portable and portable(call := named(*args))
         return function and call.check() and function(call)
 
-    def allocate_backward(grad: Tensor, *args: Any) -> list[Tensor]:
-        (shape, dtype), inputs = named(*args[:count], *args[count + 1 :]).check(), flat_tables(args[:tables])
-        check_like("grad", grad, shape, dtype, inputs[0].device)
-        return allocate_gradients(inputs, args[count], dtype)
+    def parts(given: Sequence[Any]) -> tuple[Sequence[Tensor], Sequence[Any], list[int]]:
+        """The backward op's leading tensors, the forward op's arguments, and the slots."""
+        args = list(given[len(leading) :])
+        return given[: len(leading)], args, args.pop(count)
 
-    def launch_backward(grads: list[Tensor], grad: Tensor, *given: Any) -> None:
-        slots, args = given[count], given[:count] + given[count + 1 :]
+    def allocate_backward(*given: Any) -> list[Tensor]:
+        tensors, args, slots = parts(given)
+        wanted, inputs = named(*args).check(), flat_tables(args[:tables])
+        for label, tensor, like in zip(leading, tensors, wanted if results else [wanted], strict=True):
+            check_like(label, tensor, like[0], like[1], inputs[0].device)
+        return allocate_gradients(inputs, slots, tensors[0].dtype)
+
+    def launch_backward(grads: list[Tensor], *given: Any) -> None:
+        (grad, *statistics), args, slots = parts(given)
         call = named(*args)
-        if portable and portable(call):
+        if portable and not statistics and portable(call):
 
             def again(leaves: list[Tensor]) -> tuple[Tensor, Tensor]:
                 return forward(*with_tables(args[:tables], leaves), *args[tables:]), grad
 
             return add_gradients(totals_of(grads, slots), flat_tables(args[:tables]), again)
-        kernel = getattr(kernels(call) if kernels else backend(grad), f"{kernel_name}_backward")
-        kernel(grads, slots, grad.contiguous(), *call.for_kernel(grad))
+        tensors = [x.contiguous() for x in (grad, *statistics)]
+        kernel(call, grad, "_backward")(grads, slots, *tensors, *call.for_kernel(grad))
 
-    end = "".join(f", {argument}" for argument in trailing)
-    forward = define(f"{name}({schema}{end}) -> Tensor", allocate, launch, portable and composed)
-    backward = define(
-        f"{name}_backward(Tensor grad, {schema}, int[] slots{end}) -> Tensor[]",
-        allocate_backward,
-        launch_backward,
+    def gradients(args: Any, statistics: Sequence[Tensor], grads: Sequence[Tensor], slots: list[int]) -> Any:
+        return backward(grads[0], *statistics, *args[:count], slots, *args[count:])
+
+    returns = f"({', '.join(['Tensor'] * len(leading))})"
+    forward = define(
+        f"{name}({', '.join([schema, *trailing])}) -> {returns}", allocate, launch, portable and composed
     )
-    differentiable(
-        forward, tables, lambda args, _, grads, slots: backward(*grads, *args[:count], slots, *args[count:])
-    )
-    differentiable(backward, tables + 1, no_second_derivative)
-    return forward, backward
+    if not tables:
+        no_gradient(forward)
+        return forward
+    arguments = ", ".join([*[f"Tensor {tensor}" for tensor in leading], schema, "int[] slots", *trailing])
+    backward = define(f"{name}_backward({arguments}) -> Tensor[]", allocate_backward, launch_backward)
+    differentiable(forward, tables, gradients, statistics=bool(results))
+    differentiable(backward, len(leading) + tables, no_second_derivative)
+    return forward
 
 
 def nested(outer: Callable[..., Call], last: Any) -> Callable[..., Call]:

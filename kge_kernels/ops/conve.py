@@ -123,7 +123,7 @@ _SCHEMA = (
     + ", ".join(f"SymInt {name}" for name in Sizes._fields)
 )
 #: Returns the dense layer's output for each query.
-conve_layers, conve_layers_backward = define_call(
+conve_layers = define_call(
     "conve_layers",
     _SCHEMA,
     nested(_Layers, Sizes),

@@ -108,13 +108,14 @@ def _in_stages(x: Fold) -> Tensor:
 
 
 #: Returns ``(B, width)``: row b is the fold of ``operands[i][ids[i][b]]``, or of row b where ids are None.
-fold, fold_backward = define_call(
+fold = define_call(
     "fold",
     "Tensor[] operands, Tensor?[] ids, str fold",
     Fold,
     1,
     lambda x: _in_stages if x.lacks_steps() else None,
 )
+fold_backward = torch.ops.kge_kernels.fold_backward.default
 
 
 def gather(table: Tensor, ids: Tensor | None) -> Tensor:

@@ -58,7 +58,7 @@ def define(
     launch: Callable[..., None],
     portable: Callable[..., Any] | None = None,
 ) -> Any:
-    """Define an op from its two halves.
+    """Define an op in two parts.
 
     ``allocate(*args)`` checks the arguments and returns empty results; it is also the fake kernel.
     ``launch(results, *args)`` fills them. ``portable(*args)`` comes first: it returns the results, made by

@@ -14,7 +14,7 @@ from .fold import Fold, fold
 from .forms import check_form
 from .library import optional
 from .projections import fit, has_kernel, unpack
-from .sweep import kernels
+from .sweep import RELATION_IDS, kernels
 
 
 class _Pairs(Pairs):
@@ -76,7 +76,7 @@ class _Pairs(Pairs):
 
 
 #: Returns the ``(B, K)`` scores of ``Pairs``.
-paired, paired_backward = define_call(
+paired = define_call(
     "paired",
     "Tensor[] operands, Tensor[] candidates, Tensor? weights, Tensor?[] operand_ids, "
     f"Tensor? candidate_ids, str fold, {SCHEMA}",
@@ -84,5 +84,5 @@ paired, paired_backward = define_call(
     tables=3,
     portable=_Pairs.portable,
     kernels=lambda x: kernels(x.form, x.operands[0]),
-    trailing=["Tensor? relation_ids=None"],
+    trailing=[RELATION_IDS],
 )

@@ -109,9 +109,9 @@ def _dense(*tables: Tensor | None) -> list[Tensor | None]:
 _TABLES = "Tensor x, Tensor matrices, Tensor? coefficients"
 _GRAPH = "Tensor relations, Tensor starts, Tensor nodes, Tensor weights, SymInt num_relations"
 #: Returns the sum of the messages to each node, in the shape of ``x``.
-propagate, propagate_backward = define_call("propagate", f"{_TABLES}, {_GRAPH}", _Messages, tables=3)
+propagate = define_call("propagate", f"{_TABLES}, {_GRAPH}", _Messages, tables=3)
 #: Returns the sum of each node's messages and its self-loop.
-convolve_graph, convolve_graph_backward = define_call(
+convolve_graph = define_call(
     "convolve_graph",
     f"{_TABLES}, Tensor loop, Tensor? bias, {_GRAPH}, Tensor? scales",
     _Convolution.of,

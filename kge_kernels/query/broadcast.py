@@ -37,7 +37,7 @@ def score_broadcast(
         h, r = r, h
     h, r, t = _aligned(h), _aligned(r) if interaction.joins_relation else r, _aligned(t)
 
-    # Dimensions along which only the candidates vary share one folded query.
+    # Dimensions along which only the candidates vary share one query.
     head_dims, tail_dims = _own_dims(shape, (*r, *t)), _own_dims(shape, (*h, *r))
     heads = math.prod([shape[i] for i in head_dims]) > math.prod([shape[i] for i in tail_dims])
     # Without a relation either side will do, and compiled code keeps to one.

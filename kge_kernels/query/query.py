@@ -1,4 +1,4 @@
-"""Queries: the two known parts of B triples, folded once and ready to meet candidates."""
+"""Queries: the two known parts of B triples, combined once and ready to meet candidates."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence

@@ -128,7 +128,7 @@ def stack(first: Rows, second: Rows) -> Rows | None:
 
 
 def unstack(both: Rows) -> tuple[Rows, Rows]:
-    """The two halves of the rows, still in one table."""
+    """Undo ``stack``. The rows stay in one table."""
     ids = both.row_ids().view(2, both.size // 2)
     return Rows(both.table, ids[0]), Rows(both.table, ids[1])
 

@@ -15,7 +15,7 @@ from .rows import Rows, some_rows
 class Summed(Query):
     """``factor`` times the sum of the queries ``terms(known)``, one for each of a candidate's tables.
 
-    A reduction takes a bounded number of queries at a time, and folds their ``known`` rows then; or all at
+    A reduction takes a bounded number of queries at a time, and makes them from ``known`` then; or all at
     once if they must stay ``together``.
     """
 

@@ -205,7 +205,7 @@ def _check_topk(args):
 
 
 def loss_sum(*args):
-    x, labels = Sweep.of([*args, None][:14])
+    x, *labels = Sweep.of([*args, None][:14])
     return ops.sweep_loss_sum(x, *labels)
 
 

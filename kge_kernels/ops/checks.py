@@ -106,6 +106,9 @@ def dense_rows(table: Tensor) -> Tensor:
 
 
 def widen(x: Tensor) -> Tensor:
-    """``x`` in the dtype that kernels compute in."""
+    """``x`` in the dtype that kernels compute in, for torch's ops.
+
+    They would save a weight itself, and after ``weight.data = ...`` read other values. A view keeps these.
+    """
     dtype = COMPUTE_DTYPES.get(x.dtype, x.dtype)
-    return x if dtype is x.dtype else x.to(dtype)
+    return x.to(dtype) if dtype is not x.dtype else x.view_as(x) if isinstance(x, torch.nn.Parameter) else x

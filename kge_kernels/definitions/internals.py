@@ -93,6 +93,8 @@ def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
+#: Each tensor of a list times a tensor without dimensions, in one launch.
+multiply_each = torch._foreach_mul
 set_grad_enabled = _C._set_grad_enabled
 #: In backward, whether it may run again.
 keeps_graph = _C._autograd._get_current_graph_task_keep_graph

@@ -57,8 +57,8 @@ class Planner:
         if expression.step == "row":
             return self._operand(expression.operand, width, inputs)
         if expression.step in ELEMENTWISE_STEPS:
-            arguments = [self.node(argument, inputs) for argument in expression.arguments]
-            return Node(width, -1, 0, ELEMENTWISE_STEPS[expression.step], *arguments)
+            first, *rest = [self.node(argument, inputs) for argument in expression.arguments]
+            return Node(width, -1, 0, ELEMENTWISE_STEPS[expression.step], first, rest[0] if rest else None)
         if expression.step not in WHOLE_ROW_STEPS:
             raise NotImplementedError(f"the fold step {expression.step} runs only on the CPU")
         formula, scalars = WHOLE_ROW_STEPS[expression.step]

@@ -68,6 +68,9 @@ TILES = {
     "contraction light": (Tile(64, 4, 32, programs=16),),
     "contraction heavy": (Tile(16, 8, 32, 8),),
     "contraction sparse": (Tile(16, 2, 256, 8),),
+    # Their rows are the widths of projections that they serve.
+    "projecting": (Tile(512, 16, 16, 8, 2), Tile(256, 32, 16, 4, 2), Tile(128, 64, 32, 4, 2)),
+    "projecting gradient": (Tile(512, 16, 16, 8), Tile(256, 32, 16, 8, 2), Tile(128, 32, 32, 4, 2)),
     "triples": (Tile(4, 1, 64, 1),),
     "candidates": (Tile(1, 8, 64, 1),),
     "crowded candidates": (Tile(1, 8, 32, 1),),
@@ -95,6 +98,7 @@ AMPERE_TILES = TILES | {
     "sweep light rank": _LIGHT,
     "sweep medium": _ROOMY_LIGHT,
     "contraction product": (Tile(64, 16, 64, 4, 3),),
+    "projecting": TILES["projecting gradient"],
     "triples": (Tile(16, 1, 64, 8),),
     **dict.fromkeys(["candidates", "crowded candidates"], (Tile(1, 16, 32, 2),)),
     "relation matmul": (Tile(64, 64, 16, 4, 3), Tile(16, 64, 32, 4, 2)),
@@ -111,6 +115,7 @@ FLOAT64_TILES = TILES | {
     "contraction light": (Tile(16, 8, 32, 8),),
     "contraction sparse": (Tile(16, 8, 32, 8),),
     "contraction heavy": (Tile(8, 4, 32, 8),),
+    **dict.fromkeys(["projecting", "projecting gradient"], (Tile(128, 16, 16, 8),)),
     "triples": (Tile(8, 1, 32, 8),),
     **dict.fromkeys(["candidates", "crowded candidates"], (Tile(1, 8, 32, 8),)),
     **dict.fromkeys(["relation matmul", "ragged relation matmul"], (Tile(16, 32, 16),)),
@@ -195,6 +200,10 @@ def split(count: int, step: int, programs: int, tile: Tile, device: torch.device
 def pieces(whole: int | slice, size: int) -> Iterator[slice]:
     first, last = (0, whole) if isinstance(whole, int) else (whole.start, whole.stop)
     return (slice(start, min(start + size, last)) for start in range(first, last, size))
+
+
+def within(part: slice, whole: slice) -> slice:
+    return slice(part.start - whole.start, part.stop - whole.start)
 
 
 def whole_tiles(candidates: int) -> int:

@@ -18,8 +18,9 @@ from ..definitions.arguments import Sweep as SweepArguments
 from .activations import decay, sigmoid
 from .checks import chores, do_chores
 from .launch import CHUNK_ELEMENTS, TILES, chunks, launch, padded, pieces, whole_tiles
+from .projecting import any_sweep
 from .sets import Sets, as_mask, mark_row, marking
-from .sweep import Matrix, Sweep
+from .sweep import Matrix
 from .sweep_gradients import add_gradients
 
 (_TILE,) = TILES["loss"]
@@ -177,7 +178,7 @@ class _Loss:
     def __init__(self, x: SweepArguments, labels: Sequence[Any], scale: float = 1.0) -> None:
         self.spans, self.members, self.link, on, off = labels
         self.numbers = _Numbers(*struct.unpack("qqq", struct.pack("ddd", on, off, scale)))
-        self.problem, self.like = Sweep(x, use="gradient"), x.queries
+        self.problem, self.like = any_sweep(x, "gradient"), x.queries
         self.rows, self.ids = slice(0, x.queries.shape[0]), slice(0, self.problem.count)
 
     def rectangles(self) -> list[tuple[slice, slice]]:

@@ -67,6 +67,26 @@ def per_query(pairs: Pairs, grad: tl.tensor, F: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def write_query_parts(
+    pairs: Pairs, q_sinks: tl.tuple, places: tl.tensor, at: tl.tensor, grads: tl.tuple, F: tl.constexpr
+) -> None:
+    QUERY: tl.constexpr = F.query
+    write_parts(
+        pairs.q, q_sinks, places, at, [per_query(pairs, part, F) for part in grads], QUERY, F.formula.lanes
+    )
+
+
+@triton.jit
+def write_query_bias(
+    pairs: Pairs, q_sinks: tl.tuple, places: tl.tensor, grad: tl.tensor, F: tl.constexpr
+) -> None:
+    BIAS: tl.constexpr = F.query.bias
+    if BIAS is not None:
+        first = tl.full((1, 1), 0, tl.int32)
+        write(pairs.q, q_sinks, places, first, first == 0, per_query(pairs, grad, F), BIAS)
+
+
+@triton.jit
 def paired_backward_kernel(
     grads: tl.tensor,
     queries: tl.tuple,
@@ -77,7 +97,6 @@ def paired_backward_kernel(
     e_sinks: tl.tuple,
     F: tl.constexpr,
 ) -> None:
-    QUERY: tl.constexpr = F.query
     CANDIDATE: tl.constexpr = F.candidate
     q, e, live, places = _select_pairs(queries, candidates, batch, F)
     pairs = Pairs(q, e, live, weights, None, None, None)
@@ -90,16 +109,13 @@ def paired_backward_kernel(
         for start in range(0, F.width, F.tile.columns):
             q_parts, e_parts, at = columns(pairs, start, F)
             q_grads, e_grads = F.formula.gradient(Columns(q_parts, e_parts, at, weights), coefficients, F)
-            q_grads = [per_query(pairs, part, F) for part in q_grads]
-            write_parts(q, q_sinks, places.q, at, q_grads, QUERY, F.formula.lanes)
+            write_query_parts(pairs, q_sinks, places.q, at, q_grads, F)
             write_parts(e, e_sinks, places.e, at, e_grads, CANDIDATE, F.formula.lanes)
 
-    QUERY_BIAS: tl.constexpr = QUERY.bias
+    write_query_bias(pairs, q_sinks, places.q, grad, F)
     CANDIDATE_BIAS: tl.constexpr = CANDIDATE.bias
-    first = tl.full((1, 1), 0, tl.int32)
-    if QUERY_BIAS is not None:
-        write(q, q_sinks, places.q, first, first == 0, per_query(pairs, grad, F), QUERY_BIAS)
     if CANDIDATE_BIAS is not None:
+        first = tl.full((1, 1), 0, tl.int32)
         write(e, e_sinks, places.e, first, first == 0, grad, CANDIDATE_BIAS)
 
 

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from ..definitions.arguments import Sweep as SweepArguments
 from .checks import prepare
+from .projecting import any_sweep, reduce_ordinarily
 from .sets import as_mask, only
 from .sweep import Block, Reduction, Scored, Sweep
 
 
 def sweep(out: Tensor, x: SweepArguments) -> None:
     if out.numel():
-        Sweep(x).store(out, slice(0, out.shape[0]), slice(0, out.shape[1]))
+        any_sweep(x, "scores").store(out, slice(0, out.shape[0]), slice(0, out.shape[1]))
 
 
 @triton.jit
@@ -84,9 +85,13 @@ def sweep_rank(
     members: Tensor | None,
     competitors: int,
 ) -> None:
-    problem = Sweep(x, use="rank").with_sets(spans, members)
-    prepare(nan, (targets, problem.count), zeroed=[counts, nan])
-    scores = problem.queries.rows.new_empty(targets.shape)
-    rank = _Rank(counts, nan, targets.contiguous(), scores, problem.count)
-    for ids in problem.stretches(slice(0, competitors)):
-        problem.run(_RANK, rank, ids)
+    candidates = x.candidates[0].shape[0] if x.candidates else x.queries.shape[1]
+    prepare(nan, (targets, candidates), zeroed=[counts, nan])
+
+    def count(x: SweepArguments, counts: Tensor, targets: Tensor, spans: Tensor | None) -> None:
+        problem = Sweep(x, "rank").with_sets(spans, members)
+        rank = _Rank(counts, nan, targets.contiguous(), x.queries.new_empty(targets.shape), candidates)
+        for ids in problem.stretches(slice(0, competitors)):
+            problem.run(_RANK, rank, ids)
+
+    reduce_ordinarily(count, x, [counts], targets, spans)

@@ -30,6 +30,8 @@ class Node(Constant):
     step: Step | None = None
     first: Any = None
     second: Any = None
+    #: Whether its values are at hand, as a tile of whole rows in the place of the first operand's starts.
+    held: bool = False
 
     def window(self, start: int, width: int) -> "Node":
         """The node for some of these columns, which reads only the operands that they come from."""
@@ -118,7 +120,9 @@ def read(rows: Rows, columns: tl.tensor, mask: tl.tensor, NODE: tl.constexpr) ->
     """The node's values at ``(1, n)`` columns, and zeros outside their mask."""
     FIRST: tl.constexpr = NODE.first
     SECOND: tl.constexpr = NODE.second
-    if NODE.operand >= 0:
+    if NODE.held:
+        tile = rows.starts[0]
+    elif NODE.operand >= 0:
         tile = load(rows.starts[NODE.operand] + (NODE.offset + columns), rows.valid[NODE.operand] & mask)
     elif NODE.step is None:
         left = columns < FIRST.width

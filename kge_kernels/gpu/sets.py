@@ -79,7 +79,7 @@ def mark_kernel(
 def marking(spans: Tensor, members: Tensor, candidates: int, ids: slice) -> tuple[Any, ...]:
     """Empty words for a range of the candidates, and the other arguments that mark them."""
     words = spans.new_empty(spans.shape[0], blocks(ids.stop - ids.start, SWEEP_CANDIDATES))
-    sets = Sets(spans, *spans.stride(), members, members.stride(0))
+    sets = Sets(spans, spans.stride(0), spans.stride(1), members, members.stride(0))
     return words, sets, members.shape[0], candidates, ids.start, ids.stop
 
 

@@ -17,7 +17,7 @@ from . import halves
 from .constant import Constant
 from .formula import Pairs, score
 from .halves import Halves
-from .launch import CHUNK_ELEMENTS, THIN, blocks, launch, pieces, split, whole_tiles
+from .launch import CHUNK_ELEMENTS, THIN, blocks, launch, pieces, split, whole_tiles, within
 from .rows import select
 from .sets import as_mask, mark, marked, narrow, only
 from .sweep_plan import Use, plan_sweep
@@ -204,7 +204,7 @@ class Sweep:
     def store(self, out: Tensor, rows: slice, ids: slice) -> None:
         """The scores of a rectangle."""
         for some in self.stretches(ids):
-            self.run(_STORE, Matrix(out[:, some.start - ids.start :], out.stride(0)), some, rows)
+            self.run(_STORE, Matrix(out[:, within(some, ids)], out.stride(0)), some, rows)
 
     def spans(self, queries: int, candidates: int) -> tuple[int, int]:
         """Into how many spans, and of what length, a launch cuts the candidates."""

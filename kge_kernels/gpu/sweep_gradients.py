@@ -16,10 +16,11 @@ from .checks import prepare
 from .contractions import contract
 from .forms import slices
 from .forms.filters import add_weights_gradient
-from .launch import CHUNK_ELEMENTS, chunks, padded
+from .launch import CHUNK_ELEMENTS, chunks, padded, within
 from .pairs import Batch
+from .projecting import ProjectingSweep, any_sweep
 from .sweep import Block, Matrix, Reduction, Scored, Sweep, pointers
-from .tables import Table
+from .tables import Table, with_gradients
 
 
 class _Planes(NamedTuple):
@@ -68,28 +69,32 @@ def _add_chunk(
     if candidates[-1].grad is not None and scoring.candidate.bias is not None:
         candidates[-1].grad[:, -1].add_(grad.sum(0))
     if weights is not None:
-        add_weights_gradient(weights, grad, [queries], candidates, Batch(*grad.shape, 0, 1), scoring)
+        add_weights_gradient(weights, grad, [queries], candidates, Batch(len(grad), grad.shape[1], 0, 1), scoring)
 
 
 def add_gradients(
-    problem: Sweep, grads: list[Tensor], slots: list[int], grad: Tensor, rows: slice, ids: slice
+    problem: Sweep | ProjectingSweep,
+    grads: list[Tensor],
+    slots: list[int],
+    grad: Tensor,
+    rows: slice,
+    ids: slice,
 ) -> None:
     """Add to the zeroed ``grads``, given the gradient of a rectangle's scores."""
+    if isinstance(problem, ProjectingSweep):
+        return problem.add_gradients(grads, slots, grad, rows, ids)
     if not problem.candidates:
         grads[0][rows, ids] = grad
         return
     tables = [problem.queries, *problem.candidates] + (
         [] if problem.weights is None else [Table(problem.weights)]
     )
-    queries, *candidates = [
-        table._replace(grad=None if slot < 0 else grads[slot])
-        for table, slot in zip(tables, slots, strict=True)
-    ]
+    queries, *candidates = with_gradients(tables, grads, slots, blank=False)
     weights = None if problem.weights is None else candidates.pop()
     formula = problem.scoring.formula
     count = 2 * problem.scoring.slices if formula is slices.PRODUCTS else formula.planes
     for some_rows, some_ids in chunks(rows, ids, 2 * CHUNK_ELEMENTS // count):
-        own = grad[_within(some_rows, rows), _within(some_ids, ids)]
+        own = grad[within(some_rows, rows), within(some_ids, ids)]
         planes = own[None]
         if not formula.passes_gradient:
             planes = padded(grad, some_rows, some_ids, count)
@@ -101,11 +106,7 @@ def add_gradients(
         _add_chunk(problem, planes, own, queries.part(some_rows), some, weights)
 
 
-def _within(part: slice, whole: slice) -> slice:
-    return slice(part.start - whole.start, part.stop - whole.start)
-
-
 def sweep_backward(grads: list[Tensor], slots: list[int], grad: Tensor, x: SweepArguments) -> None:
     if grads:
         prepare(grad, zeroed=grads)
-        add_gradients(Sweep(x, use="gradient"), grads, slots, grad, *(slice(0, size) for size in grad.shape))
+        add_gradients(any_sweep(x, "gradient"), grads, slots, grad, *(slice(0, size) for size in grad.shape))

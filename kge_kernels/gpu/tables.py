@@ -47,12 +47,14 @@ def widths(tables: Sequence[Table]) -> tuple[int, ...]:
     return tuple([table.rows.shape[1] for table in tables])
 
 
-def with_gradients(tables: Sequence[Table], grads: Sequence[Tensor], slots: Sequence[int]) -> list[Table]:
-    """Give each table its slot's gradient. It is blank if one table without ids has it to itself."""
+def with_gradients(
+    tables: Sequence[Table], grads: Sequence[Tensor], slots: Sequence[int], blank: bool = True
+) -> list[Table]:
+    """Give each table its slot's gradient. It may stay ``blank`` if a table without ids has it alone."""
     return [
         table
         if slot < 0
-        else table._replace(grad=grads[slot], blank=table.ids is None and slots.count(slot) == 1)
+        else table._replace(grad=grads[slot], blank=blank and table.ids is None and slots.count(slot) == 1)
         for table, slot in zip(tables, slots, strict=True)
     ]
 
@@ -62,7 +64,7 @@ def sums_of(tables: Sequence[Table]) -> list[Tensor]:
     return list({id(t.grad): t.grad for t in tables if t.grad is not None and not t.blank}.values())
 
 
-def _sink(table: Table, count: int, repeats: int, afterwards: contextlib.ExitStack) -> Sink:
+def _sink(table: Table, count: int, repeats: int, spread: bool, afterwards: contextlib.ExitStack) -> Sink:
     grad, ids = table.grad, table.ids
     if grad is None:
         return Sink()
@@ -83,18 +85,21 @@ def _sink(table: Table, count: int, repeats: int, afterwards: contextlib.ExitSta
 
     hubs = None if ids is None else fixed(1)
     copies = min(_MOST_COPIES, count * repeats // (_ADDS_PER_ROW * max(1, rows)))
-    if copies < 2:
+    if copies < 2 or not spread:
         return Sink(grad, fixed(width), 1, 0, hubs)
-    spread = grad.new_zeros(copies, rows, width)
-    afterwards.callback(lambda: grad.add_(spread.sum(0)))
-    return Sink(spread, fixed(width), copies, grad.numel(), hubs)
+    several = grad.new_zeros(copies, rows, width)
+    afterwards.callback(lambda: grad.add_(several.sum(0)))
+    return Sink(several, fixed(width), copies, grad.numel(), hubs)
 
 
 @contextlib.contextmanager
-def sinks(tables: Sequence[Table], count: int, repeats: int = 1) -> Iterator[tuple[Sink, ...]]:
+def sinks(
+    tables: Sequence[Table], count: int, repeats: int = 1, spread: bool = True
+) -> Iterator[tuple[Sink, ...]]:
     """Sinks for a kernel that writes ``repeats`` shares of gradient for each of ``count`` selected rows.
 
     Share j of row i has the place ``i * repeats + j``. The gradients are complete when the block ends.
+    With ``spread``, a row that gets many adds is spread over copies.
     """
     with contextlib.ExitStack() as afterwards:
-        yield tuple([_sink(table, count, repeats, afterwards) for table in tables])
+        yield tuple([_sink(table, count, repeats, spread, afterwards) for table in tables])

@@ -17,6 +17,7 @@ from ..definitions.arguments import Sweep as SweepArguments
 from .checks import prepare
 from .constant import fixed
 from .launch import CHUNK_ELEMENTS, TILES, chunks, launch
+from .projecting import reduce_ordinarily
 from .reductions import has_nan, raise_flag
 from .sets import as_mask
 from .sweep import Block, Reduction, Scored, Sweep, pointers
@@ -174,5 +175,9 @@ def sweep_topk(
     k = values.shape[1]
     use: Use = "long top-k" if _MOST_SLOTS // 2 < k <= _MOST_SLOTS else "top-k"
     prepare(nan, zeroed=[nan])
-    select = _keep_in_slots if 0 < k <= _MOST_SLOTS else _sort_chunks
-    select(Sweep(x, use=use).with_sets(spans, members), values, ids, nan, floor)
+
+    def select(x: SweepArguments, values: Tensor, ids: Tensor, spans: Tensor | None) -> None:
+        problem = Sweep(x, use).with_sets(spans, members)
+        (_keep_in_slots if 0 < k <= _MOST_SLOTS else _sort_chunks)(problem, values, ids, nan, floor)
+
+    reduce_ordinarily(select, x, [values, ids], spans)

@@ -39,7 +39,7 @@ def define_call(
     named: Callable[..., Call],
     tables: int,
     portable: Callable[[Any], Callable[[Any], Any] | None] | None = None,
-    kernels: Callable[[Any], Any] | None = None,
+    kernels: Callable[[Any, str], Any] | None = None,
     kernel_name: str = "",
     trailing: Sequence[str] = (),
     results: Sequence[str] = (),
@@ -49,12 +49,13 @@ def define_call(
     ``named`` makes the call of the op's arguments, of which the first ``tables`` have gradients; without any,
     there is no backward op. ``results`` names those after the first, which have no gradients.
     ``portable(call)`` is the function that makes the results from other ops, or None to launch the kernel.
-    ``kernels(call)`` is the module that has the kernel, if that is not always the back end.
+    ``kernels(call, "forward" or "backward")`` is the module with the kernel, if not always the back end.
     """
     count, leading = schema.count(",") + 1, ["grad", *results]
 
     def kernel(call: Call, like: Tensor, suffix: str = "") -> Any:
-        return getattr(kernels(call) if kernels else backend(like), (kernel_name or name) + suffix)
+        module = kernels(call, suffix[1:] or "forward") if kernels else backend(like)
+        return getattr(module, (kernel_name or name) + suffix)
 
     def allocate(*args: Any) -> Any:
         wanted, like = named(*args).check(), args[0][0] if isinstance(args[0], list) and args[0] else args[0]

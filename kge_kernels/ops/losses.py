@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..definitions import internals
 from ..definitions.arguments import Sweep
 from . import chunks
 from .calls import Result, flat_tables
 from .library import allocate_gradients, define, differentiable, gradient_slots, no_second_derivative
-from .projections import has_kernel
-from .sweep import ARGUMENTS, RELATION_IDS, check_sweep, define_sweep, for_kernel, kernels
+from .sweep import ARGUMENTS, RELATION_IDS, check_sweep, define_sweep, for_kernel, kernels, lacks_kernel
 from .tracing import has_values
 
 
@@ -40,7 +40,7 @@ class _Loss(NamedTuple):
 
 def _in_one_chunk(x: Sweep) -> bool:
     """Whether a form without a kernel may keep its scores, which spares backward a pass of projections."""
-    if has_kernel(x.form, x.queries) or not has_values(x.queries):
+    if not lacks_kernel(x) or not has_values(x.queries):
         return False
     return math.prod(check_sweep(x)[0]) <= chunks.elements(x.queries)
 
@@ -68,7 +68,8 @@ def _allocate_sum(*args: Any) -> list[Tensor]:
 
 def _launch_sum(results: list[Tensor], *args: Any) -> None:
     (total, *grads), (loss, slots, divisor) = results, _named(args)
-    kernels(loss.x.form, total).sweep_loss_gradients(total, grads, slots, *loss.for_kernel(total), divisor)
+    own = kernels(loss.x.form, loss.x.queries, "backward")
+    own.sweep_loss_gradients(total, grads, slots, *loss.for_kernel(total), divisor)
 
 
 def _scale_gradients(
@@ -78,7 +79,7 @@ def _scale_gradients(
         no_second_derivative()
     if slots != (given := _named(args)[1]):
         raise ValueError(f"slots must be {slots} for the tables that require gradients, got {given}")
-    return [grads[0] * grad for grad in ready]
+    return internals.multiply_each(list(ready), grads[0])
 
 
 #: Returns the sum of the losses over ``divisor``, and then its gradient for each slot (see

@@ -57,7 +57,7 @@ class _Pairs(Pairs):
         if (
             self.weights is None
             or (places := self.relation_ids) is None
-            or has_kernel(self.form, self.weights)
+            or has_kernel(self.form, self.weights, "paired")
         ):
             return None
         (shape, _), ids = self.check(), self.candidate_ids
@@ -83,6 +83,6 @@ paired = define_call(
     lambda *args: _Pairs(*Pairs.of(args)),
     tables=3,
     portable=_Pairs.portable,
-    kernels=lambda x: kernels(x.form, x.operands[0]),
+    kernels=lambda x, _: kernels(x.form, x.operands[0], "paired"),
     trailing=[RELATION_IDS],
 )

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..definitions.arguments import Sweep
-from ..definitions.forms import Form
+from ..definitions.forms import Form, projects
 from ..reference.forms import activate
 from . import chunks
 from .fold import Fold, fold
@@ -127,8 +127,14 @@ def _split(weights: Tensor, text: str) -> list[Tensor]:
     return [part.view(shape) for part, shape in zip(parts, [[-1, columns], *shapes], strict=False)]
 
 
-def has_kernel(form: Form, like: Tensor) -> bool:
-    return "@" not in form.name and form.name.partition(":")[0] not in traits(like).lacks
+def has_kernel(form: Form, queries: Tensor, use: str) -> bool:
+    """``use`` is a sweep's ``forward`` or ``backward``, or ``paired``."""
+    own, name = traits(queries), form.name.partition(":")[0]
+    if "@" in form.name or name in own.lacks or f"{name} {use}" in own.lacks:
+        return False
+    return not (
+        projects(form) and use != "paired" and queries.shape[1] - int(form.query_bias) > own.widest_projection
+    )
 
 
 def fit(x: Projected, pairs: int, share: float) -> bool:

@@ -52,14 +52,22 @@ def for_kernel(x: Sweep) -> Sweep:
     )
 
 
-def kernels(form: Form, like: Tensor) -> Any:
+def kernels(form: Form, queries: Tensor, use: str) -> Any:
     """The back end, or the portable functions that stand in for it."""
-    return backend(like) if has_kernel(form, like) else grouped
+    return backend(queries) if has_kernel(form, queries, use) else grouped
+
+
+def lacks_kernel(x: Sweep) -> bool:
+    """For a projecting form: in forward, or in a backward that may follow."""
+    if x.weights is None:
+        return False
+    trains = torch.is_grad_enabled() and any([t.requires_grad for t in (x.queries, x.weights, *x.candidates)])
+    return not has_kernel(x.form, x.queries, "backward" if trains else "forward")
 
 
 def _is_small(x: Sweep) -> bool:
     """Whether it has a projecting form without a kernel, and all pairs can be projected at once."""
-    if x.weights is None or has_kernel(x.form, x.queries):
+    if x.weights is None or not lacks_kernel(x):
         return False
     (queries, count), _ = check_sweep(x)
     return fit(unpack(x.form, x.weights, x.queries.shape[1]), queries * count, _SMALL)
@@ -83,7 +91,7 @@ def define_sweep(
         lambda *args: call(*Sweep.of(args)),
         tables,
         portable=lambda call: given if keeps_scores(call.x) else None,
-        kernels=lambda call: kernels(call.x.form, call.x.queries),
+        kernels=lambda call, use: kernels(call.x.form, call.x.queries, use),
         trailing=[RELATION_IDS],
         results=results,
     )
@@ -161,7 +169,7 @@ sweep = define_call(
     lambda *args: _Scores(*Sweep.of(args)),
     tables=3,
     portable=lambda call: _Scores.as_pairs if _is_small(call.x) else None,
-    kernels=lambda call: kernels(call.x.form, call.x.queries),
+    kernels=lambda call, use: kernels(call.x.form, call.x.queries, use),
     trailing=[RELATION_IDS],
 )
 _FILTER = "Tensor? spans, Tensor? members"

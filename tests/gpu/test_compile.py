@@ -58,6 +58,14 @@ SCALED, COMPLEX = Form("scaled_distance", "norm", 2.0), Form("complex_distance",
 HYPERPLANE, DYNAMIC = PROJECTED
 
 
+PROJECTING = [
+    Form("matrix_distance", "norm", 1.0),
+    Form("clamped_distance:1.0", "power", 1.0),
+    Form("activated_dot", "tanh", query_bias=True),
+    Form("layer_hidden", "relu"),
+]
+
+
 def _spread(sizes, *some_cases):
     """Each size on each card, which reaches a row of the launch table. The cases take turns."""
     places = itertools.product(sizes, CARDS)
@@ -119,7 +127,14 @@ SAMPLE = [
         [BATCH, SINGLE], _rank(GIVEN), Case("sweep_loss", GIVEN), Case("sweep_topk", GIVEN, option="10")
     ),
     *_spread([BATCH, SOME, SINGLE], Case("sweep_topk", L1, option="32")),
+    # Sweeps that project their candidates.
+    *_spread(
+        [SOME._replace(d=d) for d in (125, 197, 397)],
+        *(Case("sweep", form, only="projecting") for form in PROJECTING[:-1]),
+        _rank(PROJECTING[-1], only="projecting"),
+    ),
     # Sweeps in float64.
+    *_spread([RAGGED], Case("sweep", PROJECTING[1], dtype=F64, only="projecting")),
     *_spread([SINGLE], Case("sweep_topk", L1, dtype=F64, option="32")),
     *_spread([BATCH], Case("sweep", L2, dtype=F64)),
     *_spread([RAGGED], _rank(L2, dtype=F64)),
@@ -191,6 +206,8 @@ def _on_tensor_cores(case, kernel):
             halves = case.option.startswith("+") and case.size.queries >= 96
             return halves and case.op != "sweep_loss" and not kernel.stores_planes
         return (form.name == "dot" or is_l2) and case.size.queries > 2
+    if kernel.name == "projecting_kernel":
+        return form.name != "activated_dot"
     if kernel.name == "contract_kernel":
         return kernel.contracts_products
     return kernel.name in ("relation_matmul_kernel", "relation_outer_kernel")
@@ -214,7 +231,7 @@ def test_kernels_compile_and_fit_the_card(worker, case, architecture):
         # Only some cards have matrix instructions for float64.
         if case.dtype != F64:
             assert (kernel.matrix_instructions > 0) == _on_tensor_cores(case, kernel), kernel
-    if case.op == "sweep_rank":
+    if case.op == "sweep_rank" and not case.only:
         sweeps = [kernel for kernel in kernels if kernel.name == "sweep_kernel"]
         assert len(sweeps) == 1, "targets and candidates must be scored by the same code"
     if case.op not in ("sweep", "propagate") and not case.only:

@@ -87,7 +87,14 @@ def test_what_cannot_be_replayed_is_refused(worker, cause):
 
 
 @pytest.mark.parametrize(
-    "call", [("DistMult", "score_t"), ("DistMult", "triples"), ("NTN", "triples")], ids="-".join
+    "call",
+    [
+        ("DistMult", "score_t"),
+        ("DistMult", "triples"),
+        ("NTN", "triples"),
+        ("TransR", "score_t"),
+    ],
+    ids="-".join,
 )
 def test_launches_and_syncs_keep_to_their_budget(worker, call):
     counts, budget = worker.submit(gpu_budgets.count_job, *call).result(), gpu_budgets.BUDGETS[call]

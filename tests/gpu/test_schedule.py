@@ -35,12 +35,14 @@ pytest.importorskip("triton")
 pytestmark = pytest.mark.parametrize(
     "device", ["cuda" if torch.cuda.is_available() else "triton"], indirect=True
 )
+SE, TRANSR = Form("matrix_distance", "norm", 1.0), Form("clamped_distance:0.9", "norm", 2.0)
+PROJE, ERMLPE = Form("activated_dot", "tanh", query_bias=True), Form("layer_hidden", "relu")
 BIASED_L2 = L2._replace(query_bias=True, candidate_bias=True)
 
 
 @pytest.fixture
 def small_chunks(device, monkeypatch):
-    for name in ("paired", "losses", "sweep", "sweep_gradients", "topk"):
+    for name in ("paired", "losses", "projecting", "sweep", "sweep_gradients", "topk"):
         monkeypatch.setattr(
             importlib.import_module(f"kge_kernels.gpu.{name}"),
             "CHUNK_ELEMENTS",
@@ -93,6 +95,46 @@ def test_loss_of_long_rows_and_strided_sets(device, link):
     args = [*common, LAYOUTS["column_major"](spans), LAYOUTS["every_other"](members), link, on, off]
     check("sweep_loss", args)
     check_loss_sum(args)
+
+
+@pytest.mark.parametrize(
+    ("name", "form", "relations"),
+    [
+        ("sweep", SE, 3),
+        ("sweep", TRANSR, 30),
+        ("sweep_loss", TRANSR._replace(query_bias=True), 3),
+        ("sweep_loss", PROJE, 30),
+        ("sweep_rank", TRANSR, 3),
+        ("sweep_topk", ERMLPE, 3),
+    ],
+    ids=label,
+)
+def test_projections_in_chunks(device, small_chunks, either_order, monkeypatch, name, form, relations):
+    """The slots are relations, of which one is idle, or else queries."""
+    monkeypatch.setattr("kge_kernels.gpu.projecting._GRADIENT_ELEMENTS", 1)
+    args = arguments(name, device, form, Size(5, 70, 5), split="halves")
+    first = len(args[2]) - 5
+    args[2] = torch.cat([args[2][:first], args[2][first:].repeat(6, 1)[:relations] * 0.9])
+    args[-1] = first + torch.tensor([2, 0, 2, relations - 1, 0], device=device)
+    check(name, args)
+    if name == "sweep_loss":
+        check_loss_sum(args, frozen=(1,))
+
+
+@pytest.mark.parametrize("form", [SE, TRANSR, PROJE, ERMLPE], ids=label)
+def test_equal_rows_tie_after_a_projection(device, form):
+    queries, (table,), *rest, relation_ids = scored(form, device, Size(4, 5, 12))
+    ids = random_ids(70, 4, device)
+    counts, _ = OPS.sweep_rank(queries, [table.repeat(14, 1)], *rest, ids, None, None, 70, relation_ids)
+    assert (counts % 14 == torch.tensor([0, 13], device=device)).all()
+
+
+@pytest.mark.parametrize("width", [130, 300, 513])
+def test_projections_of_each_width(device, width):
+    queries, table, weights = (
+        torch.randn(shape, device=device) for shape in [(2, width), (33, 3), (2, 3 * width)]
+    )
+    check("sweep", [queries, [table], weights, *TRANSR, torch.tensor([1, 1], device=device)])
 
 
 @pytest.mark.parametrize("k", [1, 7, 32])

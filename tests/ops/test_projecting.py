@@ -50,9 +50,9 @@ coarse = functools.partial(on_a_grid, steps=32)
 @pytest.mark.parametrize(
     ("name", "form", "dtype", "split", "size"), cover(NAMES, VARIANTS, DTYPES, ["whole", "halves"], SIZES)
 )
-def test_every_variant(cpp_device, name, form, dtype, split, size):
+def test_every_variant(device, name, form, dtype, split, size):
     link = "sigmoid" if split == "whole" else "softmax"
-    check(name, arguments(name, cpp_device, form, size, dtype, split, link))
+    check(name, arguments(name, device, form, size, dtype, split, link))
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,8 @@ BUDGETS = {
 
 def make_model(name, sizes):
     graph = sizes.entities, sizes.relations
-    return kk.models.get_model_cls(name)(*graph, embedding_dim=sizes.dim, **data_for(name, *graph)).eval()
+    options = data_for(name, *graph) | ({"relation_dim": sizes.dim} if name == "TransR" else {})
+    return kk.models.get_model_cls(name)(*graph, embedding_dim=sizes.dim, **options).eval()
 
 
 def make_call(model, job, sizes):

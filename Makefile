@@ -16,7 +16,7 @@ else
 BUILD := $(PYTHON) setup.py build_ext --inplace
 endif
 
-.PHONY: setup test demo lint bench gpu-budgets gpu-check gpu-sanitize sanitize check-install check-torch check-clang check-aarch64
+.PHONY: setup test test-quick demo lint bench gpu-budgets gpu-check gpu-sanitize sanitize check-install check-torch check-clang check-aarch64
 
 setup: $(EXTENSION)
 
@@ -33,6 +33,9 @@ $(EXTENSION): $(ENVIRONMENT) setup.py $(CPP)
 
 test: setup
 	$(PYTHON) -m pytest -n 2 --dist worksteal $(ARGS)
+
+test-quick: setup
+	$(PYTHON) -m pytest -n 2 --dist worksteal --quick $(ARGS)
 
 demo: setup
 	$(PYTHON) -m examples.demo

@@ -1,5 +1,6 @@
 """Fixtures that run a test on each back end, and the seed of every test."""
 
+import collections
 import contextlib
 import ctypes
 import gc
@@ -43,6 +44,21 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run a sample of the tests, in about a minute")
+
+
+def _sample(items):
+    """Every fourth case of each test, on the best instruction set; none that compiles or starts a process."""
+    slow = ("compile", "export", "bench", "distributed", "examples", "programs", "lightning", "/gpu/")
+    seen = collections.Counter()
+    for item in items:
+        if _backend_of(item) in (None, INSTRUCTION_SETS[0]) and not any(word in item.nodeid for word in slow):
+            seen[test := item.nodeid.partition("[")[0]] += 1
+            if seen[test] % 4 == 1:
+                yield item
+
+
 def pytest_configure():
     if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
         torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
@@ -54,9 +70,11 @@ def _backend_of(item):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Mark tests by back end, for ``-m``, and leave out those that Triton is too slow for."""
     items[:] = [i for i in items if not (_backend_of(i) == "triton" and i.get_closest_marker("large"))]
+    if config.getoption("--quick"):
+        items[:] = _sample(items)
     for item in items:
         if backend := _backend_of(item):
             item.add_marker({"triton": "interpreted", "cuda": "gpu"}.get(backend, "cpp"))

@@ -1,20 +1,72 @@
 """The private parts of torch that this package relies on."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import _C, Tensor
+from torch import _C, Tensor, nn
 from torch.autograd import forward_ad
 from torch.autograd.graph import _engine_run_backward
 from torch.nn.modules import module as modules
+from torch.utils import _python_dispatch, _pytree
+
+Module = TypeVar("Module", bound=nn.Module)
+AnyBatchNorm, AnyDropout = nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd
+leaves, map_tensors = _pytree.tree_leaves, partial(_pytree.tree_map_only, Tensor)
+without_modes = _python_dispatch._disable_current_modes
 
 
 def has_global_hooks() -> bool:
     forward = modules._global_forward_pre_hooks or modules._global_forward_hooks
     return bool(forward or modules._global_backward_pre_hooks or modules._global_backward_hooks)
+
+
+def is_hooked(layer: nn.Module) -> bool:
+    """Whether a call would run more than its class's ``forward``."""
+    forward = layer._forward_pre_hooks or layer._forward_hooks or "forward" in layer.__dict__
+    return bool(forward or layer._backward_pre_hooks or layer._backward_hooks or has_global_hooks())
+
+
+def with_weights(module: Module, replace: Callable[[Tensor], Tensor]) -> Module:
+    """A shallow copy, since swapping the tensors of a shared module would not be safe across threads."""
+    clone = copy.copy(module)
+    for kind in ("_parameters", "_buffers"):
+        clone.__dict__[kind] = {
+            key: replace(x) if x is not None and x.is_floating_point() else x
+            for key, x in getattr(module, kind).items()
+        }
+    clone._modules = {key: child and with_weights(child, replace) for key, child in module._modules.items()}
+    return clone
+
+
+def has_tangents(tensors: Any) -> bool:
+    if forward_ad._current_level < 0:
+        return False
+    return any([x is not None and forward_ad.unpack_dual(x).tangent is not None for x in leaves(tensors)])
+
+
+def version(x: Tensor) -> int:
+    """It grows with each change in place."""
+    return x._version
+
+
+def defaults_of(op: Any) -> tuple[Any, ...]:
+    """The dispatcher drops trailing arguments that equal these."""
+    return tuple([x.default_value for x in op._schema.arguments])
+
+
+def below_autograd(
+    op: Any, kernel: Callable[..., Any], keyset: _C.DispatchKeySet, args: Sequence[Any]
+) -> Any:
+    below = keyset & _C._after_autograd_keyset
+    with _C._AutoDispatchBelowAutograd():
+        # With no mode or subclass in between, a second trip through the dispatcher would only cost time.
+        if below.highestPriorityTypeId() in (_C.DispatchKey.CPU, _C.DispatchKey.CUDA):
+            return kernel(*args)
+        return op.redispatch(below, *args)
 
 
 def is_intercepted() -> bool:

@@ -121,7 +121,13 @@ class _FixedLayers:
         self.filters, self.dense = torch.cat([kernel.flatten(1), bias.unsqueeze(1)], 1), dense.weight
         self.scale, shift = scale_and_shift(third, dense.weight, info.embedding_dim)
         self.shift = vector(torch.addcmul(shift, dense.bias, self.scale))
-        self.image = info.input_channels, info.image_height, info.image_width, *convolution.kernel_size
+        self.image = (
+            info.input_channels,
+            info.image_height,
+            info.image_width,
+            info.kernel_height,
+            info.kernel_width,
+        )
         self.side, self.rows = Sizes(*self.image, 0, 0).side, info.output_height
 
     def network(self, h: Rows, r: Rows) -> Expression:

@@ -1,14 +1,11 @@
 """Dropout inside our kernels. On the CPU, torch takes longer to draw a mask than most models to score."""
 
-from typing import TypeVar
-
 import torch
 from torch import Tensor, nn
 
 from .. import ops
+from ..definitions.internals import Module
 from ..query.layers import LETTERS
-
-Module = TypeVar("Module", bound=nn.Module)
 
 
 class Dropout(nn.Dropout):

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from ..definitions.forms import check_norm
+from ..definitions.internals import AnyBatchNorm, Module, is_hooked
 from ..ops import Form
 from ..plans import Watched, planned
 from ..query.broadcast import Batch, score_broadcast
 from ..query.distinct import distinct
-from ..query.layers import Module, is_hooked
 from ..query.query import Fused, Query
 from ..query.rows import Expression, Rows, concat, zeros
 
@@ -67,7 +67,7 @@ class Interaction(nn.Module, ABC, metaclass=Watched):
     @property
     def mixes_batch(self) -> bool:
         """Whether a score now depends on the rest of its batch, which then must not be cut into chunks."""
-        return any([m.training and isinstance(m, nn.modules.batchnorm._BatchNorm) for m in self.modules()])
+        return any([m.training and isinstance(m, AnyBatchNorm) for m in self.modules()])
 
     def query(self, heads: bool, entity: Sequence[Rows], relation: Sequence[Rows]) -> Query:
         if heads:

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from ..definitions import recording
+from ..definitions.internals import leaves, map_tensors, version
 from .library import as_now, traits
 from .tracing import is_undecided
 
@@ -102,17 +102,17 @@ class _Reading(TorchFunctionMode):
         self.inputs: dict[int, tuple[Tensor, Tensor, int]] = {}
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for x in tree_leaves((args, kwargs)):
+        for x in leaves((args, kwargs)):
             if isinstance(x, Tensor) and id(x) not in self.made and not x.is_inference():
-                self.inputs.setdefault(id(x), (x, as_now(x).requires_grad_(x.requires_grad), x._version))
+                self.inputs.setdefault(id(x), (x, as_now(x).requires_grad_(x.requires_grad), version(x)))
         results = function(*args, **(kwargs or {}))
-        self.made.update(map(id, tree_leaves(results)))
+        self.made.update(map(id, leaves(results)))
         return results
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
         # What the function itself changes, such as a count of its calls, is no input.
-        self.inputs = {key: entry for key, entry in self.inputs.items() if entry[0]._version == entry[2]}
+        self.inputs = {key: entry for key, entry in self.inputs.items() if version(entry[0]) == entry[2]}
 
 
 class _Rereading(TorchFunctionMode):
@@ -122,12 +122,12 @@ class _Rereading(TorchFunctionMode):
         self.first = first
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(Tensor, self._as_read, (args, kwargs or {}))
+        args, kwargs = map_tensors(self._as_read, (args, kwargs or {}))
         return function(*args, **kwargs)
 
     def _as_read(self, x: Tensor) -> Tensor:
-        _, values, version = self.first.inputs.get(id(x), (x, x, None))
-        if version is not None and values._version != version:
+        _, values, first = self.first.inputs.get(id(x), (x, x, None))
+        if first is not None and version(values) != first:
             raise RuntimeError(
                 f"a tensor of shape {tuple(values.shape)} that is needed for gradient computation has been "
                 "modified by an inplace operation"

@@ -54,11 +54,9 @@ _LAYOUTS = {
 def check_form(form: Form, query_width: int, candidates: Sequence[Tensor], weights: Tensor | None) -> None:
     """Raise unless ``form`` can score queries of this width against these candidate tables."""
     if "@" in form.name:
-        rows = [table.shape[0] for table in candidates]
-        if weights is None or not rows or any([count != rows[0] for count in rows]):
-            raise ValueError(
-                f"a projection needs weights, and candidates must be tables of equally many rows, got {rows}"
-            )
+        heights = [table.shape[0] for table in candidates]
+        if weights is None or not heights or any([count != heights[0] for count in heights]):
+            raise ValueError(f"candidates must be tables of equally many rows, with weights, got {heights}")
         # The widths are checked once the candidates are projected.
         return
     name, colon, limit = form.name.partition(":")

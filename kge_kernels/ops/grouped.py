@@ -108,18 +108,13 @@ class _Groups:
     def _pieces(self, wait: bool) -> Iterator[_Piece]:
         (ids, order), each = self.ids.sort(stable=True), self.count * self.form.width
         if self.candidate_ids is not None:
-            each = (
-                self.candidate_ids.shape[1]
-                * self.form.width
-                * (_PIECES_IN_A_CHUNK if self.synchronous else 1)
-            )
+            share = _PIECES_IN_A_CHUNK if self.synchronous else 1
+            each = self.candidate_ids.shape[1] * self.form.width * share
             for some in chunks.slices(len(ids), each, ids):
-                used = (
-                    ids[some].unique_consecutive(return_inverse=True)
-                    if self.synchronous
-                    else (None, ids[some])
-                )
-                yield _Piece(order[some], *used, self.candidate_ids[order[some]].flatten())
+                rows, places, own = None, ids[some], self.candidate_ids[order[some]].flatten()
+                if self.synchronous:
+                    rows, places = places.unique_consecutive(return_inverse=True)
+                yield _Piece(order[some], rows, places, own)
         elif wait or self.synchronous:
             used, places, sizes = ids.unique_consecutive(return_inverse=True, return_counts=True)
             for groups, some in self._batches(sizes.tolist()):

@@ -7,13 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-from torch.utils._pytree import tree_leaves
 
 from ..definitions.backends import TRAITS, Traits
+from ..definitions.internals import below_autograd, defaults_of, has_tangents
 
 LIBRARY = torch.library.Library("kge_kernels", "DEF")
-_DEVICE_KEYS = (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
 #: Each op's kernel, and its portable implementation if it has one.
 KERNELS: dict[Any, tuple[Callable[..., Any], Callable[..., Any] | None]] = {}
 
@@ -67,8 +65,7 @@ def define(
 
     name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.kge_kernels, name).default
-    # The dispatcher drops trailing arguments that equal their defaults.
-    defaults = tuple([x.default_value for x in op._schema.arguments])
+    defaults = defaults_of(op)
 
     def kernel(*args: Any) -> Any:
         results = allocate(*args)
@@ -126,20 +123,12 @@ def differentiable(op: Any, tables: int, backward: Backward, statistics: bool = 
     batch's kernels, and cannot return None for a list of optional ids.
     """
 
-    (plain, portable), defaults = KERNELS[op], tuple([x.default_value for x in op._schema.arguments])
-
-    def below_autograd(keyset: torch.DispatchKeySet, args: tuple[Any, ...]) -> Any:
-        below = keyset & torch._C._after_autograd_keyset
-        with torch._C._AutoDispatchBelowAutograd():
-            # With no mode or subclass in between, a second trip through the dispatcher would only cost time.
-            return (
-                plain(*args) if below.highestPriorityTypeId() in _DEVICE_KEYS else op.redispatch(below, *args)
-            )
+    (plain, portable), defaults = KERNELS[op], defaults_of(op)
 
     def forward(
         ctx: Any, keyset: torch.DispatchKeySet, args: tuple[Any, ...], slots: list[int], *trained: Tensor
     ) -> Any:
-        results = below_autograd(keyset, args)
+        results = below_autograd(op, plain, keyset, args)
         saved: list[Tensor] = []
         ctx.slots, ctx.template = slots, _without_tensors(args, saved)
         ctx.leaves = [table for table in trained if table.is_leaf]
@@ -161,11 +150,13 @@ def differentiable(op: Any, tables: int, backward: Backward, statistics: bool = 
         return None, None, None, *final(results, [*ctx.leaves, *saved])
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(run_backward)}
-    function: Any = type(op._opname.title().replace("_", ""), (torch.autograd.Function,), methods)
+    function: Any = type(
+        op.overloadpacket.__name__.title().replace("_", ""), (torch.autograd.Function,), methods
+    )
 
     def kernel(keyset: torch.DispatchKeySet, *args: Any) -> Any:
         args += defaults[len(args) :]
-        if forward_ad._current_level >= 0 and any(map(_has_tangent, tree_leaves(args[:tables]))):
+        if has_tangents(args[:tables]):
             raise NotImplementedError("kge_kernels' ops have no forward-mode derivative")
         if portable and (results := portable(*args)) is not None:
             return results
@@ -173,13 +164,9 @@ def differentiable(op: Any, tables: int, backward: Backward, statistics: bool = 
             distinct, slots = gradient_slots(args[:tables])
             if distinct:
                 return function.apply(keyset, args, slots, *distinct)
-        return below_autograd(keyset, args)
+        return below_autograd(op, plain, keyset, args)
 
     LIBRARY.impl(op, kernel, "Autograd", with_keyset=True)
-
-
-def _has_tangent(table: Tensor | None) -> bool:
-    return table is not None and forward_ad.unpack_dual(table).tangent is not None
 
 
 def as_now(tensor: Tensor) -> Tensor:

@@ -1,21 +1,17 @@
 """Torch's layers inside interactions: which of them a kernel may stand in for, and running the others."""
 
-import copy
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from ..definitions.internals import has_global_hooks
+from ..definitions.internals import AnyBatchNorm, AnyDropout, is_hooked, with_weights
 from ..ops.checks import widen
 from ..ops.layers import no_autocast
 from .rows import Rows, linear
 
-Module = TypeVar("Module", bound=nn.Module)
 #: The layers that a kernel may stand in for, each as a letter. Some do nothing once they are fixed.
 LETTERS: dict[type, str] = {
     nn.Conv2d: "c",
@@ -42,17 +38,9 @@ def check_widths(embedding_dim: int, *batches: Rows) -> None:
 
 def is_dynamic(layer: nn.Module | None) -> bool:
     """Whether the layer now draws random numbers or takes statistics of its batch."""
-    if isinstance(layer, _BatchNorm):
+    if isinstance(layer, AnyBatchNorm):
         return layer.training or layer.running_mean is None
-    return isinstance(layer, _DropoutNd) and layer.training and layer.p > 0
-
-
-def is_hooked(layer: nn.Module) -> bool:
-    """Whether a call would run more than its class's ``forward``."""
-    own = (
-        layer._forward_pre_hooks or layer._forward_hooks or layer._backward_pre_hooks or layer._backward_hooks
-    )
-    return bool(own or "forward" in layer.__dict__ or has_global_hooks())
+    return isinstance(layer, AnyDropout) and layer.training and layer.p > 0
 
 
 def layers_of(container: nn.Module) -> list[nn.Module]:
@@ -94,18 +82,6 @@ def check_plain(kind: type[nn.Module], **layers: nn.Module) -> None:
             )
 
 
-def with_weights(module: Module, replace: Callable[[Tensor], Tensor]) -> Module:
-    """A shallow copy, since swapping the tensors of a shared module would not be safe across threads."""
-    clone = copy.copy(module)
-    for kind in ("_parameters", "_buffers"):
-        clone.__dict__[kind] = {
-            key: replace(x) if x is not None and x.is_floating_point() else x
-            for key, x in getattr(module, kind).items()
-        }
-    clone._modules = {key: child and with_weights(child, replace) for key, child in module._modules.items()}
-    return clone
-
-
 def call_widened(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Apply a layer to float32 values even where its weights have 16 bits."""
     if not isinstance(layer, nn.Module):
@@ -114,7 +90,7 @@ def call_widened(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     narrow = {name: value for name, value in state if value.is_floating_point() and value.dtype != x.dtype}
     if not narrow:
         return layer(x)
-    if isinstance(layer, _BatchNorm) and layer.training:
+    if isinstance(layer, AnyBatchNorm) and layer.training:
         # It must update its own statistics, not copies.
         return layer(x.to(next(iter(narrow.values())).dtype)).to(x.dtype)
     if not torch.compiler.is_compiling():

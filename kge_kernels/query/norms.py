@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from ..definitions.internals import AnyBatchNorm
 from ..ops import chunks, traits
 from ..ops.checks import widen
 from ..ops.layers import is_autocast
@@ -26,7 +26,7 @@ def scale_of(norm: Any) -> Tensor:
 
 def scale_and_shift(norm: Any, like: Tensor, channels: int) -> tuple[Tensor, Tensor]:
     """What a BatchNorm does in eval mode; None does nothing."""
-    if not isinstance(norm, _BatchNorm):
+    if not isinstance(norm, AnyBatchNorm):
         ones = widen(like.new_ones(channels))
         return ones, torch.zeros_like(ones)
     assert norm.running_mean is not None

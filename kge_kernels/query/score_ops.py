@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
+from ..definitions.internals import defaults_of, with_weights, without_modes
 from ..ops.library import LIBRARY
 from .broadcast import Batch, broadcast_shapes
-from .layers import with_weights
 from .rows import Rows
 
 if TYPE_CHECKING:
@@ -38,16 +37,15 @@ def define_score_op(
     tables = [f"Tensor {table}" for side in names for table in side] + ["Tensor[] weights"] * weights
     arguments = [*tables, *(f"Tensor? {side}_ids=None" for side in "hrt"), *[scalars] * bool(scalars)]
     LIBRARY.define(f"{name}({', '.join(arguments)}) -> Tensor")
-    defaults = [x.default_value for x in getattr(torch.ops.kge_kernels, name).default._schema.arguments]
+    defaults = defaults_of(getattr(torch.ops.kge_kernels, name).default)
 
     @functools.lru_cache(maxsize=32)
     def prototype(*settings: Any) -> "Interaction":
         # Its own weights are never used: they take no memory, no random numbers and no part in a trace.
-        with _disable_current_modes(), torch.device("meta"):
+        with without_modes(), torch.device("meta"):
             return make(*settings).eval()
 
     def score(*given: Any) -> Tensor:
-        # The dispatcher drops trailing arguments that equal their defaults.
         args = [*given, *defaults[len(given) :]]
         remaining, ids = iter(args), args[len(tables) : len(tables) + 3]
         settings = [tuple(x) if isinstance(x, list) else x for x in args[len(tables) + 3 :]]

@@ -4,7 +4,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..ops import Form, traits
+from ..ops import Form
+from ..ops.projections import has_kernel
 from ..query.activations import (
     Activation,
     activate,
@@ -89,9 +90,10 @@ class ProjEInteraction(Interaction):
     def head_query(self, r: Rows, t: Rows) -> Query:
         shift, bias, form = self._shift(r), vector(self.b_p), activated_form("hidden", self.inner_activation)
         query = hidden_query(self.inner_activation, shift, t, bias)
-        if form is not None and "activated_dot" not in traits(shift.table).lacks:
-            activated_dot = Form("activated_dot", form.variant, form.parameter, query_bias=True)
-            query = _SharedActivations(activated_dot, concat(t, bias), shift, query)
+        if form is not None:
+            shared = Form("activated_dot", form.variant, form.parameter, query_bias=True)
+            if has_kernel(shared, t.table, "backward"):
+                query = _SharedActivations(shared, concat(t, bias), shift, query)
         return self._outer(query)
 
     def transform_candidates(self, heads: bool, entities: Rows) -> Sequence[Tensor]:

@@ -1,5 +1,6 @@
 """Our interaction as a view of one of PyKEEN's: the same weights, layers and settings, quirks included."""
 
+import functools
 import math
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -28,6 +29,7 @@ _DROP_INS: dict[Any, Any] = {
     for name in ours.__all__
     if name.endswith("Interaction") and name not in ("Interaction", "NormBasedInteraction")
 }
+_MODULE_KEYS = set(vars(nn.Module()))
 _WRAPPERS = (
     modules.ClampedInteraction,
     modules.DirectionAverageInteraction,
@@ -78,7 +80,7 @@ _ROTATE, _SIMPLE, _DISTMULT = _RotatEByShape(), ours.SimplEInteraction(), ours.D
 
 
 def view_of(model: Any) -> Interaction:
-    """What a model's interaction computes right now. It is made for each call, and so is never stale."""
+    """What a model's interaction computes right now. It is chosen for each call, and so is never stale."""
     return _view(model, model.interaction)
 
 
@@ -172,4 +174,16 @@ def _plain_view(model: Any, known: type) -> Interaction:
         raise CannotConvert(f"u is a {type(theirs.u).__name__}, not a number")
     if known is modules.TuckERInteraction:
         state["relation_shape"] = ("e",)
+    has_weights = theirs._modules or theirs._parameters or theirs._buffers
+    if has_weights or state.keys() - _MODULE_KEYS - {"p", "power_norm"}:
+        return view
+    return _lasting(_DROP_INS[known], **{key: state[key] for key in ("p", "power_norm") if key in state})
+
+
+@functools.lru_cache(maxsize=64)
+def _lasting(cls: Any, **norm: Any) -> Interaction:
+    """One view for all interactions that are just a formula and a norm, so that it keeps its plans."""
+    view = object.__new__(cls)
+    nn.Module.__init__(view)
+    vars(view).update(norm)
     return view

@@ -14,13 +14,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..models.swept import gather_beside
-from ..nn import Fused, Rows
+from ..nn import DistMultInteraction, Fused, Rows
 from ..ops import Form
+from ..plans import planned
 from ..query.layers import is_dynamic
 from ..query.rows import zeros
 from .fallbacks import note
 from .inspection import CannotConvert, check_unchanged
 from .rgcn import call_rgcn, check_rgcn
+
+#: Plans belong to a module, of which the regularisers' read nothing.
+_PLANS = DistMultInteraction()
 
 
 class Lookup(NamedTuple):
@@ -198,25 +202,29 @@ def _regularize(representation: Any, table: Tensor, selections: list[Tensor | No
     divisor = (get_expected_norm(p=regularizer.p, d=dim) if is_norm else dim) if regularizer.normalize else 1
     # Each row's share of the term, negated as the kernel's norms are.
     total = -1 / (float(divisor) * vectors)
-    ids = [some.flatten().to(table.device) for some in selections if some is not None]
-    # Thousands of equal shares add up for a frequent id, which float32 would round one way.
-    shares = [torch.full_like(some, total / max(1, len(some)), dtype=torch.float64) for some in ids]
-    if len(ids) < len(selections) or 2 * sum(map(len, ids)) >= len(table):
-        everywhere = (len(selections) - len(ids)) * total / len(table)
-        rows, weights = Rows(table), table.new_full(table.shape[:1], everywhere, dtype=torch.float64)
-        for some, share in zip(ids, shares, strict=True):
-            weights.index_add_(0, some, share)
-    else:
+    # Copies, since no two inputs of a plan may share memory.
+    ids = [some.flatten().to(table.device, copy=True) for some in selections if some is not None]
+    rows, wholes = Rows(table), len(selections) - len(ids)
+    if not wholes and 2 * sum(map(len, ids)) < len(table):
         (rows,), (table,) = gather_beside([Rows(table, torch.cat(ids))], [table])
-        weights = torch.cat(shares)
-    if vectors > 1:
-        weights = weights.repeat_interleave(vectors)
-        rows = Rows(rows.gather().view(len(weights), -1))
+        ids = [
+            places.clone()
+            for places in torch.arange(rows.size, device=table.device).split(list(map(len, ids)))
+        ]
     name = "complex_distance" if representation.is_complex else "distance"
     form = Form(name, "norm" if is_norm else "power", float(regularizer.p))
-    norms = Fused(form, rows).paired([zeros(len(weights), rows)])
-    regularizer.regularization_term = (
-        regularizer.regularization_term + (weights.to(norms.dtype) * norms.squeeze(1)).sum()
-    )
+    term = planned(_term, _PLANS, form, total, vectors, wholes, rows.gather(), *ids)
+    regularizer.regularization_term = regularizer.regularization_term + term
     regularizer.updated = True
     return table
+
+
+def _term(_: Any, form: Form, total: float, vectors: int, wholes: int, table: Tensor, *ids: Tensor) -> Tensor:
+    """The sum of mean norms over each tensor of ids, and ``wholes`` times over the whole table."""
+    # Thousands of equal shares add up for a frequent id, which float32 would round one way.
+    weights = table.new_full(table.shape[:1], wholes * total / max(1, len(table)), dtype=torch.float64)
+    for some in ids:
+        weights = weights.index_add(0, some, weights.new_full(some.shape, total / max(1, len(some))))
+    rows = Rows(table.reshape(-1, table.shape[1] // vectors))
+    norms = Fused(form, rows).paired([zeros(rows.size, rows)]).view(-1, vectors)
+    return (weights.to(norms.dtype).unsqueeze(1) * norms).sum()

@@ -9,8 +9,9 @@ import torch
 from pykeen.models import ERModel, InductiveNodePieceGNN
 from torch import Tensor
 
-from ..nn import Interaction
+from ..nn import Interaction, Rows
 from ..ops.library import why_unsupported
+from ..plans import planned
 from ..query.broadcast import Batch, Shape
 from .fallbacks import attempt, note
 from .formulas import on_real_rows, size_term, view_of
@@ -99,13 +100,11 @@ class Scorer:
 
     def scores(self, sides: list[list[Lookup]], shapes: Sequence[Shape]) -> Tensor:
         """The scores of heads, relations and tails that are laid out in these batch shapes."""
-        pairs = list(zip(sides, shapes, strict=True))
         with attempt("scoring"):
             interaction = self.interaction_for(sides)
-            batches = [[Batch(lookup.rows(), shape) for lookup in side] for side, shape in pairs]
-            scores = interaction.broadcast_scores(*batches).contiguous()
+            scores = _planned_scores(interaction, sides, shapes)
             return scores + self.size_term * scores.shape[-1] if self.size_term else scores
-        h, r, t = [_tensors(side, shape) for side, shape in pairs]
+        h, r, t = [_tensors(side, shape) for side, shape in zip(sides, shapes, strict=True)]
         return self.model.interaction(h=h, r=r, t=t)
 
     def triple_scores(self, hrt: Tensor, parts: list[int] | None = None) -> Tensor:
@@ -125,6 +124,27 @@ class Scorer:
             given = self.relations if column == 1 else self.entities
             shapes.insert(column, (1, given[0].max_id if given else self.model.num_relations))
         return self.look_up(ids[0], ids[1], ids[2]), shapes
+
+
+def _planned_scores(interaction: Interaction, sides: list[list[Lookup]], shapes: Sequence[Shape]) -> Tensor:
+    """A plan takes each tensor once, so that heads and tails of one table make one gradient."""
+    places: dict[Tensor | None, int] = {}
+
+    def place(rows: Rows) -> tuple[int, int]:
+        return places.setdefault(rows.table, len(places)), places.setdefault(rows.ids, len(places))
+
+    layout = tuple([tuple([place(lookup.rows()) for lookup in side]) for side in sides])
+    # Nor may two of them share memory, as the columns of a batch do.
+    tensors = [x if x is None or x.is_floating_point() else x.clone() for x in places]
+    return planned(_scores, interaction, layout, tuple(shapes), *tensors)
+
+
+def _scores(interaction: Interaction, layout: Any, shapes: Sequence[Shape], *tensors: Any) -> Tensor:
+    h, r, t = [
+        [Batch(Rows(tensors[table], tensors[ids]), shape) for table, ids in side]
+        for side, shape in zip(layout, shapes, strict=True)
+    ]
+    return interaction.broadcast_scores(h, r, t).contiguous()
 
 
 def _tensors(side: Sequence[Lookup], shape: Shape) -> Any:

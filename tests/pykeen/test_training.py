@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import kge_kernels as kk
 from kge_kernels.models import swept
+from kge_kernels.plans.plan import Plan
 from kge_kernels.pykeen import garbage, lcwa
 from tests.support.pykeen_cases import CLOSE, assert_patch_keeps, forbidden, make, nations, step, steps
 
@@ -92,6 +93,25 @@ def test_regularizers_on_few_and_on_many_rows(name, triples, scored, monkeypatch
         return value, torch.autograd.grad(value, list(model.parameters()))
 
     assert_patch_keeps(make(name), term)
+
+
+@pytest.mark.parametrize("name", ["TransE", "DistMult", "RotatE", "RESCAL"])
+def test_repeated_steps_are_replayed_and_follow_each_change(name):
+    def run(model):
+        results = []
+        for i in range(14):
+            if i == 7 and name == "TransE":
+                model.interaction.p = 2
+            if i == 7 and name == "DistMult":
+                model.relation_representations[0].regularizer.p = 3.0
+            for weight in model.parameters():
+                weight.data = weight.data.roll(1, 0)
+            results.append(step(model, training.SLCWATrainingLoop))
+        return results
+
+    with mock.patch.object(Plan, "replay", autospec=True, side_effect=Plan.replay) as replay:
+        assert_patch_keeps(make(name), run)
+    assert replay.call_count >= 4
 
 
 @pytest.mark.parametrize("loss", ["marginranking", "nssa", "crossentropy", "bcewithlogits"])

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -17,6 +16,7 @@ from pykeen.evaluation.evaluation_loop import EvaluationLoop, LCWAEvaluationData
 from pykeen.evaluation.ranks import Ranks
 from pykeen.nn import Embedding
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..evaluation.ranking import rank
 from ..known import KnownTriples, filter_sets
@@ -30,13 +30,13 @@ from .tables import Tables
 _LARGEST_WEIGHT = 1e6
 _EVALUATORS = (RankBasedEvaluator, MacroRankBasedEvaluator, SampledRankBasedEvaluator)
 #: Each evaluator's last filter and its index, since early stopping asks for the same one again and again.
-_filters: WeakKeyDictionary[Any, tuple[Tensor, KnownTriples]] = WeakKeyDictionary()
+_filters = WeakIdKeyDictionary()
 
 
 def _indexed(evaluator: Any, true: Tensor) -> KnownTriples:
     last = _filters.get(evaluator)
     if last is None or last[0].device != true.device or not torch.equal(last[0], true):
-        last = _filters[evaluator] = true, KnownTriples(true)
+        last = _filters[evaluator] = true.clone(), KnownTriples(true)
     return last[1]
 
 

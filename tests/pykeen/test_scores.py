@@ -250,6 +250,27 @@ def test_an_evaluator_indexes_its_filter_again_only_when_it_changes():
     assert_close(changed, run(), equal_nan=True)
 
 
+def test_evaluated_triples_that_change_in_place_are_indexed_again():
+    def run(model):
+        evaluator, triples = evaluation.RankBasedEvaluator(), nations().testing.mapped_triples.clone()
+        evaluator.evaluate(model, triples, use_tqdm=False)
+        triples[:, 1] %= 3
+        return evaluator.evaluate(model, triples, use_tqdm=False).to_flat_dict()
+
+    assert_patch_keeps(make("TransE"), run)
+
+
+@pytest.mark.parametrize(("name", "loss"), [("RGCN", "nssa"), ("DistMult", "bceaftersigmoid")])
+def test_each_back_end(name, loss, device):
+    def run(model):
+        return steps(model), evaluate(model, sampled_evaluator())
+
+    model = make(name, loss=loss, **{"num_layers": 1} if name == "RGCN" else {}).float().to(device)
+    expected = run(copy.deepcopy(model))
+    with kk.pykeen.patch(), forbidden(modules.DistMultInteraction, "forward"):
+        assert_close(run(model), expected, rtol=1e-3, atol=1e-4, equal_nan=True)
+
+
 @pytest.mark.parametrize("entities", [[1, 1, *range(14)], list(range(9)), torch.arange(14) < 20])
 def test_odd_subsets_rank_as_in_pykeen(entities):
     arguments = {"restrict_entities_to": entities, "do_time_consuming_checks": False}

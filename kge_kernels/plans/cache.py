@@ -22,7 +22,7 @@ MOST_PLANS = 256
 #: A module whose plans were dropped before so many replays waits twice as long for the next.
 _WORTHWHILE = 64
 _PLAIN = (Tensor, nn.Parameter)
-_VALUES = {type(None), bool, int, float, str}
+_VALUES = {tuple, type(None), bool, int, float, str}
 _address = Tensor.data_ptr
 
 
@@ -79,7 +79,8 @@ def planned(function: Callable[..., Result], module: nn.Module, *args: Any) -> R
     """``function(module, *args)``, replayed from a plan where there is one.
 
     ``function`` is this package's, lives as long as it, and depends on its arguments alone. Those are
-    tensors, numbers, strings or None. It returns a tensor, or a tuple of tensors without gradients.
+    tensors, or numbers, strings, None and plain tuples of those. It returns a tensor, or a tuple of tensors
+    without gradients.
     """
     if torch.compiler.is_compiling() or type(type(module)) is not Watched or internals.is_intercepted():
         return function(module, *args)

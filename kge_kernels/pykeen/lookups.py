@@ -213,18 +213,18 @@ def _regularize(representation: Any, table: Tensor, selections: list[Tensor | No
         ]
     name = "complex_distance" if representation.is_complex else "distance"
     form = Form(name, "norm" if is_norm else "power", float(regularizer.p))
-    term = planned(_term, _PLANS, form, total, vectors, wholes, rows.gather(), *ids)
+    term = planned(_term, _PLANS, tuple(form), total, vectors, wholes, rows.gather(), *ids)
     regularizer.regularization_term = regularizer.regularization_term + term
     regularizer.updated = True
     return table
 
 
-def _term(_: Any, form: Form, total: float, vectors: int, wholes: int, table: Tensor, *ids: Tensor) -> Tensor:
+def _term(_: Any, form: Any, total: float, vectors: int, wholes: int, table: Tensor, *ids: Tensor) -> Tensor:
     """The sum of mean norms over each tensor of ids, and ``wholes`` times over the whole table."""
     # Thousands of equal shares add up for a frequent id, which float32 would round one way.
     weights = table.new_full(table.shape[:1], wholes * total / max(1, len(table)), dtype=torch.float64)
     for some in ids:
         weights = weights.index_add(0, some, weights.new_full(some.shape, total / max(1, len(some))))
     rows = Rows(table.reshape(-1, table.shape[1] // vectors))
-    norms = Fused(form, rows).paired([zeros(rows.size, rows)]).view(-1, vectors)
+    norms = Fused(Form(*form), rows).paired([zeros(rows.size, rows)]).view(-1, vectors)
     return (weights.to(norms.dtype).unsqueeze(1) * norms).sum()

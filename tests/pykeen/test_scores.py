@@ -260,7 +260,10 @@ def test_evaluated_triples_that_change_in_place_are_indexed_again():
     assert_patch_keeps(make("TransE"), run)
 
 
-@pytest.mark.parametrize(("name", "loss"), [("RGCN", "nssa"), ("DistMult", "bceaftersigmoid")])
+@pytest.mark.parametrize(
+    ("name", "loss"),
+    [pytest.param("RGCN", "nssa", marks=pytest.mark.exhaustive_on_triton), ("DistMult", "bceaftersigmoid")],
+)
 def test_each_back_end(name, loss, device):
     def run(model):
         return steps(model), evaluate(model, sampled_evaluator())

@@ -111,7 +111,8 @@ def test_repeated_steps_are_replayed_and_follow_each_change(name):
 
     with mock.patch.object(Plan, "replay", autospec=True, side_effect=Plan.replay) as replay:
         assert_patch_keeps(make(name), run)
-    assert replay.call_count >= 4
+    # The scores, and DistMult's penalty.
+    assert len({id(call.args[0]) for call in replay.call_args_list}) >= (3 if name == "DistMult" else 1)
 
 
 @pytest.mark.parametrize("loss", ["marginranking", "nssa", "crossentropy", "bcewithlogits"])

@@ -69,7 +69,9 @@ def _add_chunk(
     if candidates[-1].grad is not None and scoring.candidate.bias is not None:
         candidates[-1].grad[:, -1].add_(grad.sum(0))
     if weights is not None:
-        add_weights_gradient(weights, grad, [queries], candidates, Batch(len(grad), grad.shape[1], 0, 1), scoring)
+        add_weights_gradient(
+            weights, grad, [queries], candidates, Batch(len(grad), grad.shape[1], 0, 1), scoring
+        )
 
 
 def add_gradients(

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
+import kge_kernels as kk
 from kge_kernels.definitions import recording
 from tests.support.op_cases import OP_NAMES, arguments
 from tests.support.op_oracle import outcome
@@ -68,6 +69,44 @@ def test_a_replay_launches_the_same_at_new_addresses_on_the_current_stream(worke
     assert replayed == moved
 
 
+def log_of(call, inputs):
+    """The launches, and whether any went through Triton's binder.
+
+    A pointer stays as it is if it points into an input. Of the others, the place in a cache line remains.
+    """
+
+    def stable(x):
+        known = any(t.data_ptr() <= x < t.data_ptr() + t.nbytes for t in inputs)
+        return ("temporary", x % 64) if isinstance(x, stub_driver.Pointer) and not known else x
+
+    run = triton.JITFunction.run
+    with (
+        stub_driver.logging() as launches,
+        mock.patch.object(triton.JITFunction, "run", autospec=True, side_effect=run) as binder,
+    ):
+        call()
+    return [each._replace(arguments=tuple(map(stable, each.arguments))) for each in launches], binder.called
+
+
+def first_and_later(name):
+    """For each job: the launches of its first call and of its twelfth, and whether that was replayed."""
+    stub_driver.install()
+    model, logs = gpu_budgets.make_model(name, gpu_budgets.TIMED), {}
+    for job in gpu_budgets.BATCHES.keys() - {"evaluate"}:
+        with gpu_budgets.grad_mode(job):
+            call, inputs = gpu_budgets.make_call(model, job, gpu_budgets.TIMED), list(model.parameters())
+            (first, _), *_, (later, bound) = [log_of(call, inputs) for _ in range(12)]
+        logs[job] = first, later, not bound
+    return logs
+
+
+@pytest.mark.parametrize("name", kk.models.MODELS)
+def test_a_plan_launches_what_the_ordinary_path_does(worker, name):
+    for job, (first, later, replayed) in worker.submit(first_and_later, name).result().items():
+        assert replayed, job
+        assert later == first != [], job
+
+
 def refuses(cause):
     stub_driver.install()
     with contextlib.ExitStack() as stack:
@@ -93,6 +132,8 @@ def test_what_cannot_be_replayed_is_refused(worker, cause):
         ("DistMult", "triples"),
         ("NTN", "triples"),
         ("TransR", "score_t"),
+        ("DistMult", "loss"),
+        ("TransR", "loss"),
     ],
     ids="-".join,
 )

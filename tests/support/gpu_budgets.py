@@ -165,7 +165,7 @@ class _Empty(torch.autograd.Function):
         return grad
 
 
-def host_time(call, rounds=15):
+def host_time(call, rounds=25):
     """The steady state, in units of an empty function. The two take turns, and their best rounds count."""
     x, grad = torch.ones(1, requires_grad=True), torch.ones(1)
 
@@ -177,7 +177,8 @@ def host_time(call, rounds=15):
         with torch.set_grad_enabled(function is unit or torch.is_grad_enabled()):
             return timeit.timeit(function, number=number, timer=time.thread_time) / number
 
-    number = max(1, int(2e-3 / seconds(call, 12)))
+    seconds(call, 12)
+    number = max(3, int(2e-3 / seconds(call, 3)))
     times = [(seconds(call, number), seconds(unit, 100)) for _ in range(rounds)]
     own, empty = map(min, zip(*times, strict=True))
     return own / empty

@@ -35,7 +35,7 @@ TRITON = Traits(
             *("conve_layers", "convolve_graph", "spectrum"),
             *[f"{form} paired" for form in PROJECTING],
             "layer_hidden backward",
-            *("convolve", "correlate", "dropout", "dropped_product"),
+            *("convolve", "correlate", "dropped_product"),
         }
     ),
     synchronous=False,

@@ -59,8 +59,10 @@ class Planner:
         if expression.step in ELEMENTWISE_STEPS:
             first, *rest = [self.node(argument, inputs) for argument in expression.arguments]
             return Node(width, -1, 0, ELEMENTWISE_STEPS[expression.step], first, rest[0] if rest else None)
-        if expression.step not in WHOLE_ROW_STEPS:
-            raise NotImplementedError(f"the fold step {expression.step} runs only on the CPU")
+        if expression.step == "dropout":
+            keys, x = [self.node(argument, inputs) for argument in expression.arguments]
+            mask = Node(width, first=keys, rate=expression.scalars[0])
+            return Node(width, -1, 0, ELEMENTWISE_STEPS["multiply"], mask, x)
         formula, scalars = WHOLE_ROW_STEPS[expression.step]
         own: list[int] = []
         arguments = [self.node(argument, own) for argument in expression.arguments]
@@ -97,7 +99,7 @@ class Planner:
 
 
 def _is_complex(expression: folds.Node) -> bool:
-    step = ELEMENTWISE_STEPS.get(expression.step)
+    step = ELEMENTWISE_STEPS.get("multiply" if expression.step == "dropout" else expression.step)
     return step is not None and (step.complex or any(map(_is_complex, expression.arguments)))
 
 

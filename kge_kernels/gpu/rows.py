@@ -32,11 +32,15 @@ class Node(Constant):
     second: Any = None
     #: Whether its values are at hand, as a tile of whole rows in the place of the first operand's starts.
     held: bool = False
+    #: With a rate, it is dropout's mask from the column ``offset`` on, and ``first`` holds the two keys.
+    rate: float | None = None
 
     def window(self, start: int, width: int) -> "Node":
         """The node for some of these columns, which reads only the operands that they come from."""
         if self.operand >= 0:
             return Node(width, self.operand, self.offset + start)
+        if self.rate is not None:
+            return dataclasses.replace(self, width=width, offset=self.offset + start)
         if self.step is not None:
             second = self.second and self.second.window(start, width)
             return dataclasses.replace(
@@ -116,6 +120,17 @@ def load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _dropout_mask(keys: tl.tensor, columns: tl.tensor, RATE: tl.constexpr) -> tl.tensor:
+    """The hash of ``reference/forms.py``."""
+    first, second = split_complex(keys.to(tl.float32).to(tl.uint32, bitcast=True))
+    x = columns.to(tl.uint32) * 0x9E3779B9 + first * 0x85EBCA6B
+    x = (x ^ x >> 16) * 0x21F0AAAD + second * 0xC2B2AE35
+    x = (x ^ x >> 15) * 0x735A2D97
+    kept = (x ^ x >> 15) >= int(RATE * 2**32)
+    return tl.where(kept, tl.full(x.shape, 1 / (1 - RATE), keys.dtype), 0.0)
+
+
+@triton.jit
 def read(rows: Rows, columns: tl.tensor, mask: tl.tensor, NODE: tl.constexpr) -> tl.tensor:
     """The node's values at ``(1, n)`` columns, and zeros outside their mask."""
     FIRST: tl.constexpr = NODE.first
@@ -124,6 +139,9 @@ def read(rows: Rows, columns: tl.tensor, mask: tl.tensor, NODE: tl.constexpr) ->
         tile = rows.starts[0]
     elif NODE.operand >= 0:
         tile = load(rows.starts[NODE.operand] + (NODE.offset + columns), rows.valid[NODE.operand] & mask)
+    elif NODE.rate is not None:
+        both = tl.arange(0, 2)[None, :]
+        tile = _dropout_mask(read(rows, both, both >= 0, FIRST), NODE.offset + columns, NODE.rate)
     elif NODE.step is None:
         left = columns < FIRST.width
         right = read(rows, columns - FIRST.width, mask & ~left, SECOND)
@@ -188,6 +206,9 @@ def write(
         if sinks[NODE.operand].grad is not None:
             ids, valid = rows.ids[NODE.operand], rows.valid[NODE.operand]
             _deposit(sinks[NODE.operand], ids, valid, places, NODE.offset + columns, mask, grad)
+    elif NODE.rate is not None:
+        both = tl.arange(0, 2)[None, :]
+        write(rows, sinks, places, both, both >= 0, tl.full((grad.shape[0], 2), 0, grad.dtype), FIRST)
     elif NODE.step is None:
         left = columns < FIRST.width
         write(rows, sinks, places, columns, mask & left, grad, FIRST)

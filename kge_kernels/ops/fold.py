@@ -98,7 +98,6 @@ def _circular(program: str, a: Tensor, b: Tensor) -> Tensor:
 _PORTABLE_STEPS: dict[str, Callable[..., Tensor]] = {
     "convolve": functools.partial(_circular, "row row complex_multiply"),
     "correlate": functools.partial(_circular, "row conjugate row complex_multiply"),
-    "dropout": STEPS["dropout"],
     "dropped_product": STEPS["dropped_product"],
 }
 

@@ -53,7 +53,7 @@ def _hashed(step: str, rate: float, tables: list[Tensor], ids: list[Tensor | Non
 
 def dropout(x: Tensor, ids: Tensor | None, rate: float) -> Tensor:
     """``x[ids]``, each row with a mask of its own."""
-    if "dropout" in traits(x).lacks or not 0 < rate < 1:
+    if not 0 < rate < 1:
         return functional.dropout(gather(x, ids), rate)
     return _hashed("dropout", rate, [x], [ids])
 
@@ -63,5 +63,6 @@ def dropped_product(
 ) -> Tensor:
     """Each row of ``x[x_ids]`` times its own ``dropout(matrices[ids])``, which a kernel does not copy."""
     if "dropped_product" in traits(x).lacks or not 0 < rate < 1:
-        return relation_matmul(x, dropout(matrices, ids, rate), x_ids, None, 1, False)
+        # A fold gives each row to one warp, and these rows are long.
+        return relation_matmul(x, functional.dropout(gather(matrices, ids), rate), x_ids, None, 1, False)
     return _hashed("dropped_product", rate, [matrices, x], [ids, x_ids])

@@ -160,6 +160,7 @@ SAMPLE = [
     (Case("paired", COMPLEX, dtype=BF16, option=ROTATION), 90),
     (Case("paired", size=SINGLE, option="row row multiply row multiply"), 90),
     *((Case("fold", option=program), card) for program, card in zip(FOLDS, itertools.cycle(CARDS))),
+    (Case("fold", size=BATCH._replace(d=2), option="row row dropout:0.9"), 90),
     # Products by relation.
     *_spread([BATCH], Case("relation_matmul")),
     *_spread(

@@ -288,6 +288,16 @@ def test_complex_steps_at_odd_columns(device, form, d):
     check("paired", [*tables, None, [None] * 4, None, "row row row complex_multiply row", *form])
 
 
+@pytest.mark.parametrize("rate", [0.0, 0.3, 0.9])
+def test_dropout_across_the_parts_of_a_query(device, rate):
+    """Its mask counts columns from its own start, and its keys get a gradient of zero."""
+    odd, keys, a, b = (torch.rand(5, width, device=device) for width in (1, 2, 70, 70))
+    program, table = f"row row row row complex_multiply dropout:{rate} row", torch.randn(5, 36, device=device)
+    args = [[odd, keys, a, b, odd], [table], None, [None] * 5, None, program, *HIDDEN]
+    check("paired", args, frozen=[1])
+    assert not outcome("paired", args)[2].any()
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a failed assertion ends the process's use of the GPU")
 @pytest.mark.parametrize("value", [-(2**40), 2**40])
 @pytest.mark.parametrize(("name", "argument"), BAD_VALUES)

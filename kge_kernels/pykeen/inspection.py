@@ -9,7 +9,7 @@ import torch
 from pykeen.models import ERModel, InductiveERModel, InductiveNodePieceGNN, Model
 from torch import Tensor, nn
 
-from ..query.layers import has_global_hooks
+from ..definitions.internals import has_global_hooks
 
 #: Every method on the way from ids to an LCWA loss, in models, representations, interactions and losses.
 _SCORING = (

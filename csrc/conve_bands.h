@@ -1,7 +1,6 @@
 // What ConvE's two kernels share: the convolution of a few images at a time, with one image in each lane.
 #pragma once
 
-#include "distinct.h"
 #include "relation_matmul.h"
 
 namespace kge::KGE_TARGET::conve {
@@ -67,9 +66,12 @@ class Band {
       : is_seam(!only), items(args.queries), args_(args), rows_(rows) {
     const ConvEShape& shape = args.shape;
     if (only && only->ids.data) {
-      used_.resize(items);
-      places_.resize(items);
-      items = find_distinct(only->ids, items, only->table.rows, used_.data(), places_.data());
+      used_.assign(only->ids.data, only->ids.data + items);
+      std::sort(used_.begin(), used_.end());
+      used_.erase(std::unique(used_.begin(), used_.end()), used_.end());
+      for (int64_t b = 0; b < items; ++b)
+        places_.push_back(std::lower_bound(used_.begin(), used_.end(), only->ids[b]) - used_.begin());
+      items = used_.size();
     }
     const int64_t seen = rows.size() + shape.kernel_height - 1, end = rows.begin + seen;
     pixels = shape.channels * seen * shape.width;

@@ -1,10 +1,10 @@
 // All kernels, for the instruction set and compute type that setup.py names in KGE_TARGET and KGE_DOUBLE.
 #include "conve.h"
 #include "conve_gradients.h"
-#include "core_gradients.h"
 #include "losses.h"
 #include "paired.h"
 #include "peak.h"
+#include "propagate.h"
 #include "rank.h"
 #include "relation_matmul.h"
 #include "spectrum.h"
@@ -31,8 +31,9 @@ constexpr Kernels kKernels = {
     fma_peak,
     conve::layers,
     conve::layers_backward,
-    core_gradients,
     spectrum,
+    propagate,
+    propagate_backward,
 };
 
 }  // namespace kge::KGE_TARGET

@@ -77,6 +77,28 @@ struct ConvEArgs {
   ConvEShape shape;
 };
 
+// Edges of one relation each, sorted by it. Bundle b has the entries starts[2 b] to starts[2 b + 1] as heads,
+// and from there to starts[2 b + 2] as tails. An entry is a node, and a weight in the compute type.
+struct Bundles {
+  int64_t count;
+  Ids relations, starts, nodes;
+  const void* weights;
+};
+
+// scales * (x weight^T + bias), where the weight is one flat row. Each may be null; without a weight, all
+// are.
+struct SelfLoop {
+  Operand weight, bias;
+  Table scales;
+};
+
+struct MessageArgs {
+  Operand x, matrices, coefficients;
+  SelfLoop loop;
+  int64_t relations;
+  Bundles bundles;
+};
+
 struct Kernels {
   void (*fold)(const FoldArgs&, const Table& out);
   void (*fold_backward)(const FoldArgs&, const Table& grad);
@@ -98,9 +120,9 @@ struct Kernels {
   double (*fma_peak)();
   void (*conve_layers)(const ConvEArgs&, const Table& out);
   void (*conve_layers_backward)(const ConvEArgs&, const Table& grad);
-  void (*core_gradients)(const Operand& x, const Operand& y, const Operand& relations, const Operand& core,
-                         int64_t rows);
   void (*spectrum)(const Operand& x, bool adjoint, const Table& out);
+  void (*propagate)(const MessageArgs&, const Table& out);
+  void (*propagate_backward)(const MessageArgs&, const Table& grad);
 };
 
 // For fresh memory. Faulting in its pages one by one can take longer than filling them.

@@ -5,10 +5,15 @@
 #pragma once
 
 #include "gemm.h"
-#include "messages.h"
 #include "workers.h"
 
 namespace kge::KGE_TARGET {
+
+// Messages go from the rows of `from` to those of `to`, which may be null. `x` and `from` have the compute
+// type.
+struct NodeTables {
+  Table x, from, to;
+};
 
 // to = or += from, or its transpose, for n x n matrices.
 inline void move_square(Matrix to, Matrix from, int64_t n, bool transposes, Write write) {

@@ -7,8 +7,7 @@
 
 #include <numeric>
 
-#include "messages.h"
-#include "workers.h"
+#include "relation_window.h"
 
 namespace kge::KGE_TARGET {
 

@@ -6,7 +6,6 @@
 #include <functional>
 #include <numeric>
 
-#include "../messages.h"
 #include "python.h"
 
 namespace kge {

@@ -5,16 +5,17 @@
 #include <cstdlib>
 #include <stdexcept>
 
-#include "../messages.h"
+#include "../kernels.h"
 
 namespace kge {
 
-#define KGE_DECLARE_UNIT(target)               \
-  namespace target {                           \
-  extern const Kernels kKernels;               \
-  extern const MessageKernels kMessageKernels; \
+#define KGE_DECLARE(name)          \
+  namespace name##_float {         \
+    extern const Kernels kKernels; \
+  }                                \
+  namespace name##_double {        \
+    extern const Kernels kKernels; \
   }
-#define KGE_DECLARE(name) KGE_DECLARE_UNIT(name##_float) KGE_DECLARE_UNIT(name##_double)
 KGE_DECLARE(baseline)
 KGE_DECLARE(avx2)
 KGE_DECLARE(avx512)
@@ -22,11 +23,8 @@ KGE_DECLARE(avx512)
 struct InstructionSet {
   std::string name;
   const Kernels *for_float, *for_double;
-  const MessageKernels *messages_for_float, *messages_for_double;
 };
-#define KGE_SET(name)                                                                        \
-  {#name, &name##_float::kKernels, &name##_double::kKernels, &name##_float::kMessageKernels, \
-   &name##_double::kMessageKernels}
+#define KGE_SET(name) {#name, &name##_float::kKernels, &name##_double::kKernels}
 
 // Best first.
 inline const std::vector<InstructionSet>& instruction_sets() {

@@ -1,5 +1,4 @@
 // The kernels as the Python module kge_kernels._C. It uses Python's limited API, and no header of torch.
-#include "../distinct.h"
 #include "arguments.h"
 #include "instruction_sets.h"
 #include "process.h"
@@ -10,11 +9,6 @@ namespace {
 const Kernels& kernels_for(const Tensor& tensor) {
   const InstructionSet& set = *chosen_instruction_set();
   return *(tensor.dtype == dtypes.float64 ? set.for_double : set.for_float);
-}
-
-const MessageKernels& message_kernels_for(const Tensor& tensor) {
-  const InstructionSet& set = *chosen_instruction_set();
-  return *(tensor.dtype == dtypes.float64 ? set.messages_for_double : set.messages_for_float);
 }
 
 // The argument lists that an op shares with its backward: their parameters, and their conversion.
@@ -46,11 +40,6 @@ const MessageKernels& message_kernels_for(const Tensor& tensor) {
   }
 
 #define GRADIENTS const Tensors &grads, const Slots &slots
-
-int64_t distinct(Tensor used, Tensor places, Tensor ids, int64_t limit) {
-  Call call;
-  return find_distinct(call.ids("ids", ids, limit), ids.count(), limit, integers(used), integers(places));
-}
 
 // One limit for all ids, or one for each column.
 void check_ids(Tensor ids, const std::vector<int64_t>& limits) {
@@ -99,14 +88,6 @@ void relation_outer(Tensor out, Tensor x, Tensor y, Optional x_ids, Optional y_i
                                   x_ids.value_or(x).sizes[0], slices, result(out));
 }
 
-void core_gradients(GRADIENTS, Tensor x, Tensor y, Optional x_ids, Optional y_ids, Tensor relations,
-                    Tensor core, Optional relation_ids) {
-  Call call(grads, slots);
-  const Operand by_row = call.operand(relations, "relation_ids", relation_ids), shared = call.operand(core);
-  kernels_for(x).core_gradients(call.operand(x, "x_ids", x_ids), call.operand(y, "y_ids", y_ids), by_row,
-                                shared, x_ids.value_or(x).sizes[0]);
-}
-
 void spectrum(Tensor out, Tensor x, Optional ids, bool adjoint) {
   Call call;
   kernels_for(out).spectrum(call.operand(x, "ids", ids), adjoint, result(out));
@@ -124,12 +105,12 @@ void conve_layers_backward(GRADIENTS, Tensor grad, CONVE_PARAMETERS) {
 
 void propagate(Tensor out, MESSAGE_PARAMETERS) {
   Call call;
-  message_kernels_for(out).propagate(MESSAGE_ARGS, result(out));
+  kernels_for(out).propagate(MESSAGE_ARGS, result(out));
 }
 
 void propagate_backward(GRADIENTS, Tensor grad, MESSAGE_PARAMETERS) {
   Call call(grads, slots);
-  message_kernels_for(grad).propagate_backward(MESSAGE_ARGS, table(grad));
+  kernels_for(grad).propagate_backward(MESSAGE_ARGS, table(grad));
 }
 
 void sweep(Tensor out, const Sweep& x) {
@@ -194,8 +175,6 @@ PyMethodDef method(const char* name) {
 PyMethodDef methods[] = {METHOD(check_ids),
                          METHOD(conve_layers),
                          METHOD(conve_layers_backward),
-                         METHOD(core_gradients),
-                         METHOD(distinct),
                          METHOD(fma_peak),
                          METHOD(fold),
                          METHOD(fold_backward),

@@ -109,7 +109,6 @@ class Reader {
   PyObject* const addresses_;
 };
 
-inline PyObject* to_python(int64_t value) { return PyLong_FromLongLong(value); }
 inline PyObject* to_python(double value) { return PyFloat_FromDouble(value); }
 inline PyObject* to_python(const std::string& value) { return PyUnicode_FromString(value.c_str()); }
 

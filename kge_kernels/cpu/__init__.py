@@ -45,8 +45,6 @@ def _contiguous(kernel: Callable[..., Any]) -> Callable[..., Any]:
 check_ids = _kernel(_C.check_ids)
 conve_layers = _kernel(_C.conve_layers)
 conve_layers_backward = _kernel(_C.conve_layers_backward)
-core_gradients = _kernel(_C.core_gradients)
-distinct = _kernel(_C.distinct)
 fold = _kernel(_C.fold)
 fold_backward = _kernel(_C.fold_backward)
 paired = _kernel(_C.paired)

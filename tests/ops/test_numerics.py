@@ -205,7 +205,7 @@ def test_nan_propagates_through_rows(device, name):
     assert result.isnan().any()
 
 
-@pytest.mark.parametrize("d", [4096])
+@pytest.mark.parametrize("d", [4096, 16384])
 def test_transd_clamps_the_lengths_that_are_just_above_one(cpp_device, d):
     """Its gradient jumps at 1, and at a large d all of a new model's lengths lie close to that."""
     lengths = 1 + 6e-7 * torch.tensor([-1, 1], dtype=torch.float64).repeat(100).unsqueeze(1)

@@ -93,7 +93,6 @@ class BandProducts {
     for (const Run& run : runs) {
       read_columns(dense_, run, weights, totals);
       const uint64_t negated = band.has_one_relation() ? linear_.take(band, run, weights, features_) : 0;
-      ColumnsAhead ahead(dense_, &run == &runs.back() ? nullptr : &run + 1, count * strips);
       for (int64_t first = 0; first < count; first += kLanes) {
         const int64_t lanes = std::min<int64_t>(kLanes, count - first);
         band.convolve(run, images + first * band.pixels, lanes, {features_, kLanes});
@@ -106,7 +105,6 @@ class BandProducts {
           const Range part = share(vectors, strip, strips);
           with_constant<kSumVectors>(part.size(), [&](auto N) KGE_LAMBDA {
             for (int64_t i = 0; i < lanes; ++i) {
-              ahead.fetch();
               add_active<N>(active_[i], features_ + i, weights.from_column(part.begin * kLanes),
                             sums[first + i] + part.begin * kLanes);
             }
@@ -177,9 +175,7 @@ inline void layers(const ConvEArgs& args, const Table& out) {
     }
   });
   if (has_seam && bands.size() == 1) return;
-  const int adders = workers_for(out.rows, kTrafficCost * out.rows * out.width);
-  in_parallel(adders, [&](int worker) {
-    const Range rows = share(out.rows, worker, adders);
+  in_shares(out.rows, kTrafficCost * out.rows * out.width, [&](Range rows) {
     for (int64_t b = rows.begin; b < rows.end; ++b) {
       if (!has_seam) zero_row(matrix(out)[b], out.width);
       for (size_t i = has_seam; i < bands.size(); ++i)

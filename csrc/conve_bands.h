@@ -32,32 +32,6 @@ struct Run {
   int64_t column;
 };
 
-// A run's columns of the dense layer, which are too short for the hardware to see them coming.
-class ColumnsAhead {
- public:
-  // They are all there after `steps` calls of `fetch`.
-  ColumnsAhead(const Table& dense, const Run* run, int64_t steps)
-      : rows_(matrix(dense)),
-        run_(run),
-        left_(run && dense.data ? dense.rows : 0),
-        each_(ceil_div(left_, steps)) {}
-
-  KGE_INLINE void fetch() {
-    for (int64_t n = std::min(each_, left_); n > 0; --n) {
-      const char* start = reinterpret_cast<const char*>(rows_[--left_] + run_->column);
-      const int64_t bytes = run_->count * sizeof(T);
-      for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(start + at, 0, 2);
-      __builtin_prefetch(start + bytes - 1, 0, 2);
-    }
-  }
-
- private:
-  const Matrix rows_;
-  const Run* const run_;
-  int64_t left_;
-  const int64_t each_;
-};
-
 // Rows of the convolution's output that see only the head, only the relation, or both: the seam. Its items
 // are the distinct heads, the distinct relations, or the queries.
 class Band {

@@ -73,8 +73,6 @@ class BandGradients {
     for (const Run* run = begin; run < end; ++run) {
       read_columns(dense_.table, *run, weights);
       const Matrix weight_grads = weight_grads_.zeros(run->count, stride_);
-      ColumnsAhead next(dense_.table, run + 1 < end ? run + 1 : nullptr, blocks * run->count);
-      ColumnsAhead results(dense_.grad, run, blocks * run->count);
       for (int64_t first = 0; first < chunk.count; first += kBlockItems) {
         const auto images = [&](int v) { return (first + v * kLanes) * band.pixels; };
         for (int v = 0; v < kBlockVectors; ++v) {
@@ -82,8 +80,6 @@ class BandGradients {
                         {features_[0] + v * kLanes, kBlockItems});
         }
         for (int64_t j = 0; j < run->count; ++j) {
-          next.fetch();
-          results.fetch();
           through_dense(features_[j], chunk.grads.from_row(first), weights[j], weight_grads[j]);
         }
         zero_row(features_[run->count], kChains * kBlockItems);

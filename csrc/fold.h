@@ -150,11 +150,10 @@ KGE_INLINE void few_at_a_time(Range rows, int few, const Expect& expect, const V
 }
 
 inline void fold(const FoldArgs& args, const Table& out) {
-  const int workers = workers_for(out.rows, kTrafficCost * out.rows * out.width);
-  in_parallel(workers, [&](int worker) {
+  in_shares(out.rows, kTrafficCost * out.rows * out.width, [&](Range own) {
     Fold program(args);
     const auto expect = [&](int64_t b) KGE_LAMBDA { program.prefetch(b); };
-    few_at_a_time(share(out.rows, worker, workers), program.few, expect, [&](const Few& some) {
+    few_at_a_time(own, program.few, expect, [&](const Few& some) {
       const Matrix to = matrix(out).from_row(some.numbers[0]);
       const T* const* queries = program.forward(some, to);
       for (int n = 0; n < some.count; ++n) {
@@ -162,6 +161,12 @@ inline void fold(const FoldArgs& args, const Table& out) {
       }
     });
   });
+}
+
+inline Table folded(const FoldArgs& args, int64_t rows, Buffer& buffer) {
+  const Table queries = buffer.table(rows, Fold(args).width);
+  fold(args, queries);
+  return queries;
 }
 
 // `started` are gradients that the caller has added to already.

@@ -20,31 +20,9 @@ inline Left transposed(Matrix m) { return {{m.data, 1}, m.stride}; }
 
 enum class Write { kAssign, kAdd };
 
-// Memory that is needed next, to be fetched a little at a time while the arithmetic runs.
-struct Ahead {
-  const char *begin = nullptr, *end = nullptr;
-};
-
-// Its pace through some steps of products. A burst of requests would stall them.
-struct Fetcher {
-  Fetcher() = default;
-  Fetcher(Ahead ahead, int64_t steps)
-      : at(ahead.begin),
-        bytes(std::min(kCacheLine, ceil_div(ahead.end - ahead.begin, std::max<int64_t>(1, steps)))) {}
-
-  const char* at = nullptr;
-  int64_t bytes = 0;
-};
-
-// Of the first rows of a matrix, if they are neighbours.
-inline Ahead memory_of(Matrix m, int64_t rows) {
-  if (m.rows.data) return {};
-  return {reinterpret_cast<const char*>(m.data), reinterpret_cast<const char*>(m[rows])};
-}
-
 template <int M, int N, bool kPartial>
 __attribute__((noinline)) void gemm_tile(int64_t depth, const Left& a, const Matrix& b, const Matrix& c,
-                                         int last_lanes, Write write, Fetcher& fetcher) {
+                                         int last_lanes, Write write) {
   const auto get = [&](const T* row, auto n) KGE_LAMBDA {
     return kPartial && n == N - 1 ? load(row + n * kLanes, last_lanes) : load(row + n * kLanes);
   };
@@ -52,12 +30,7 @@ __attribute__((noinline)) void gemm_tile(int64_t depth, const Left& a, const Mat
   unroll<M>([&](auto m) KGE_LAMBDA { left[m] = a.rows[m]; });
   Vec sums[M][N] = {};
   const T* right = b.data;
-  // With nothing to fetch, it asks for a line that is there, which costs less than a branch.
-  const int64_t pace = fetcher.bytes;
-  const char* ahead = pace ? fetcher.at : reinterpret_cast<const char*>(&fetcher);
-  fetcher.at += pace * depth;
-  for (int64_t at = 0, step = a.step, k = depth; k > 0; --k, at += step, right += b.stride, ahead += pace) {
-    __builtin_prefetch(ahead, 0, 2);
+  for (int64_t at = 0, step = a.step, k = depth; k > 0; --k, at += step, right += b.stride) {
     Vec columns[N];
     unroll<N>([&](auto n) KGE_LAMBDA { columns[n] = get(right, n); });
     unroll<M>([&](auto m) KGE_LAMBDA {
@@ -75,11 +48,10 @@ __attribute__((noinline)) void gemm_tile(int64_t depth, const Left& a, const Mat
 }
 
 // c (rows x columns) = or += a (rows x depth) b (depth x columns). The rows of b are evenly spaced.
-inline void gemm(int64_t rows, int64_t columns, int64_t depth, const Left& a, Matrix b, Matrix c, Write write,
-                 Ahead ahead = {}) {
+inline void gemm(int64_t rows, int64_t columns, int64_t depth, const Left& a, Matrix b, Matrix c,
+                 Write write) {
   // Tiles of nearly equal size, since a narrow last one would run far below the peak.
   int64_t vectors = ceil_div(columns, kLanes);
-  Fetcher fetcher(ahead, ceil_div(vectors, kTileVectors) * ceil_div(rows, kTileRows) * depth);
   for (int64_t j = 0, strips = ceil_div(vectors, kTileVectors); strips > 0; --strips) {
     const int64_t n = ceil_div(vectors, strips);
     const int last_lanes = static_cast<int>(std::min<int64_t>(kLanes, columns - j - (n - 1) * kLanes));
@@ -93,7 +65,7 @@ inline void gemm(int64_t rows, int64_t columns, int64_t depth, const Left& a, Ma
         with_constant<kTileVectors>(n, [&](auto N) KGE_LAMBDA {
           const auto tile = last_lanes == kLanes ? gemm_tile<M, N, false> : gemm_tile<M, N, true>;
           tile(depth, {a.rows.from_row(i), a.step}, b.from_column(j), c.from_row(i).from_column(j),
-               last_lanes, write, fetcher);
+               last_lanes, write);
         });
       });
       i += m;

@@ -99,25 +99,6 @@ KGE_INLINE Vec sum_along(int64_t reals, const F& add) {
   return lane_sum(sums[0] + (sums[3] + (sums[1] + sums[2])));
 }
 
-// In lane n < count, the sum that adder(n)(sum, lanes) builds along a row. Four rows go at once, and one
-// reduction across lanes serves all.
-template <class X = Vec, class F>
-KGE_INLINE Vec sums_along(int64_t reals, int count, const F& adder) {
-  constexpr int kAtOnce = std::min(4, kLanes);
-  Vec sums[kLanes];
-  unroll<kLanes>([&](auto n) KGE_LAMBDA { sums[n] = Vec{}; });
-  for (int first = 0; first < count; first += kAtOnce) {
-    Vec own[kAtOnce] = {};
-    const auto of = [&](int n) KGE_LAMBDA { return adder(first + n < count ? first + n : first); };
-    const decltype(of(0)) adders[] = {of(0), of(1), of(2), of(3)};
-    along<X>(reals, [&](auto at) KGE_LAMBDA {
-      unroll<kAtOnce>([&](auto n) KGE_LAMBDA { own[n] = adders[n](own[n], at); });
-    });
-    unroll<kAtOnce>([&](auto n) KGE_LAMBDA { sums[first + n] = own[n]; });
-  }
-  return lane_sums(sums);
-}
-
 // <a, b>, in every lane.
 KGE_INLINE Vec dot(const T* a, const T* b, int64_t n) {
   return sum_along(n, [&](Vec sum, auto at) KGE_LAMBDA { return fma(at.load(a), at.load(b), sum); });

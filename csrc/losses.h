@@ -25,8 +25,7 @@ struct PartialLoss {
     rest += other.rest;
   }
 
-  // Writes exp(s - shift) for each score s to `powers`, which may be the scores.
-  KGE_INLINE void add_softmax(const T* scores, int64_t count, double off, T* powers) {
+  KGE_INLINE void add_softmax(const T* scores, int64_t count, double off) {
     Vec largest[2] = {splat(std::numeric_limits<T>::lowest()), splat(std::numeric_limits<T>::lowest())};
     along(count, [&](auto at) KGE_LAMBDA {
       largest[0] = at.keep(max(at.load(scores), largest[0]), largest[0]);
@@ -37,9 +36,8 @@ struct PartialLoss {
     const T top = shift;
     Vec sum{}, below{};
     along(count, [&](auto at) KGE_LAMBDA {
-      const Vec x = at.load(scores) - top, power = exp(x);
-      at.store(powers, power);
-      sum = at.keep(sum + power, sum);
+      const Vec x = at.load(scores) - top;
+      sum = at.keep(sum + exp(x), sum);
       below = at.keep(below + x, below);
     });
     exponentials += lane_sum(sum)[0];
@@ -66,7 +64,6 @@ class SweepLoss {
       : sweep(args),
         workers(sweep_workers(args, args.count)),
         loss_(loss),
-        keeps_powers_(loss.softmax && !Sweeper(args).form->needs_scores()),
         spans_(sweep.sorted(loss.positives.spans, 2)) {}
 
   // `kept` takes the tiles, if it is not null.
@@ -87,7 +84,7 @@ class SweepLoss {
       const int64_t height = sweeper.tile_height();
       T scratch[kMaxBlock];
       sweeper.for_tiles(
-          range, [&] { return height; },
+          range, [&](int64_t) { return height; },
           [&](int64_t first, const Tile& own) {
             const Tile tile = kept ? kept->hold(worker, own, first) : own;
             sweeper.form->score_tile(tile);
@@ -95,9 +92,8 @@ class SweepLoss {
               PartialLoss& partial = partials[worker * queries.size() + first + i];
               T* scores = tile.scores[i];
               if (loss_.softmax) {
-                cursors.in_block(b, tile.block, [&](int64_t c) { partial.rest -= margin() * scores[c]; });
-                partial.add_softmax(scores, tile.block.count, loss_.off, keeps_powers_ ? scores : scratch);
-                scores[tile.block.padded()] = partial.shift;
+                cursors.in_block(b, tile.block, [&](int64_t c) { partial.rest -= label_gap() * scores[c]; });
+                partial.add_softmax(scores, tile.block.count, loss_.off);
                 continue;
               }
               // A positive's large linear terms cancel here, and it goes on as the negative -|s|.
@@ -134,17 +130,12 @@ class SweepLoss {
           along(block.count,
                 [&](auto at) KGE_LAMBDA { at.store(out, fma(scale, f(at.load(scores)), label)); });
         };
-        if (!loss_.softmax) {
-          write(splat(g), [](Vec s) KGE_LAMBDA { return sigmoid(s); });
-        } else if (const T scale = g / normalizers[2 * b + 1]; !kept || !keeps_powers_) {
-          write(splat(scale), [&](Vec s) KGE_LAMBDA { return exp(s - shift); });
+        if (loss_.softmax) {
+          write(splat(g / normalizers[2 * b + 1]), [&](Vec s) KGE_LAMBDA { return exp(s - shift); });
         } else {
-          // The block's own shift follows its powers. As in exp, results too small to be normal are zero.
-          const Vec rescale = scale * exp(scores[block.padded()] - shift),
-                    least = std::numeric_limits<T>::min() / abs(rescale);
-          write(rescale, [&](Vec power) KGE_LAMBDA { return power < least ? Vec{} : power; });
+          write(splat(g), [](Vec s) KGE_LAMBDA { return sigmoid(s); });
         }
-        cursors.in_block(position, block, [&](int64_t c) { out[c] -= g * static_cast<T>(margin()); });
+        cursors.in_block(position, block, [&](int64_t c) { out[c] -= g * static_cast<T>(label_gap()); });
       };
     });
   }
@@ -154,15 +145,13 @@ class SweepLoss {
 
  private:
   // Of a positive's label over the others'.
-  double margin() const { return loss_.on - loss_.off; }
+  double label_gap() const { return loss_.on - loss_.off; }
 
   SetCursors positives(Range queries, Range candidates) const {
     return {{spans_.data(), loss_.positives.members}, queries, candidates.begin};
   }
 
   const LossSpec& loss_;
-  // Whether exponentials take the scores' place in the tiles, so that backward needs none of its own.
-  const bool keeps_powers_;
   const std::vector<int64_t> spans_;
 };
 

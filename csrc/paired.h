@@ -69,8 +69,8 @@ inline void paired(const PairedArgs& args, const Table& out) {
     w.walk(
         own.begin, {}, own.size(), [](int64_t) {},
         [&](int, const T* query, int64_t pair)
-            KGE_LAMBDA { w.scorer.score(query, w.ids[pair], scores + pair); },
-        [&](const Few&) KGE_LAMBDA { w.scorer.flush(); });
+            KGE_LAMBDA { scores[pair] = w.scorer.score(query, w.ids[pair]); },
+        [](const Few&) {});
   });
 }
 

@@ -12,29 +12,11 @@ class PairScorer {
       : candidates(args.candidates),
         form(make_form(args.form, query_width, candidates.width)),
         interrupts_(pair_cost(args.form, query_width)),
-        rows_(buffer_.reserve(2 + kLanes, candidates.width)) {
-    zero_row(rows_[1], candidates.width);
-  }
+        rows_(buffer_.zeros(2, candidates.width)) {}
 
-  // Writes the score to `out` by the time of `flush`. The query must stay until then.
-  KGE_INLINE void score(const T* query, int64_t id, T* out) {
-    const int n = waiting_.count++;
-    waiting_.q[n] = query, outs_[n] = out;
-    if (candidates.in_place) {
-      waiting_.e[n] = candidates.values()[id];
-    } else {
-      if (n == 0 || id != last_) candidates.read(converted_ = rows_[2 + n], last_ = id);
-      waiting_.e[n] = converted_;
-    }
-    if (waiting_.count == kLanes) flush();
-  }
-
-  void flush() {
-    if (!waiting_.count) return;
-    interrupts_.count(waiting_.count);
-    const Vec scores = form->score_pairs(waiting_);
-    for (int n = 0; n < waiting_.count; ++n) *outs_[n] = scores[n];
-    waiting_.count = 0;
+  KGE_INLINE T score(const T* query, int64_t id) {
+    interrupts_.count(1);
+    return form->score(query, hold(id));
   }
 
   // Adds to dq and, by the time of `release`, to the gradient of the candidate's tables.
@@ -80,13 +62,11 @@ class PairScorer {
     return rows_[0];
   }
 
-  int64_t held_ = -1, last_ = -1;
+  int64_t held_ = -1;
   InterruptCheck interrupts_;
   Buffer buffer_;
-  // The held candidate, its gradient, and the converted candidates of the waiting pairs.
+  // The held candidate and its gradient.
   const Matrix rows_;
-  FewPairs waiting_;
-  T *outs_[kLanes], *converted_ = nullptr;
 };
 
 }  // namespace kge::KGE_TARGET

@@ -42,7 +42,7 @@ class ProjectedPairs {
     Buffer buffer;
     Gradients grads{{args_.candidates, started, pairs_, true, workers_},
                     {{{nullptr, spec_.shared_rows(), weights.table.width}, {}, weights.grad}, workers_},
-                    like_rows(buffer.zeros(queries_.rows, queries_.width), queries_.rows, queries_.width)};
+                    as_table(buffer.zeros(queries_.rows, queries_.width), queries_.rows, queries_.width)};
     PerWorker<Worker> states(workers_);
     grads.candidates.in_chunks([&](int worker, Range chunk) {
       Worker& w = states.get(worker, *this, worker);
@@ -103,17 +103,6 @@ class ProjectedPairs {
     int64_t first_query, first_row;
     T *const first_query_grad, *const first_row_grad;
   };
-
-  static Table like_rows(Matrix m, int64_t rows, int64_t width) {
-    return {m.data, rows, width, m.stride, KGE_DOUBLE ? Dtype::kFloat64 : Dtype::kFloat32};
-  }
-
-  static Table folded(const FoldArgs& args, int64_t rows, Buffer& buffer) {
-    const int64_t width = Fold(args).width;
-    const Table queries = like_rows(buffer.reserve(rows, width), rows, width);
-    fold(args, queries);
-    return queries;
-  }
 
   int count_workers() const {
     // A row of the gradient would have two owners, as a relation and as a candidate.

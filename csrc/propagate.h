@@ -268,25 +268,13 @@ class Propagation {
   int sender_ = 0;
 };
 
-template <class F>
-void for_rows(const Table& table, const F& f) {
-  const int workers = workers_for(table.rows, kTrafficCost * table.rows * table.width);
-  in_parallel(workers, [&](int worker) {
-    const Range rows = share(table.rows, worker, workers);
-    for (int64_t i = rows.begin; i < rows.end; ++i) f(i);
-  });
-}
-
-inline Table scratch_like(const Table& table, Buffer& buffer) {
-  const Matrix rows = buffer.reserve(table.rows, table.width);
-  return {rows.data, table.rows, table.width, rows.stride};
-}
-
 // Each row is read many times, so a 16-bit table is converted once.
 inline Table widened(const Table& table, Buffer& buffer) {
   if (is_native(table)) return table;
-  const Table wide = scratch_like(table, buffer);
-  for_rows(table, [&](int64_t i) { read_row(matrix(wide)[i], table, i); });
+  const Table wide = buffer.table(table.rows, table.width);
+  in_shares(table.rows, kTrafficCost * table.rows * table.width, [&](Range rows) {
+    for (int64_t i = rows.begin; i < rows.end; ++i) read_row(matrix(wide)[i], table, i);
+  });
   return wide;
 }
 
@@ -308,7 +296,7 @@ inline Table walk_graph(const MessageArgs& args, const NodeTables& tables, bool 
   }
   // Passing messages and matrices between cores takes as long as making them. So two threads take a direction
   // each, and share nothing until their results are added. More would need too many tables for that.
-  const Table results[] = {to, to.data ? scratch_like(to, buffer) : to};
+  const Table results[] = {to, to.data ? buffer.table(to.rows, to.width) : to};
   in_parallel(2, [&](int direction) {
     const Table& own = results[direction];
     if (own.data) zero_row(matrix(own).data, own.rows * own.stride);
@@ -318,7 +306,9 @@ inline Table walk_graph(const MessageArgs& args, const NodeTables& tables, bool 
 }
 
 inline void add_table(const Table& to, const Table& from) {
-  for_rows(to, [&](int64_t i) { add_row(matrix(to)[i], matrix(from)[i], to.width); });
+  in_shares(to.rows, kTrafficCost * to.rows * to.width, [&](Range rows) {
+    for (int64_t i = rows.begin; i < rows.end; ++i) add_row(matrix(to)[i], matrix(from)[i], to.width);
+  });
 }
 
 inline void pass_messages(const MessageArgs& args, const Table* grad, const Table& to) {

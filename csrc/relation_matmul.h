@@ -18,17 +18,10 @@ struct Groups {
 
   Range of(int64_t relation) const { return {starts[relation], starts[relation + 1]}; }
 
-  // The memory of some sorted rows, if they are neighbours in their table.
-  Ahead adjacent_rows(Range rows, const Table& table, Ids ids) const {
-    if (ids.data || rows.size() <= 0 || table.stride != table.width) return {};
-    const int64_t first = order[rows.begin], last = order[rows.end - 1];
-    return last - first < rows.size() ? Ahead{address(table, first), address(table, last + 1)} : Ahead{};
-  }
-
   std::vector<int64_t> starts, order;
 };
 
-// Each worker has a Runner of its own, which is told its next task too. It starts on its own share of the
+// Each worker has a runner of its own. It starts on its own share of the
 // tasks, whose rows its cache is likely to hold, and then helps the others, since groups differ widely in
 // size. No two tasks write the same element.
 template <class Task, class F>
@@ -43,11 +36,7 @@ void run_tasks(const std::vector<Task>& tasks, double multiply_adds, const F& ma
     for (int turn = 0; turn < workers; ++turn) {
       const int owner = (worker + turn) % workers;
       const Range part = share(tasks.size(), owner, workers);
-      const auto take = [&]() -> const Task* {
-        const int64_t i = part.begin + progress[owner].taken++;
-        return i < part.end ? &tasks[i] : nullptr;
-      };
-      for (const Task *task = take(), *next; task; task = next) run(*task, next = take());
+      for (int64_t i; (i = part.begin + progress[owner].taken++) < part.end;) run(tasks[i]);
     }
   });
 }
@@ -69,7 +58,7 @@ struct SliceBlock {
 };
 
 inline Table some_columns(Table table, Range columns) {
-  table.data = static_cast<char*>(table.data) + columns.begin * (is_native(table) ? sizeof(T) : 2);
+  table.data = static_cast<char*>(table.data) + columns.begin * element_bytes(table);
   table.width = columns.size();
   return table;
 }
@@ -93,36 +82,22 @@ class GroupProducts {
         d_(transpose ? out.width : x.table.width),
         e_((transpose ? x.table.width : out.width) / slices) {}
 
-  void operator()(const ProductTask& task, const ProductTask* next) {
+  void operator()(const ProductTask& task) {
     const int64_t count = task.rows.size(), *positions = groups_.order.data() + task.rows.begin;
     int64_t ids[kLargeGroupChunk];
-    for (int64_t i = 0; i < count; ++i) ids[i] = x_.ids[positions[i]];
-    for (int64_t i = 0; i < count && !fetched_; ++i) prefetch(x_.table, ids[i]);
+    for (int64_t i = 0; i < count; ++i) prefetch(x_.table, ids[i] = x_.ids[positions[i]]);
     const Left rows{view_rows(x_.table, {ids}, 0, count, x_buffer_)};
     const Matrix results{matrix(out_).data, out_.stride, {positions}};
     if (transpose_ && matrices_.width > kLargeMatrix) return in_blocks(task, rows.rows, results);
     const bool shared = groups_.of(task.relation).size() > kGroupChunk;
-    const Ahead next_rows = next && shared && matrices_.width <= kLargeMatrix
-                                ? groups_.adjacent_rows(next->rows, x_.table, x_.ids)
-                                : Ahead{};
-    fetched_ = next_rows.begin;
     for (int64_t strip = task.strips.begin; strip < task.strips.end; ++strip) {
-      // A matrix that is used once comes from memory: fetch the next strip during this one's product.
-      Ahead ahead = strip + 1 < task.strips.end ? strip_memory(task.relation, strip + 1)
-                    : next                      ? strip_memory(next->relation, next->strips.begin)
-                                                : Ahead{};
-      if (fetched_) {
-        const Range part =
-            share(next_rows.end - next_rows.begin, strip - task.strips.begin, task.strips.size());
-        ahead = {next_rows.begin + part.begin, next_rows.begin + part.end};
-      }
       if (transpose_) {
         const Range columns = columns_of(strip);
         gemm(count, columns.size(), slices_ * e_, rows, panel(task.relation, strip, shared),
-             results.from_column(columns.begin), Write::kAssign, ahead);
+             results.from_column(columns.begin), Write::kAssign);
       } else {
         gemm(count, e_, d_, rows, matrix_rows(task.relation, strip * d_, d_), results.from_column(strip * e_),
-             Write::kAssign, ahead);
+             Write::kAssign);
       }
     }
   }
@@ -140,12 +115,8 @@ class GroupProducts {
         const int64_t first = slice * d_ + columns.begin;
         pack(view_rows(some_columns(all, depth), {}, first, columns.size(), widened_), columns.size(),
              depth.size(), lines, depth.size());
-        const Ahead ahead = depth.size() < e_ ? Ahead{}
-                                              : Ahead{address(all, first + columns.size()),
-                                                      address(all, std::min(all.rows, first + 2 * kPanel))};
         gemm(count, columns.size(), depth.size(), {rows.from_column(slice * e_ + depth.begin)},
-             {lines, kPanel}, results.from_column(columns.begin), index ? Write::kAdd : Write::kAssign,
-             ahead);
+             {lines, kPanel}, results.from_column(columns.begin), index ? Write::kAdd : Write::kAssign);
       }
     }
   }
@@ -159,11 +130,6 @@ class GroupProducts {
   }
   // With `transpose`. Strips are of nearly equal width, since a narrow one would run far below the peak.
   Range columns_of(int64_t strip) const { return share(d_, strip, ceil_div(d_, kPanel), kLanes); }
-
-  Ahead strip_memory(int64_t relation, int64_t strip) const {
-    const Range rows = transpose_ ? columns_of(strip) : Range{strip * d_, (strip + 1) * d_};
-    return {address(stacked(relation), rows.begin), address(stacked(relation), rows.end)};
-  }
 
   // A transposed strip. Those of a matrix that tasks share stay.
   Matrix panel(int64_t relation, int64_t strip, bool shared) {
@@ -193,8 +159,6 @@ class GroupProducts {
   const int64_t d_, e_;
   Buffer x_buffer_, widened_;
   std::vector<Panel> panels_ = std::vector<Panel>(ceil_div(d_, kPanel));
-  // Whether the last task fetched this one's rows.
-  bool fetched_ = false;
 };
 
 inline void relation_matmul(const Operand& x, const Operand& matrices, int64_t slices, bool transpose,
@@ -279,11 +243,10 @@ class GroupOuterProducts {
         read_row(xs[i], left, x_.ids[order[i]]);
         read_row(ys[i], right, y_.ids[order[i]]);
       }
-      const Range next{first + count, std::min(rows.end, first + 2 * count)};
       for (int64_t s = task.slices.begin; s < task.slices.end; ++s) {
         gemm(task.part.size(), task.columns.size(), count, transposed(xs),
              ys.from_column((s - task.slices.begin) * e_), result(s),
-             first == rows.begin ? Write::kAssign : Write::kAdd, groups_.adjacent_rows(next, right, y_.ids));
+             first == rows.begin ? Write::kAssign : Write::kAdd);
       }
     }
   }
@@ -312,8 +275,7 @@ inline void relation_outer(const Operand& x, const Operand& y, Ids relation_ids,
     return sums.add_up();
   }
   run_tasks(outer_tasks(groups, out.rows, slices, d, e), multiply_adds, [&] {
-    return [&, multiply = GroupOuterProducts(x, y, slices, groups)](const OuterTask& task,
-                                                                    const OuterTask*) mutable {
+    return [&, multiply = GroupOuterProducts(x, y, slices, groups)](const OuterTask& task) mutable {
       multiply(task, groups.of(task.relation), matrix(out)[task.relation]);
     };
   });

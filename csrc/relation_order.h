@@ -31,7 +31,7 @@ struct RelationOrder {
  private:
   // A caller who has gathered the relations brings many copies of each. Returns whether there were any.
   bool merge_copies(std::vector<int64_t>& numbers, const Table& weights) const {
-    const size_t bytes = row_bytes(weights);
+    const size_t bytes = weights.width * element_bytes(weights);
     // Comparing whole rows at each step of the sort would take longer than a few needless projections.
     const auto start = [&](int64_t b) {
       return std::string_view(address(weights, numbers[b]), std::min<size_t>(bytes, 4 * kCacheLine));

@@ -37,9 +37,7 @@ class Sampled {
         scores_(matrix(scores)),
         count_(scores.width),
         workers_(workers),
-        queries_(table(query_buffer_, scores.rows, Fold(args.fold).width)) {
-    fold(args.fold, queries_);
-  }
+        queries_(folded(args.fold, scores.rows, query_buffer_)) {}
 
   void forward() const {
     in_parallel(workers_, [&](int worker) {
@@ -58,16 +56,15 @@ class Sampled {
       for (const Operand& part : args_.candidates) started.push_back(part.grad);
     }
     Buffer buffer;
-    const Table query_grads = table(buffer, queries_.rows, queries_.width);
-    std::fill_n(matrix(query_grads).data, query_grads.rows * query_grads.stride, T{0});
+    const Table query_grads =
+        as_table(buffer.zeros(queries_.rows, queries_.width), queries_.rows, queries_.width);
     SharedGradient weight_grad(weights, workers_);
     // All workers but the first have a copy of the queries' gradients, for a chunk of them at a time.
     const int64_t bytes = query_grads.rows * query_grads.stride * sizeof(T);
     const int chunks = std::clamp<int64_t>(ceil_div(bytes, bytes_per_worker(workers_)), 1, queries_.rows);
     for (int chunk = 0; chunk < chunks; ++chunk) {
       const Range rows = share(queries_.rows, chunk, chunks);
-      Table totals = query_grads;
-      totals.data = matrix(query_grads)[rows.begin];
+      const Table totals = as_table(matrix(query_grads).from_row(rows.begin), rows.size(), query_grads.width);
       SharedGradient copies(totals, rows.size(), totals.width, workers_);
       in_parallel(workers_, [&](int worker) {
         const Matrix dq = worker ? copies.copy(worker) : matrix(totals), dw = weight_grad.copy(worker);
@@ -84,11 +81,6 @@ class Sampled {
 
   // A chunk's pairs are counted in 32 bits.
   static constexpr int64_t kChunkPairs = 1 << 24;
-
-  static Table table(Buffer& buffer, int64_t rows, int64_t width) {
-    const Matrix m = buffer.reserve(rows, width);
-    return {m.data, rows, width, m.stride, KGE_DOUBLE ? Dtype::kFloat64 : Dtype::kFloat32};
-  }
 
   // Calls visit(first query, pairs, count) for chunks of these queries, with the pairs whose ids lie in
   // `own`, sorted by id. A Pair is {id, query less the first, note(query)(column)}.
@@ -147,10 +139,9 @@ class Sampled {
             const Pair pair = pairs[n];
             if (n && pair.candidate != pairs[n - 1].candidate)
               scorer.prefetch(std::min(pair.candidate + kLookAhead, rows - 1));
-            scorer.score(queries[pair.query], pair.candidate, scores[pair.query] + pair.column);
+            scores[pair.query][pair.column] = scorer.score(queries[pair.query], pair.candidate);
           }
         });
-    scorer.flush();
   }
 
   // A range of ids that holds about this worker's share of the pairs, judging by a sample.
@@ -210,7 +201,6 @@ class Sampled {
       for (int64_t first = 0; first < count_; first += kPanel) {
         const int64_t pair = b * count_ + first, count = std::min<int64_t>(kPanel, count_ - first);
         sweeper.load(ids_, pair, count, !sweeper.form->takes_rows_alone());
-        sweeper.expect(ids_, {pair + count, std::min(pair + count + kPanel, own.end * count_)});
         const Tile tile = sweeper.tile(b, 1);
         sweeper.form->score_tile(tile);
         copy_row(scores_[b] + first, tile.scores[0], tile.block.count);
@@ -240,7 +230,6 @@ class Sampled {
         const Matrix de =
             in_place ? Matrix{candidates.grad().data, candidates.grad().stride, {ids.data() + own.begin}}
                      : candidate_grads.zeros(own.size(), candidates.width);
-        if (in_place) sweeper.block.upcoming = {de, 0, own.size(), candidates.width};
         const Tile tile = sweeper.tile(b, 1);
         if (form.needs_scores()) form.score_tile(tile);
         form.backward_tile(tile, {{g, kPanel}, dq.from_row(b - rows.begin), de, true, candidates.want_grad});

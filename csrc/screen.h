@@ -62,19 +62,17 @@ class Screen {
     const auto estimating = [&](int64_t b) {
       return what != Estimated::kNothing && credit_ >= 0 && run_ends_[b] > b;
     };
-    int64_t next = 0;
-    sweeper_.for_tiles(
-        range,
-        [&] { return estimating(next) ? std::min<int64_t>(kRoughRows, run_ends_[next] - next) : kTileRows; },
-        [&](int64_t first, const Tile& tile) {
-          next = first + tile.count < queries ? first + tile.count : 0;
-          const bool sifted = estimating(first) && sift(first, tile, what);
-          if (in_image_ && !(sifted && credit_ >= 0 && first + tile.count < run_ends_[first])) settle_batch();
-          if (sifted) return;
-          form.score_tile(tile);
-          for (int64_t i = 0; i < tile.count; ++i) reduction_.take(first + i, tile.block, tile.scores[i]);
-          credit_ += tile.count * tile.block.count / kPatience;
-        });
+    const auto height = [&](int64_t b) {
+      return estimating(b) ? std::min<int64_t>(kRoughRows, run_ends_[b] - b) : kTileRows;
+    };
+    sweeper_.for_tiles(range, height, [&](int64_t first, const Tile& tile) {
+      const bool sifted = estimating(first) && sift(first, tile, what);
+      if (in_image_ && !(sifted && credit_ >= 0 && first + tile.count < run_ends_[first])) settle_batch();
+      if (sifted) return;
+      form.score_tile(tile);
+      for (int64_t i = 0; i < tile.count; ++i) reduction_.take(first + i, tile.block, tile.scores[i]);
+      credit_ += tile.count * tile.block.count / kPatience;
+    });
     for (size_t b = 0; b < counts_.size(); ++b) {
       drop_moot(b);
       settle(b);

@@ -1,6 +1,4 @@
 // The last pass over the nodes: it adds up their messages and their self-loops.
-//
-// The messages come from memory or from another core, and are fetched during the self-loop's products.
 #pragma once
 
 #include "relation_window.h"
@@ -32,7 +30,7 @@ class SelfLoops {
   }
 
  private:
-  static constexpr int64_t kThird = 5 * kTileRows, kRows = 3 * kThird;
+  static constexpr int64_t kRows = 15 * kTileRows;
 
   void pass(Range own, T* grads) const {
     const int64_t stride = blocks_.stride;
@@ -44,23 +42,15 @@ class SelfLoops {
                  inputs = buffers[5].zeros(kRows, d_);
     for (int64_t first = own.begin; first < own.end; first += kRows) {
       const int64_t count = std::min(kRows, own.end - first);
-      const auto rows_of = [&](const Table& table, int64_t row) -> Ahead {
-        if (!table.data || row >= own.end) return {};
-        return {address(table, row), address(table, std::min(row + kRows, own.end))};
-      };
-      const Ahead next = rows_of(tables_.from, first + kRows);
-      const Ahead ahead[] = {rows_of(tables_.to, first), rows_of(more_, first),
-                             backward_ ? rows_of(tables_.x, first) : next};
       if (backward_) scale_grads(scaled, first, count, grads + blocks_.size);
       const Matrix from = backward_ ? scaled : matrix(tables_.from).from_row(first);
-      for (int64_t i = 0; tables_.to.data && i < count; i += kThird) {
-        gemm(std::min(kThird, count - i), stride, d_, {from.from_row(i)}, {weight, stride},
-             products.from_row(i), Write::kAssign, ahead[i / kThird]);
+      if (tables_.to.data) {
+        gemm(count, stride, d_, {from}, {weight, stride}, products, Write::kAssign);
+        add_products(products, bias, first, count);
       }
-      if (tables_.to.data) add_products(products, bias, first, count);
       if (loop_.weight.grad.data) {
         for (int64_t i = 0; i < count; ++i) copy_row(inputs[i], matrix(tables_.x)[first + i], d_);
-        gemm(d_, stride, count, transposed(scaled), inputs, {grads, stride}, Write::kAdd, next);
+        gemm(d_, stride, count, transposed(scaled), inputs, {grads, stride}, Write::kAdd);
       }
     }
   }

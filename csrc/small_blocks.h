@@ -253,8 +253,7 @@ class SmallBlocks {
                                             const std::vector<Place>& places) const {
     const Table& all = args_.matrices.table;
     for (int side = 0; side < 2; ++side, lines += vectors * k_ * kLanes) {
-      const char* first =
-          address(all, matrix_row(relation, side)) + columns.begin * k_ * (is_native(all) ? sizeof(T) : 2);
+      const char* first = address(all, matrix_row(relation, side)) + columns.begin * k_ * element_bytes(all);
       // The next relation's, and this one's gradient, arrive during the walk.
       if (is_native(all)) prefetch_row(reinterpret_cast<const T*>(first) + all.stride, columns.size() * k_);
       if (const Table& grad = args_.matrices.grad; grad.data)

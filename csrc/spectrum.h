@@ -93,10 +93,8 @@ class Spectrum {
 inline void spectrum(const Operand& x, bool adjoint, const Table& out) {
   constexpr int64_t kRowsAtOnce = 8 * kTileRows;
   const Spectrum transform(adjoint ? out.width : x.table.width, adjoint);
-  const int workers = workers_for(out.rows, out.rows * out.width * (out.width / 3.0));
-  in_parallel(workers, [&](int worker) {
+  in_shares(out.rows, out.rows * out.width * (out.width / 3.0), [&](Range own) {
     Buffer buffer;
-    const Range own = share(out.rows, worker, workers);
     for (int64_t i = own.begin; i < own.end; i += kRowsAtOnce)
       transform(x, {i, std::min(own.end, i + kRowsAtOnce)}, matrix(out).from_row(i), buffer);
   });

@@ -56,15 +56,11 @@ class Sweeper {
         queries_{matrix(args.queries.table).data, args.queries.table.stride, args.queries.ids},
         query_count_(args.queries.table.rows),
         streams_(query_count_ == 1 && args.candidates.size() == 1 && form->streams()),
-        prefetched_(args.candidates.empty() ? 0 : std::min<int64_t>(args.queries.table.width, 512)),
         interrupts_(pair_cost(args.form, args.queries.table.width)) {
     const auto projection = projection_of(args);
     const int64_t width = candidates.width + (projection ? projection->width : 0);
     const int64_t fitting = block_bytes / (sizeof(T) * std::max<int64_t>(1, width));
-    // A single tile of queries reads each panel once, so it may as well stay in the first-level cache.
-    const bool once = query_count_ <= kTileRows && candidates.width > 0 && !projection &&
-                      !(streams_ && (candidates.in_place || words().data));
-    block_size = once ? kPanel : std::clamp<int64_t>(fitting / kPanel * kPanel, kPanel, kMaxBlock);
+    block_size = std::clamp<int64_t>(fitting / kPanel * kPanel, kPanel, kMaxBlock);
   }
 
   // Takes up the candidates ids[first], ... for score_tile.
@@ -81,13 +77,6 @@ class Sweeper {
       column += part.table.width;
     }
     form->prepare(block);
-  }
-
-  // Has the form fetch the candidates of the next `load` meanwhile.
-  void expect(Ids ids, Range next) {
-    if (candidates.in_place)
-      block.upcoming = {
-          {candidates.values().data, candidates.values().stride, ids}, next.begin, next.end, block.width};
   }
 
   // The same for backward_tile, and with `panels` for score_tile too.
@@ -116,7 +105,8 @@ class Sweeper {
   // Tall tiles share more among their queries.
   int64_t tile_height() const { return form->shared_column() < 0 ? kTileRows : 8 * kTileRows; }
 
-  // Calls f(its first query, tile) for all queries, height() at a time, and a range of the candidates.
+  // Calls f(its first query, tile) for all queries, height(that query) at a time, and a range of the
+  // candidates.
   template <class Height, class F>
   void for_tiles(Range range, const Height& height, const F& f) {
     for (int64_t first = range.begin; query_count_ && first < range.end; first += block_size) {
@@ -128,10 +118,8 @@ class Sweeper {
         load({}, first, count, !streams_);
       }
       for (int64_t b = 0, end; b < query_count_; b = end) {
-        end = std::min(b + height(), query_count_);
-        block.upcoming = {queries_, end, std::min(end + height(), query_count_), prefetched_};
+        end = std::min(b + height(b), query_count_);
         f(b, tile(b, end - b));
-        while (block.upcoming.next < block.upcoming.end) block.upcoming.fetch();
       }
     }
   }
@@ -158,7 +146,6 @@ class Sweeper {
   const Matrix queries_;
   const int64_t query_count_;
   const bool streams_;
-  const int64_t prefetched_;
   InterruptCheck interrupts_;
   Buffer rows_, panels_, scores_;
 };
@@ -263,7 +250,8 @@ inline void sweep(const SweepArgs& given, const Table& out) {
   in_parallel(workers, [&](int worker) {
     Sweeper sweeper(args);
     sweeper.for_tiles(
-        share(args.count, worker, workers, kPanel), [height = sweeper.tile_height()] { return height; },
+        share(args.count, worker, workers, kPanel),
+        [height = sweeper.tile_height()](int64_t) { return height; },
         [&](int64_t b, Tile tile) {
           const Matrix to = results.from_row(b).from_column(tile.block.first);
           // Stores that miss the cache then drain while the next panel is computed.

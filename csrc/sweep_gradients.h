@@ -169,9 +169,7 @@ class SweepGradients {
           }
           // Summing a block on its own keeps the rounding error from growing with N.
           const Matrix dq = query_grads.zeros(tile.count, width), totals = query_grad.copy(worker);
-          const Ahead next = kept ? memory_of(tile.scores.from_row(tile.count), tile.count) : Ahead{};
-          form.backward_tile(tile,
-                             {g, dq, de, args_.queries.grad.data != nullptr, candidates.want_grad, next});
+          form.backward_tile(tile, {g, dq, de, args_.queries.grad.data != nullptr, candidates.want_grad});
           for (int64_t i = 0; i < tile.count; ++i) add_row(totals[b + i - queries.begin], dq[i], width);
         }
         for (int64_t c = 0; c < count && !candidates.grad_in_place; ++c)

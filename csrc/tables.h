@@ -28,6 +28,10 @@ struct Matrix {
 
 inline Matrix matrix(const Table& table) { return {static_cast<T*>(table.data), table.stride}; }
 
+inline Table as_table(Matrix m, int64_t rows, int64_t width) {
+  return {m.data, rows, width, m.stride, KGE_DOUBLE ? Dtype::kFloat64 : Dtype::kFloat32};
+}
+
 // Aligned, uninitialised memory that grows on demand, and then forgets its contents.
 class Buffer {
  public:
@@ -45,6 +49,7 @@ class Buffer {
     const int64_t stride = round_up(width, kLanes);
     return {reserve(rows * stride), stride};
   }
+  Table table(int64_t rows, int64_t width) { return as_table(reserve(rows, width), rows, width); }
   Matrix zeros(int64_t rows, int64_t width) {
     const Matrix result = reserve(rows, width);
     std::fill_n(result.data, rows * result.stride, T{0});
@@ -65,8 +70,10 @@ inline int64_t spread(int64_t width) {
 
 inline bool is_native(const Table& table) { return table.dtype == Dtype::kFloat32 || KGE_DOUBLE; }
 
+inline int64_t element_bytes(const Table& table) { return is_native(table) ? sizeof(T) : 2; }
+
 inline const char* address(const Table& table, int64_t row) {
-  return static_cast<const char*>(table.data) + row * table.stride * (is_native(table) ? sizeof(T) : 2);
+  return static_cast<const char*>(table.data) + row * table.stride * element_bytes(table);
 }
 
 // Gathered rows go through each stage of a kernel a few at a time. That spreads the cost of finding out what
@@ -86,8 +93,7 @@ constexpr int64_t kLookAhead = 6;
 KGE_INLINE void prefetch(const Table& table, int64_t row) {
   constexpr int64_t kStaysCached = 3 << 16;
   if (table.rows * table.width <= kStaysCached) return;
-  const int64_t bytes =
-      std::min<int64_t>(round_up(table.width, kLanes) * (is_native(table) ? sizeof(T) : 2), 2048);
+  const int64_t bytes = std::min<int64_t>(round_up(table.width, kLanes) * element_bytes(table), 2048);
   const uintptr_t start = reinterpret_cast<uintptr_t>(address(table, row));
   for (uintptr_t at = start & -kCacheLine; at < start + bytes; at += kCacheLine)
     __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);

@@ -129,11 +129,9 @@ inline bool sweep_topk(const SweepArgs& given, Sets excluded, const void* floor,
   });
 
   constexpr double kMergeCost = 200;
-  const int mergers = workers_for(queries, kMergeCost * queries * k * parts.size());
-  in_parallel(mergers, [&](int merger) {
+  in_shares(queries, kMergeCost * queries * k * parts.size(), [&](Range own) {
     std::vector<Entry> all;
     InterruptCheck interrupts(kMergeCost);
-    const Range own = share(queries, merger, mergers);
     for (int64_t b = own.begin; b < own.end; ++b) {
       all.clear();
       for (size_t i = 0; i < parts.size(); ++i) {

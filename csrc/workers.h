@@ -70,6 +70,13 @@ inline Range share(int64_t count, int worker, int workers, int64_t unit = 1) {
           std::min(count, units * (worker + 1) / workers * unit)};
 }
 
+// Calls work(range) for shares of [0, count), which takes this many multiply-adds in all.
+template <class F>
+void in_shares(int64_t count, double multiply_adds, const F& work) {
+  const int workers = workers_for(count, multiply_adds);
+  in_parallel(workers, [&](int worker) { work(share(count, worker, workers)); });
+}
+
 constexpr int64_t kOwnedRun = 16;
 
 // The worker that alone adds to this row of a gradient. Runs of rows keep cache lines apart; the hash spreads
@@ -156,9 +163,7 @@ class SharedGradient {
   void add_up(Ids to = {}) const {
     const auto used = [](const Matrix& copy) { return copy.data != nullptr; };
     if (!grad_.data || std::none_of(copies_.begin(), copies_.end(), used)) return;
-    const int workers = workers_for(rows_, kTrafficCost * rows_ * width_ * copies_.size());
-    in_parallel(workers, [&](int worker) {
-      const Range rows = share(rows_, worker, workers);
+    in_shares(rows_, kTrafficCost * rows_ * width_ * copies_.size(), [&](Range rows) {
       for (const Matrix& copy : copies_) {
         for (int64_t i = rows.begin; copy.data && i < rows.end; ++i)
           add_row(matrix(grad_)[to[i]], copy[i], grad_.width);

@@ -12,13 +12,6 @@ class Dot final : public Form {
 
   T score(const T* q, const T* e) override { return dot(q, e, d_)[0]; }
 
-  Vec score_pairs(const FewPairs& pairs) override {
-    return sums_along(d_, pairs.count, [&](int n) KGE_LAMBDA {
-      return [q = pairs.q[n], e = pairs.e[n]](Vec sum, auto at)
-                 KGE_LAMBDA { return fma(at.load(q), at.load(e), sum); };
-    });
-  }
-
   void backward(const T* q, const T* e, T g, T* dq, T* de) override {
     along(d_, [&](auto at) KGE_LAMBDA {
       at.store(dq, fma(splat(g), at.load(e), at.load(dq)));
@@ -69,14 +62,6 @@ class Biased final : public Form {
 
   T score(const T* q, const T* e) override {
     return inner_->score(q, e) + (e_ < 0 ? 0 : e[e_]) + (q_ < 0 ? 0 : q[q_]);
-  }
-
-  Vec score_pairs(const FewPairs& pairs) override {
-    T scores[kLanes];
-    store(scores, inner_->score_pairs(pairs));
-    for (int n = 0; n < pairs.count; ++n)
-      scores[n] = scores[n] + (e_ < 0 ? 0 : pairs.e[n][e_]) + (q_ < 0 ? 0 : pairs.q[n][q_]);
-    return load(scores);
   }
 
   void backward(const T* q, const T* e, T g, T* dq, T* de) override {

@@ -84,7 +84,6 @@ __attribute__((noinline)) void score_registers(Term term, int64_t reals, const T
 template <class Term>
 void score_terms(const Term& term, int64_t reals, const Tile& tile) {
   for (int64_t c = 0; c < tile.block.count; c += Term::kVectors * kLanes) {
-    tile.block.upcoming.fetch();
     for (int64_t i = 0; i < tile.count; i += Term::kRows) {
       with_constant<Term::kRows>(std::min<int64_t>(Term::kRows, tile.count - i),
                                  [&](auto M) KGE_LAMBDA { score_registers<M>(term, reals, tile, i, c); });
@@ -119,18 +118,6 @@ class Elementwise : public Form {
     }
   }
 
-  Vec score_pairs(const FewPairs& pairs) override {
-    if constexpr (Term::kRows > 1 && std::is_same_v<Sum, Vec> && !requires { requires Term::kSharesTies; }) {
-      return term_.finish(sums_along<X>(reals_, pairs.count, [&](int n) KGE_LAMBDA {
-        return [this, q = pairs.q[n], e = pairs.e[n]](Vec sum, auto at) KGE_LAMBDA {
-          return at.keep(term_.add(sum, parts<Query>(at, q), parts<Candidate>(at, e)), sum);
-        };
-      }));
-    } else {
-      return Form::score_pairs(pairs);
-    }
-  }
-
   void backward(const T* q, const T* e, T g, T* dq, T* de) override {
     const Vec own = splat(Term::kNeedsScores ? Elementwise::score(q, e) : 0);
     const Vec weight = term_.weight(splat(g), own);
@@ -149,13 +136,8 @@ class Elementwise : public Form {
       Form::backward_run(run);
     } else {
       T scores[kMaxRun], weights[kMaxRun];
-      for (int64_t first = 0; first < run.count; first += kLanes) {
-        FewPairs pairs;
-        pairs.count = std::min<int64_t>(kLanes, run.count - first);
-        for (int n = 0; Term::kNeedsScores && n < pairs.count; ++n)
-          pairs.q[n] = run.q(first + n), pairs.e[n] = run.e;
-        store(scores + first, Term::kNeedsScores ? Elementwise::score_pairs(pairs) : Vec{});
-      }
+      for (int64_t n = 0; n < run.count; ++n)
+        scores[n] = Term::kNeedsScores ? Elementwise::score(run.q(n), run.e) : 0;
       for (int64_t n = 0; n < run.count; ++n)
         weights[n] = term_.weight(splat(run.pairs[n].g), splat(scores[n]))[0];
       spread_run<X, Term::kQueryParts, Term::kCandidateParts>(

@@ -6,24 +6,12 @@
 
 namespace kge::KGE_TARGET {
 
-// The rows that the next tile reads. Asking for all at once overflows the prefetcher's queue, so a form asks
-// for them one by one as it goes.
-struct Upcoming {
-  Matrix rows;
-  int64_t next = 0, end = 0, width = 0;
-
-  KGE_INLINE void fetch() {
-    if (next < end) prefetch_row(rows[next++], width);
-  }
-};
-
 // Candidates that fit in the second-level cache, both as rows and as panels (see `pack`). With candidates
 // along the lanes, any number of queries fills the vectors, and no sum over d crosses lanes.
 struct Block {
   int64_t first = 0, count = 0, width = 0;
   Matrix rows;
   T* panels = nullptr;
-  mutable Upcoming upcoming = {};
   // A bit for each panel whose rows are made only when `row` asks for one.
   mutable uint64_t unwritten = 0;
   // A streamed block may stay in bfloat16, with two numbers in each element here. Then `rows` is one spare
@@ -69,14 +57,6 @@ struct TileGradients {
   // Added to. Both exist even where they are not wanted.
   Matrix queries, candidates;
   bool want_queries, want_candidates;
-  // What the next tile reads first.
-  Ahead next = {};
-};
-
-// Up to a vector's worth of pairs.
-struct FewPairs {
-  const T *q[kLanes], *e[kLanes];
-  int count = 0;
 };
 
 // Up to kMaxRun pairs of one candidate, each with the gradient of its score.
@@ -106,12 +86,6 @@ class Form {
   virtual ~Form() = default;
 
   virtual T score(const T* q, const T* e) = 0;
-  // Pair n's score in lane n.
-  virtual Vec score_pairs(const FewPairs& pairs) {
-    T scores[kLanes] = {};
-    for (int n = 0; n < pairs.count; ++n) scores[n] = score(pairs.q[n], pairs.e[n]);
-    return load(scores);
-  }
   // Adds g times the score's gradients to dq and de.
   virtual void backward(const T* q, const T* e, T g, T* dq, T* de) = 0;
   virtual void backward_run(const Run& run) {
@@ -182,13 +156,11 @@ KGE_INLINE void stream_lines(const Block& block, int64_t c, int64_t depth, const
 
 // out[i][c] = <queries[i], elements [0, depth) of candidate c>
 inline void dot_tile(Matrix queries, int64_t count, int64_t depth, const Block& block, Matrix out) {
-  Fetcher none;
   for (int64_t c = 0; c < block.count; c += kPanel) {
-    block.upcoming.fetch();
     for (int64_t i = 0; i < count; i += kTileRows) {
       with_constant<kTileRows>(std::min<int64_t>(kTileRows, count - i), [&](auto M) KGE_LAMBDA {
         gemm_tile<M, kTileVectors, false>(depth, {queries.from_row(i)}, {block.line(c, 0), kPanel},
-                                          out.from_row(i).from_column(c), kLanes, Write::kAssign, none);
+                                          out.from_row(i).from_column(c), kLanes, Write::kAssign);
       });
     }
   }
@@ -199,10 +171,7 @@ inline void dot_rows(Matrix queries, int64_t count, int64_t depth, const Block& 
   constexpr int M = std::min(4, kLanes), N = kLanes / M;
   for (int64_t c = 0; c < round_up(block.count, kLanes); c += N) {
     const T *e[N], *q[M];
-    unroll<N>([&](auto n) KGE_LAMBDA {
-      e[n] = block.rows[std::min(c + n, block.count - 1)];
-      block.upcoming.fetch();
-    });
+    unroll<N>([&](auto n) KGE_LAMBDA { e[n] = block.rows[std::min(c + n, block.count - 1)]; });
     for (int64_t i = 0; i < count; i += M) {
       unroll<M>([&](auto m) KGE_LAMBDA { q[m] = queries[std::min(i + m, count - 1)]; });
       Vec sums[kLanes] = {};
@@ -236,16 +205,14 @@ inline void dot_tile_backward(const Tile& tile, const TileGradients& grads, int6
   };
   if (grads.want_candidates) {
     const Matrix queries = tile.queries.from_column(column);
-    // The second product reads the rows in strips, which the hardware's prefetcher does not follow.
-    gemm(block.count, most, tile.count, transposed(g), queries, grads.candidates, Write::kAdd,
-         column ? Ahead{} : memory_of(block.rows, block.count));
+    gemm(block.count, most, tile.count, transposed(g), queries, grads.candidates, Write::kAdd);
     if (few)
       gemm(few, block.count, tile.count, transposed(queries.from_column(most)), g, sums, Write::kAssign);
     add_sums(grads.candidates, block.count);
   }
   if (grads.want_queries) {
     const Matrix to = grads.queries.from_column(column);
-    gemm(tile.count, most, block.count, {g}, block.rows, to, Write::kAdd, column ? Ahead{} : grads.next);
+    gemm(tile.count, most, block.count, {g}, block.rows, to, Write::kAdd);
     transpose(block.rows.from_column(most), block.count, few, lines);
     if (few) dot_rows(lines, few, block.count, {0, tile.count, block.count, g}, sums);
     add_sums(to, tile.count);
@@ -256,12 +223,8 @@ inline void dot_tile_backward(const Tile& tile, const TileGradients& grads, int6
 // sum for each lane would round too coarsely to tell on which side of TransD's clamp a length lies.
 inline T* candidate_dots(const Block& block, int64_t depth, int64_t offset, Buffer& buffer) {
   T* out = buffer.reserve(block.padded());
-  for (int64_t c = 0; c < block.padded(); c += kLanes) {
-    store(out + c, sums_along(depth, kLanes, [&](int n) KGE_LAMBDA {
-            return [e = block.rows[std::min(c + n, block.count - 1)], offset](Vec sum, auto at)
-                       KGE_LAMBDA { return fma(at.load(e), at.load(e + offset), sum); };
-          }));
-  }
+  for (int64_t c = 0; c < block.count; ++c) out[c] = dot(block.rows[c], block.rows[c] + offset, depth)[0];
+  std::fill(out + block.count, out + block.padded(), out[block.count - 1]);
   return out;
 }
 

@@ -146,22 +146,6 @@ class ProjectedEuclidean final : public Projected<kDynamic, L2> {
         norm_, k_, [&](auto at) KGE_LAMBDA { return at.load(q) - image.scale * image.unclamped(at); })[0];
   }
 
-  // Each stage of one pair waits for the last, so the pairs take each stage together.
-  Vec score_pairs(const FewPairs& pairs) override {
-    if (k_ != d_) return Base::score_pairs(pairs);
-    Image images[kLanes];
-    Vec own_amount{};
-    for (int n = 0; n < pairs.count; ++n) {
-      const T* e = pairs.e[n];
-      if (kDynamic && (n == 0 || e != pairs.e[n - 1])) own_amount = dot(e, e + d_, d_);
-      images[n] = project(pairs.q[n] + d_, e, own_amount);
-    }
-    return norm_.finish(sums_along(d_, pairs.count, [&](int n) KGE_LAMBDA {
-      return [q = pairs.q[n], image = images[n]](Vec sum, auto at)
-                 KGE_LAMBDA { return add_square(sum, at.load(q) - image.scale * image.unclamped(at)); };
-    }));
-  }
-
   void backward(const T* q, const T* e, T g, T* dq, T* de) override {
     const Run::Pair pair{0, 0, g};
     backward_run({&pair, 1, q, e, dq, de, 0});
@@ -296,7 +280,7 @@ class ProjectedEuclidean final : public Projected<kDynamic, L2> {
       (place == last ? add_row : copy_row)(g[place], g[i], tile.block.count);
       if (place != last) copy_row(directions[place], tile.queries[i] + k_, shared_);
     }
-    grads.want_queries = false, grads.want_candidates = want_candidates, grads.next = {};
+    grads.want_queries = false, grads.want_candidates = want_candidates;
     dot_tile_backward({directions, std::ssize(this->distinct_), tile.block, {}}, grads, 0, shared_, g);
   }
 

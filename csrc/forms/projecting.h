@@ -68,9 +68,7 @@ class Projecting final : public Form {
       while (end < tile.count && relation_of(tile.queries[end], query_width_) == relation) ++end;
       hold(tile.block, relation);
       if (!prepared_) prepare_inner();
-      image_.upcoming = tile.block.upcoming;
       f(first, Tile{tile.queries.from_row(first), end - first, image_, tile.scores.from_row(first)});
-      tile.block.upcoming = image_.upcoming;
     }
   }
 

@@ -53,8 +53,6 @@ struct ProjectionSpec {
 
 KGE_INLINE int64_t relation_of(const T* query, int64_t width) { return std::bit_cast<Int>(query[width - 1]); }
 
-inline size_t row_bytes(const Table& table) { return table.width * (is_native(table) ? sizeof(T) : 2); }
-
 // Each thread has its own.
 class Projection {
  public:
@@ -71,21 +69,18 @@ class Projection {
     }
   }
 
-  // Candidates stay along the lanes, so nothing is transposed. Fetches the next row of the weights meanwhile.
+  // Candidates stay along the lanes, so nothing is transposed.
   void project_panels(const Block& block, const Block& image) {
-    const int panels = static_cast<int>(block.padded() / kPanel);
-    const Ahead next = next_matrix();
-    for (int i = 0; i < panels; ++i) {
-      T *from = block.line(i * kPanel, 0), *to = image.line(i * kPanel, 0);
+    for (int64_t c = 0; c < block.count; c += kPanel) {
+      T *from = block.line(c, 0), *to = image.line(c, 0);
       if (spec_.shifts) {
         T* hidden = spec_.multiplies ? hidden_buffer_.reserve(d_ * kPanel) : to;
         activate_panel(from, hidden);
         from = hidden;
       }
       if (spec_.multiplies) {
-        const Range part = share(next.end - next.begin, i, panels);
         gemm(e_, kPanel, d_, from_right() ? transposed(in_place()) : Left{in_place()}, {from, kPanel},
-             {to, kPanel}, Write::kAssign, {next.begin + part.begin, next.begin + part.end});
+             {to, kPanel}, Write::kAssign);
       }
       if (spec_.clamps) with_norm(form_.parameter, false, [&](auto norm) { clamp_panel(norm, to); });
     }
@@ -162,18 +157,11 @@ class Projection {
     return turned_;
   }
 
-  Ahead next_matrix() const {
-    const Operand& weights = form_.weights;
-    if (spec_.shifts || relation_ + 1 >= weights.table.rows) return {};
-    const char* start = address(weights.table, weights.ids[relation_ + 1]);
-    return {start, start + row_bytes(weights.table)};
-  }
-
   // Rows of width d to those of width e, or `back`.
   void multiply(Matrix rows, bool back, Matrix out, Write write, const Meanwhile& meanwhile) {
     const Matrix factor = back == from_right() ? turned() : stored();
     const int64_t depth = back ? e_ : d_, columns = back ? d_ : e_;
-    if (!meanwhile) return gemm(count_, columns, depth, {rows}, factor, out, write, next_matrix());
+    if (!meanwhile) return gemm(count_, columns, depth, {rows}, factor, out, write);
     const int strips = static_cast<int>(ceil_div(columns, kPanel));
     for (int64_t strip = 0, done = 0; strip < strips; ++strip) {
       const Range own = share(columns, strip, strips, kLanes);

@@ -137,8 +137,7 @@ class RoughSums {
   }
 
   // All rows' results for the panel of candidates from c on.
-  void panel(const Block& block, int64_t c, Matrix out) const {
-    block.upcoming.fetch();
+  void panel(int64_t c, Matrix out) const {
     for (int64_t i = 0, count = rows_.size(); i < count; i += kRoughRows) {
       with_constant<kRoughRows>(std::min<int64_t>(kRoughRows, count - i),
                                 [&](auto M) KGE_LAMBDA { in_registers<M>(i, c, out); });
@@ -146,7 +145,7 @@ class RoughSums {
   }
 
   void tile(const Block& block, Matrix out) const {
-    for (int64_t c = 0; c < block.count; c += kPanel) panel(block, c, out.from_column(c));
+    for (int64_t c = 0; c < block.count; c += kPanel) panel(c, out.from_column(c));
   }
 
   // The dot products with the first d elements of a tile's queries.

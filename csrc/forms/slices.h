@@ -84,7 +84,7 @@ class Slices final : public Form {
     }
     const Matrix dots = buffer_.reserve(tile.count * k_, kPanel);
     for (int64_t c = 0; c < tile.block.count; c += kPanel) {
-      rough_.panel(tile.block, c, dots);
+      rough_.panel(c, dots);
       sum_slices(tile, c, dots, [](Vec x, T*) KGE_LAMBDA { return rough_tanh(x); });
     }
   }
@@ -122,7 +122,6 @@ class Slices final : public Form {
     if (tile.count > 1) slices = slices_.reserve(rows, d_), own.queries = slice_grads_.zeros(rows, d_);
     for (int64_t n = 0; tile.count > 1 && n < rows; ++n)
       copy_row(slices[n], tile.queries[n / k_] + n % k_ * d_, d_);
-    own.next = {};
     dot_tile_backward({slices, rows, tile.block, {}}, own, 0, d_, dots_);
     for (int64_t n = 0; tile.count > 1 && n < rows; ++n)
       add_row(grads.queries[n / k_] + n % k_ * d_, own.queries[n], d_);

@@ -172,14 +172,13 @@ inline void sweep_loss_backward(const SweepArgs& args, const LossSpec& spec, con
 // fit, which saves one product of four.
 inline void sweep_loss_gradients(const SweepArgs& args, const LossSpec& spec, void* losses) {
   constexpr int64_t kKeptBytes = 16 << 20, kMostKept = 1024, kFewestKept = 64;
-  const Sweeper sweeper(args);
-  const int64_t queries = args.queries.table.rows, state_rows = sweeper.form->state_rows();
+  const SweepLoss loss(args, spec);
+  const int64_t queries = args.queries.table.rows, state_rows = Sweeper(loss.sweep.args).traits.state_rows;
   const int64_t bytes_each = (1 + state_rows) * (round_up(args.count, kPanel) + kLanes) * sizeof(T),
                 fitting = std::min(kMostKept, kKeptBytes / bytes_each);
   // Each chunk passes over the table again, which takes as long as the product of kFewestKept rows.
   const bool pays = fitting >= queries || fitting * std::max<int64_t>(1, state_rows) >= kFewestKept;
-  const bool keeps = queries > 0 && pays && (state_rows || !sweeper.form->needs_own_scoring());
-  const SweepLoss loss(args, spec);
+  const bool keeps = queries > 0 && pays;
   const int chunks = keeps ? static_cast<int>(ceil_div(queries, fitting)) : 1;
   const auto kept =
       keeps ? std::make_unique<KeptTiles>(args, ceil_div(queries, chunks), loss.workers) : nullptr;

@@ -8,9 +8,9 @@
 namespace kge::KGE_TARGET {
 
 struct PairWalker {
-  PairWalker(const PairedArgs& args, int64_t per_query)
+  PairWalker(const PairedArgs& args, int64_t per_query, Matrix weight_grad = {})
       : fold(args.fold),
-        scorer(args, fold.width),
+        scorer(args, fold.width, weight_grad),
         ids(args.candidates[0].ids),
         per_query(per_query),
         rows(buffer.zeros(2 * fold.few, fold.width)) {}
@@ -95,8 +95,7 @@ inline void paired_backward(const PairedArgs& args, const Table& grad) {
   const T* g = matrix(grad).data;
 
   operand_grads.in_chunks([&](int worker, Range chunk) {
-    PairWalker& w = walkers.get(worker, args, per_query);
-    w.scorer.form->set_weight_gradient(weight_grad.copy(worker));
+    PairWalker& w = walkers.get(worker, args, per_query, weight_grad.copy(worker));
     const Range own = share(chunk.size(), worker, workers);
     const int64_t first = (chunk.begin + (by_candidate ? 0 : own.begin)) * per_query;
     const int64_t count = by_candidate

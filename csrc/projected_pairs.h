@@ -83,8 +83,8 @@ class ProjectedPairs {
         : number(number),
           stretch(share(all.pairs_, number, all.workers_)),
           candidates(all.args_.candidates),
-          form(make_form(all.spec_.inner_form(all.args_.form), all.queries_.width, all.spec_.width)),
-          projection(all.args_.form, all.spec_, candidates.width),
+          form(make_pair_form(all.spec_.inner_form(all.args_.form), all.queries_.width, all.spec_.width)),
+          projection(all.args_.form, candidates.width, all.spec_),
           first_query_grad(query_buffer.zeros(1, all.queries_.width).data),
           first_row_grad(row_buffer.zeros(1, all.args_.form.weights.grad.width).data) {
       all.start(stretch, batch);
@@ -95,7 +95,7 @@ class ProjectedPairs {
     const int number;
     const Range stretch;
     const Candidates candidates;
-    const std::unique_ptr<Form> form;
+    const std::unique_ptr<PairForm> form;
     Projection projection;
     Batch batch, next;
     Buffer rows, image_grads, candidate_grads, query_buffer, row_buffer;
@@ -151,8 +151,7 @@ class ProjectedPairs {
 
   void add_batch(Worker& w, Matrix image, Gradients& grads) const {
     const Batch& batch = w.batch;
-    const Matrix g = w.image_grads.reserve(batch.count, spread(spec_.width));
-    zero_row(g.data, batch.count * g.stride);
+    const Matrix g = w.image_grads.zeros(batch.count, spread(spec_.width));
     for (int64_t n = 0; n < batch.count; ++n) {
       const int64_t b = batch.queries[n];
       T* dq = b == w.first_query ? w.first_query_grad : matrix(grads.queries)[b];

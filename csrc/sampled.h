@@ -200,7 +200,7 @@ class Sampled {
     for (int64_t b = own.begin; b < own.end; ++b) {
       for (int64_t first = 0; first < count_; first += kPanel) {
         const int64_t pair = b * count_ + first, count = std::min<int64_t>(kPanel, count_ - first);
-        sweeper.load(ids_, pair, count, !sweeper.form->takes_rows_alone());
+        sweeper.load(ids_, pair, count, !sweeper.traits.takes_rows_alone);
         const Tile tile = sweeper.tile(b, 1);
         sweeper.form->score_tile(tile);
         copy_row(scores_[b] + first, tile.scores[0], tile.block.count);
@@ -210,10 +210,11 @@ class Sampled {
 
   void backward_tiles(int worker, Range rows, Matrix dq, Matrix weight_grad) const {
     const SweepArgs args = as_sweep();
-    Sweeper sweeper(args);
-    Form& form = *sweeper.form;
+    Sweeper sweeper(args, kBlockBytes, weight_grad);
+    TileForm& form = *sweeper.form;
+    const bool rescores = sweeper.traits.backward_reads_results(),
+               rows_alone = sweeper.traits.takes_rows_alone;
     const Candidates& candidates = sweeper.candidates;
-    form.set_weight_gradient(weight_grad);
     std::vector<int64_t> columns, ids;
     Buffer candidate_grads;
     for (int64_t b = rows.begin; b < rows.end; ++b) {
@@ -224,14 +225,13 @@ class Sampled {
         const Range own = share(owned, part, parts);
         T g[kPanel] = {};
         for (int64_t c = 0; c < own.size(); ++c) g[c] = scores_[b][columns[own.begin + c]];
-        sweeper.load_rows({ids.data()}, own.begin, own.size(),
-                          form.needs_scores() && !form.takes_rows_alone());
-        const bool in_place = candidates.grad_in_place && form.takes_rows_alone();
+        sweeper.load_rows({ids.data()}, own.begin, own.size(), rescores && !rows_alone);
+        const bool in_place = candidates.grad_in_place && rows_alone;
         const Matrix de =
             in_place ? Matrix{candidates.grad().data, candidates.grad().stride, {ids.data() + own.begin}}
                      : candidate_grads.zeros(own.size(), candidates.width);
         const Tile tile = sweeper.tile(b, 1);
-        if (form.needs_scores()) form.score_tile(tile);
+        if (rescores) form.score_tile(tile);
         form.backward_tile(tile, {{g, kPanel}, dq.from_row(b - rows.begin), de, true, candidates.want_grad});
         for (int64_t c = own.begin; !in_place && c < own.end; ++c) {
           if (c + kLookAhead < owned) candidates.prefetch_grad(ids[c + kLookAhead]);

@@ -50,12 +50,13 @@ inline std::vector<Range> runs_of_one_projection(const SweepArgs& args, Range qu
 // A worker's form, and the block of candidates that it holds.
 class Sweeper {
  public:
-  explicit Sweeper(const SweepArgs& args, int64_t block_bytes = kBlockBytes)
+  explicit Sweeper(const SweepArgs& args, int64_t block_bytes = kBlockBytes, Matrix weight_grad = {})
       : candidates(args.candidates),
-        form(make_form(args.form, args.queries.table.width, candidates.width)),
+        form(make_tile_form(args.form, args.queries.table.width, candidates.width, weight_grad)),
+        traits(form->traits()),
         queries_{matrix(args.queries.table).data, args.queries.table.stride, args.queries.ids},
         query_count_(args.queries.table.rows),
-        streams_(query_count_ == 1 && args.candidates.size() == 1 && form->streams()),
+        streams_(query_count_ == 1 && args.candidates.size() == 1 && traits.streams),
         interrupts_(pair_cost(args.form, args.queries.table.width)) {
     const auto projection = projection_of(args);
     const int64_t width = candidates.width + (projection ? projection->width : 0);
@@ -65,8 +66,8 @@ class Sweeper {
 
   // Takes up the candidates ids[first], ... for score_tile.
   void load(Ids ids, int64_t first, int64_t count, bool panels = true) {
-    if ((form->needs_rows() || !panels) && !candidates.in_place) return load_rows(ids, first, count, panels);
-    block = {first, count, candidates.width, {}, nullptr};
+    if ((traits.reads_rows || !panels) && !candidates.in_place) return load_rows(ids, first, count, panels);
+    start_block(first, count);
     if (candidates.in_place) block.rows = view_rows(candidates.parts[0].table, ids, first, count, rows_);
     if (!panels) return;
     block.panels = panels_.reserve(block.padded() * block.width);
@@ -76,12 +77,11 @@ class Sweeper {
            block.width);
       column += part.table.width;
     }
-    form->prepare(block);
   }
 
   // The same for backward_tile, and with `panels` for score_tile too.
   void load_rows(Ids ids, int64_t first, int64_t count, bool panels) {
-    block = {first, count, candidates.width, {}, nullptr};
+    start_block(first, count);
     if (candidates.width == 0) return;
     if (candidates.in_place && !ids.data) {
       block.rows = candidates.values().from_row(first);
@@ -95,7 +95,6 @@ class Sweeper {
     if (!panels) return;
     block.panels = panels_.reserve(block.padded() * block.width);
     pack(block.rows, count, block.width, block.panels, block.width);
-    form->prepare(block);
   }
 
   Tile tile(int64_t first_query, int64_t count) { return tile(queries_.from_row(first_query), count); }
@@ -103,7 +102,7 @@ class Sweeper {
   Tile tile(Ids rows, int64_t count) { return tile(Matrix{queries_.data, queries_.stride, rows}, count); }
 
   // Tall tiles share more among their queries.
-  int64_t tile_height() const { return form->shared_column() < 0 ? kTileRows : 8 * kTileRows; }
+  int64_t tile_height() const { return traits.shared_column < 0 ? kTileRows : 8 * kTileRows; }
 
   // Calls f(its first query, tile) for all queries, height(that query) at a time, and a range of the
   // candidates.
@@ -112,7 +111,8 @@ class Sweeper {
     for (int64_t first = range.begin; query_count_ && first < range.end; first += block_size) {
       const int64_t count = std::min(block_size, range.end - first);
       if (streams_ && words().data) {
-        block = {first, count, candidates.width, rows_.reserve(1, candidates.width)};
+        start_block(first, count);
+        block.rows = rows_.reserve(1, candidates.width);
         block.words = words().from_row(first);
       } else {
         load({}, first, count, !streams_);
@@ -125,11 +125,16 @@ class Sweeper {
   }
 
   const Candidates candidates;
-  const std::unique_ptr<Form> form;
+  const std::unique_ptr<TileForm> form;
+  const TileTraits traits;
   int64_t block_size;
   Block block;
 
  private:
+  void start_block(int64_t first, int64_t count) {
+    block = {first, count, candidates.width, {}, nullptr, block.version + 1};
+  }
+
   // The candidates as Block::words, if their rows are whole words.
   Matrix words() const {
     const Table& table = candidates.parts[0].table;
@@ -140,7 +145,8 @@ class Sweeper {
   // The extra vector keeps the rows of a tile out of one another's cache sets.
   Tile tile(Matrix queries, int64_t count) {
     interrupts_.count(count * block.count);
-    return {queries, count, block, scores_.reserve(count, block.padded() + kLanes)};
+    const Matrix rows = scores_.reserve(count * (1 + traits.state_rows), block.padded() + kLanes);
+    return {queries, count, block, rows, rows.from_row(count)};
   }
 
   const Matrix queries_;
@@ -205,7 +211,7 @@ class SortedSweep {
  private:
   void sort_by_shared_column() {
     const Table& queries = args.queries.table;
-    const int64_t column = queries.rows > kTileRows ? Sweeper(args).form->shared_column() : -1;
+    const int64_t column = queries.rows > kTileRows ? Sweeper(args).traits.shared_column : -1;
     order_.resize(column < 0 ? 0 : queries.rows);
     std::iota(order_.begin(), order_.end(), 0);
     std::ranges::sort(order_, {}, [&](int64_t b) { return std::bit_cast<Int>(matrix(queries)[b][column]); });

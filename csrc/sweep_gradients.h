@@ -20,7 +20,7 @@ class KeptTiles {
   KeptTiles(const SweepArgs& args, int64_t queries, int workers) : queries_(queries) {
     const Sweeper sweeper(args, kGradientBlockBytes);
     block_size = sweeper.block_size;
-    state_rows_ = sweeper.form->state_rows();
+    state_rows_ = sweeper.traits.state_rows;
     int64_t blocks = 0, widest = 0;
     for (int worker = 0; worker < workers; ++worker) {
       const Range own = share(args.count, worker, workers, kPanel);
@@ -131,13 +131,12 @@ class SweepGradients {
         weight_grad(args_.form.weights.grad, pass.weight_rows.size(), args_.form.weights.table.width,
                     workers_);
     in_parallel(workers_, [&](int worker) {
-      Sweeper sweeper(args_, kGradientBlockBytes);
-      Form& form = *sweeper.form;
+      const Matrix dw = weight_grad.copy(worker);
+      Sweeper sweeper(args_, kGradientBlockBytes, {dw.data, dw.stride, {pass.slots.data()}});
+      TileForm& form = *sweeper.form;
       const Candidates& candidates = sweeper.candidates;
       const Range range = share(args_.count, worker, workers_, kPanel);
-      const bool rescores = !kept && (needs_scores || form.needs_scores());
-      const Matrix dw = weight_grad.copy(worker);
-      form.set_weight_gradient({dw.data, dw.stride, {pass.slots.data()}});
+      const bool rescores = !kept && (needs_scores || sweeper.traits.backward_reads_results());
       auto source = make_source(SweepPart{queries, range});
       Buffer score_grads, query_grads, candidate_grads;
       for (int64_t first = range.begin; first < range.end; first += sweeper.block_size) {
@@ -147,8 +146,6 @@ class SweepGradients {
           if (part.grad.data && !started_) zero_row(matrix(part.grad)[first], count * part.grad.width);
         }
         sweeper.load_rows({}, first, count, rescores);
-        if (kept && form.needs_scores() && !form.prepare_backward(sweeper.block))
-          sweeper.load_rows({}, first, count, true);
         const Matrix de = candidates.grad_in_place ? candidates.grad().from_row(first)
                                                    : candidate_grads.zeros(count, candidates.width);
         for (const Range part : pass.tiles) {

@@ -74,7 +74,7 @@ class LargestDistance final : public Elementwise<Term> {
         });
   }
 
-  bool needs_scores() const override { return false; }
+  TileTraits traits() const override { return {}; }
   void backward_tile(const Tile& tile, const TileGradients& grads) override {
     Form::backward_tile(tile, grads);
   }

@@ -151,8 +151,7 @@ class Elementwise : public Form {
 
   void score_tile(const Tile& tile) override { score_terms(term_, reals_, tile); }
 
-  bool needs_scores() const override { return Term::kNeedsScores; }
-  bool prepare_backward(const Block&) override { return true; }
+  TileTraits traits() const override { return {.backward_reads_scores = Term::kNeedsScores}; }
 
   void backward_tile(const Tile& tile, const TileGradients& grads) override {
     const Block& block = tile.block;

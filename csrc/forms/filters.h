@@ -8,8 +8,11 @@ namespace kge::KGE_TARGET {
 
 class Filters final : public Form {
  public:
-  Filters(const Table& weights, int64_t d)
-      : filters_(weights.rows), d_(d), weights_(view_rows(weights, {}, 0, weights.rows, weight_buffer_)) {}
+  Filters(const Table& weights, Matrix weight_grad, int64_t d)
+      : filters_(weights.rows),
+        d_(d),
+        weights_(view_rows(weights, {}, 0, weights.rows, weight_buffer_)),
+        weight_grad_(weight_grad) {}
 
   T score(const T* q, const T* e) override {
     constexpr int kChains = 4;
@@ -64,8 +67,6 @@ class Filters final : public Form {
       }
     }
   }
-
-  void set_weight_gradient(Matrix grad) override { weight_grad_ = grad; }
 
  private:
   // Enough for four sums at once, which hide the latency of a multiply-add.
@@ -154,8 +155,7 @@ class Filters final : public Form {
 
   const int64_t filters_, d_;
   Buffer weight_buffer_, offsets_, query_grad_, candidate_grads_;
-  const Matrix weights_;
-  Matrix weight_grad_;
+  const Matrix weights_, weight_grad_;
 };
 
 }  // namespace kge::KGE_TARGET

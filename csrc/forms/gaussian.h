@@ -97,14 +97,13 @@ class Gaussian final : public Elementwise<GaussianTerm<kDivergence>> {
  public:
   Gaussian(T factor, int64_t d) : Elementwise<Term>({factor}, d) {}
 
-  void prepare(const Block& block) override {
-    const int64_t d = this->reals_;
-    modest_ = true;
-    for (int64_t c = 0; c < block.count; c += kPanel) modest_ &= within(block.line(c, d), d * kPanel, 0);
-  }
-
   void score_tile(const Tile& tile) override {
     const int64_t d = this->reals_;
+    if (watch_.is_new(tile.block)) {
+      modest_ = true;
+      for (int64_t c = 0; c < tile.block.count; c += kPanel)
+        modest_ &= within(tile.block.line(c, d), d * kPanel, 0);
+    }
     bool modest = modest_;
     for (int64_t i = 0; i < tile.count; ++i)
       modest &= within(tile.queries[i] + d, d, kLeast) &
@@ -130,6 +129,7 @@ class Gaussian final : public Elementwise<GaussianTerm<kDivergence>> {
            })[0] == 0;
   }
 
+  BlockWatch watch_;
   bool modest_ = false;
 };
 

@@ -3,7 +3,6 @@
 
 #include "../activations.h"
 #include "elementwise.h"
-#include "rough.h"
 
 namespace kge::KGE_TARGET {
 
@@ -38,43 +37,6 @@ struct HiddenTerm {
     dq[1] = fma(g, y, dq[1]);
     de[0] = fma(through, q[1], de[0]);
   }
-};
-
-template <class Activation>
-class Hidden final : public Elementwise<HiddenTerm<Activation>> {
- public:
-  Hidden(Activation act, int64_t d) : Elementwise<HiddenTerm<Activation>>({act}, d) {}
-};
-
-template <>
-class Hidden<Relu> final : public Elementwise<HiddenTerm<Relu>> {
- public:
-  Hidden(Relu act, int64_t d) : Elementwise({act}, d), rough_(d) {}
-
-  Estimated estimated() const override { return rough_.offers(); }
-  void prepare_estimates(const Block& block) override { rough_.prepare(block); }
-
-  // relu(q + e) = relu(q) + max(-q, e) - max(-q, 0)
-  void estimate_tile(const Tile& tile, T* margins) override {
-    rough_.start_tile(tile.count);
-    for (int64_t i = 0; i < tile.count; ++i) {
-      const T *q = tile.queries[i], *w = q + reals_;
-      Vec at_zero{}, size{};
-      along(reals_, [&](auto at) KGE_LAMBDA {
-        const Vec active = term_.act(at.load(q));
-        at_zero = fma(at.load(w), active, at_zero);
-        size = fma(abs(at.load(w)), active, size);
-      });
-      margins[i] = 2 * rounding(reals_) * lane_sum(size)[0] +
-                   rough_.set_row(
-                       i, 1, lane_sum(at_zero)[0], [&](auto at) KGE_LAMBDA { return at.load(w); },
-                       [&](auto at) KGE_LAMBDA { return -at.load(q); });
-    }
-    rough_.tile(tile.block, tile.scores);
-  }
-
- private:
-  RoughSums<Ramp> rough_;
 };
 
 }  // namespace kge::KGE_TARGET

@@ -1,6 +1,7 @@
 // From a form's name and the widths of its rows to the class that computes it.
 #pragma once
 
+#include "biased.h"
 #include "box.h"
 #include "dot.h"
 #include "euclidean.h"
@@ -32,8 +33,6 @@ Form* new_distance(Norm norm, int64_t reals) {
     return new ScaledComplexEuclidean(norm, reals);
   } else if constexpr (std::is_same_v<Norm, L1> && !kScaled && kReals<X> == 1) {
     return new Manhattan(reals);
-  } else if constexpr (std::is_same_v<Norm, L1> && kReals<X> == 1) {
-    return new ScaledManhattan(reals);
   } else {
     return new_norm_of(DistanceTerm<X, kScaled, Norm>{norm}, reals);
   }
@@ -48,19 +47,21 @@ Form* new_projected(Norm norm, int64_t k, int64_t d) {
   }
 }
 
-inline Form* new_unbiased(const FormSpec& spec, int64_t q, int64_t e) {
+inline Form* new_unbiased(const FormSpec& spec, int64_t query_width, int64_t candidate_width,
+                          Matrix weight_grad) {
+  const int64_t q = query_width - spec.query_bias, e = candidate_width - spec.candidate_bias;
   const std::string& name = spec.name;
   const T parameter = spec.parameter;
   if (name == "dot") return new Dot(e);
-  if (name == "given") return new Given();
-  if (name == "filters") return new Filters(spec.weights.table, e);
+  if (name == "filters") return new Filters(spec.weights.table, weight_grad, e);
   if (name == "gaussian" && spec.variant == "kl") return new Gaussian<true>(parameter, e / 2);
   if (name == "gaussian") return new Gaussian<false>(parameter, e / 2);
   if (name == "slices") {
     return with_activation(spec, [&](auto act) -> Form* { return new Slices(act, q / (e + 2), e); });
   }
   if (name == "hidden") {
-    return with_activation(spec, [&](auto act) -> Form* { return new Hidden(act, e); });
+    return with_activation(
+        spec, [&](auto act) -> Form* { return new Elementwise<HiddenTerm<decltype(act)>>({act}, e); });
   }
   return with_norm(spec.parameter, spec.variant == "power", [&](auto norm) -> Form* {
     if (name == "distance") return new_distance<Vec, false>(norm, e);
@@ -77,16 +78,26 @@ inline Form* new_unbiased(const FormSpec& spec, int64_t q, int64_t e) {
   });
 }
 
-inline std::unique_ptr<Form> make_form(const FormSpec& spec, int64_t query_width, int64_t candidate_width) {
-  if (const auto projection = ProjectionSpec::of(spec, query_width)) {
+// q and e are the widths of a query and a candidate. The backward pass adds to `weight_grad`.
+inline std::unique_ptr<PairForm> make_pair_form(const FormSpec& spec, int64_t q, int64_t e,
+                                                Matrix weight_grad = {}) {
+  std::unique_ptr<PairForm> form(new_unbiased(spec, q, e, weight_grad));
+  if (const Biases biases(spec, q, e); biases.any())
+    return std::make_unique<BiasedPairs>(std::move(form), biases);
+  return form;
+}
+
+inline std::unique_ptr<TileForm> make_tile_form(const FormSpec& spec, int64_t q, int64_t e,
+                                                Matrix weight_grad = {}) {
+  if (spec.name == "given") return std::make_unique<Given>();
+  if (const auto projection = ProjectionSpec::of(spec, q)) {
     return std::make_unique<Projecting>(
-        make_form(projection->inner_form(spec), query_width - 1, projection->width), spec, *projection,
-        query_width, candidate_width);
+        make_tile_form(projection->inner_form(spec), q - 1, projection->width), spec, q, e, weight_grad);
   }
-  const int64_t q = query_width - spec.query_bias, e = candidate_width - spec.candidate_bias;
-  std::unique_ptr<Form> form(new_unbiased(spec, q, e));
-  if (!spec.query_bias && !spec.candidate_bias) return form;
-  return std::make_unique<Biased>(std::move(form), spec.query_bias ? q : -1, spec.candidate_bias ? e : -1);
+  std::unique_ptr<TileForm> form(new_unbiased(spec, q, e, weight_grad));
+  if (const Biases biases(spec, q, e); biases.any())
+    return std::make_unique<BiasedTiles>(std::move(form), biases);
+  return form;
 }
 
 // Whether a pair costs so much less in a tile that it pays to transpose candidates for a single query.

@@ -26,27 +26,12 @@ struct ExtremesTerm {
 
 class Manhattan final : public Distance<Vec, false, L1> {
  public:
-  explicit Manhattan(int64_t d) : Elementwise({}, d), even_(d / 2 * 2), rough_(d) {}
+  explicit Manhattan(int64_t d) : Elementwise({}, d), even_(d / 2 * 2) {}
 
-  void prepare(const Block& block) override {
-    candidates_ = buffer_.reserve(4, block.padded());
-    for (int64_t c = 0; c < block.count; c += kPanel) {
-      Totals totals[kTileVectors];
-      const T* line = block.line(c, 0);
-      for (int64_t j = 0; j < even_; j += 2, line += 2 * kPanel) {
-        unroll<kTileVectors>([&](auto n) KGE_LAMBDA {
-          totals[n].add({load(line + n * kLanes), load(line + kPanel + n * kLanes)});
-        });
-      }
-      unroll<kTileVectors>([&](auto n) KGE_LAMBDA {
-        const Vec last = even_ < reals_ ? load(line + n * kLanes) : Vec{};
-        keep(c + n * kLanes, totals[n], last);
-        store(candidates_[3] + c + n * kLanes, totals[n].plain + last);
-      });
-    }
-  }
+  TileTraits traits() const override { return {.streams = true}; }
 
   void score_tile(const Tile& tile) override {
+    if (tile.block.panels && watch_.is_new(tile.block)) sum_candidates(tile.block);
     tile.block.panels ? score_terms(ExtremesTerm{}, even_, tile) : stream(tile);
     for (int64_t i = 0; i < tile.count; ++i) {
       const T *q = tile.queries[i], *extremes = tile.scores[i], *alternating = candidates_[0],
@@ -62,32 +47,11 @@ class Manhattan final : public Distance<Vec, false, L1> {
     }
   }
 
-  bool streams() const override { return true; }
-
-  Estimated estimated() const override { return rough_.offers(); }
-
-  void prepare_estimates(const Block& block) override { rough_.prepare(block); }
-
-  // -|q - e| = e - |q| - 2 (max(q, e) - max(q, 0))
-  void estimate_tile(const Tile& tile, T* margins) override {
-    rough_.start_tile(tile.count);
-    for (int64_t i = 0; i < tile.count; ++i) {
-      const auto knee = [q = tile.queries[i]](auto at) KGE_LAMBDA { return at.load(q); };
-      const auto one = [](auto at) KGE_LAMBDA { return at.keep(splat(1), Vec{}); };
-      const T own = -norm_score<Vec>(L1{}, reals_, knee)[0];
-      margins[i] = 2 * rough_.set_row(i, -2, -own, one, knee) +
-                   T{1.5} * rounding(reals_) * (own + std::sqrt(static_cast<T>(reals_)) * rough_.length);
-    }
-    rough_.tile(tile.block, tile.scores);
-    for (int64_t i = 0; i < tile.count; ++i) add_row(tile.scores[i], candidates_[3], tile.block.count);
-  }
-
  private:
   struct Totals {
-    Vec alternating{}, size{}, plain{};
+    Vec alternating{}, size{};
     KGE_INLINE void add(Complex x) {
       alternating += x.re - x.im;
-      plain += x.re + x.im;
       size += abs(x.re) + abs(x.im);
     }
   };
@@ -96,6 +60,22 @@ class Manhattan final : public Distance<Vec, false, L1> {
     store(candidates_[0] + c, totals.alternating);
     store(candidates_[1] + c, totals.size);
     store(candidates_[2] + c, last);
+  }
+
+  void sum_candidates(const Block& block) {
+    candidates_ = buffer_.reserve(3, block.padded());
+    for (int64_t c = 0; c < block.count; c += kPanel) {
+      Totals totals[kTileVectors];
+      const T* line = block.line(c, 0);
+      for (int64_t j = 0; j < even_; j += 2, line += 2 * kPanel) {
+        unroll<kTileVectors>([&](auto n) KGE_LAMBDA {
+          totals[n].add({load(line + n * kLanes), load(line + kPanel + n * kLanes)});
+        });
+      }
+      unroll<kTileVectors>([&](auto n) KGE_LAMBDA {
+        keep(c + n * kLanes, totals[n], even_ < reals_ ? load(line + n * kLanes) : Vec{});
+      });
+    }
   }
 
   void stream(const Tile& tile) {
@@ -117,35 +97,10 @@ class Manhattan final : public Distance<Vec, false, L1> {
   }
 
   const int64_t even_;
-  RoughSums<Ramp> rough_;
+  BlockWatch watch_;
   Buffer buffer_;
-  // Their alternating sums, sizes, odd last elements and plain sums.
+  // Their alternating sums, sizes and odd last elements.
   Matrix candidates_;
-};
-
-class ScaledManhattan final : public Distance<Vec, true, L1> {
- public:
-  explicit ScaledManhattan(int64_t d) : Elementwise({}, d), rough_(d) {}
-
-  Estimated estimated() const override { return rough_.offers(); }
-  void prepare_estimates(const Block& block) override { rough_.prepare(block); }
-
-  // |q - s e| = |q| + |s| (|q / s - e| - |q / s|)
-  void estimate_tile(const Tile& tile, T* margins) override {
-    rough_.start_tile(tile.count);
-    for (int64_t i = 0; i < tile.count; ++i) {
-      const T *q = tile.queries[i], *s = q + reals_;
-      const T own = -norm_score<Vec>(L1{}, reals_, [&](auto at) KGE_LAMBDA { return at.load(q); })[0];
-      margins[i] =
-          2 * rounding(reals_) * own + rough_.set_row(
-                                           i, -1, -own, [&](auto at) KGE_LAMBDA { return abs(at.load(s)); },
-                                           [&](auto at) KGE_LAMBDA { return at.load(q) / at.load(s); });
-    }
-    rough_.tile(tile.block, tile.scores);
-  }
-
- private:
-  RoughSums<Gap> rough_;
 };
 
 }  // namespace kge::KGE_TARGET

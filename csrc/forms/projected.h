@@ -9,12 +9,98 @@
 
 namespace kge::KGE_TARGET {
 
+KGE_INLINE Vec unit_clamp(Vec square) { return square <= 1 ? splat(1) : inverse_root(square); }
+
+// The dot products that a tile's projections follow from. q and v have k elements, and e has d.
+template <bool kDynamic>
+class ProjectionDots {
+ public:
+  ProjectionDots(int64_t k, int64_t d) : k_(k), d_(d), shared_(std::min(k, d)) {}
+
+  // Queries of one relation tend to be neighbours, and then share one row of <v, e>, even from tile to tile.
+  void take(const Tile& tile, bool with_directions = true) {
+    if (watch_.is_new(tile.block)) {
+      last_direction_ = first_query_ = nullptr;
+      if constexpr (kDynamic) amounts_ = candidate_dots(tile.block, d_, d_, amount_buffer_);
+      squares_ = candidate_dots(tile.block, shared_, 0, square_buffer_);
+    }
+    const bool again = first_query_ == tile.queries[0] && std::ssize(places) == tile.count;
+    if (again || !with_directions) return;
+    first_query_ = tile.queries[0];
+    const Matrix directions = tile.queries.from_column(k_);
+    const auto equal = [&](const T* a, const T* b) { return b && !std::memcmp(a, b, shared_ * sizeof(T)); };
+    distinct.clear();
+    places.resize(tile.count);
+    for (int64_t i = 0; i < tile.count; ++i) {
+      if (i == 0 || !equal(directions[i], directions[i - 1])) distinct.push_back(directions.rows[i]);
+      places[i] = distinct.size() - 1;
+    }
+    if (distinct.size() == 1 && equal(directions[0], last_direction_)) {
+      v_dots_ = {last_dots_, 0};
+      return;
+    }
+    v_dots_ = v_buffer_.reserve(distinct.size(), tile.block.padded() + kLanes);
+    const auto multiply = tile.block.panels ? dot_tile : dot_rows;
+    multiply({directions.data, directions.stride, {distinct.data()}}, distinct.size(), shared_, tile.block,
+             v_dots_);
+    v_dots_.rows = {places.data()};
+    last_direction_ = directions[tile.count - 1];
+    last_dots_ = v_dots_[tile.count - 1];
+  }
+
+  // The a of query i's candidates, or for TransH -a.
+  KGE_INLINE const T* amounts(int64_t i) const { return kDynamic ? amounts_ : v_dots_[i]; }
+  static KGE_INLINE Vec amount(const T* at) { return kDynamic ? load(at) : -load(at); }
+
+  // For a vector of candidates and their unclamped projections p: a, c, <p, q>, <p, v> and the L2 distance.
+  struct Pairs {
+    Vec amount, scale, with_q, with_v;
+    Expansion expansion;
+  };
+  struct Query {
+    Vec qq, qv, vv;
+    const T *amounts, *qe, *ve, *ee;
+
+    KGE_INLINE Pairs pairs(int64_t c) const {
+      const Vec a = amount(amounts + c), with_e = load(ve + c), with_q = fma(a, qv, load(qe + c));
+      const Vec size = fma(a * a, vv, load(ee + c)), square = fma(a + a, with_e, size);
+      const Vec scale = kDynamic ? unit_clamp(square) : splat(1), twice = scale * scale;
+      return {a,
+              scale,
+              with_q,
+              fma(a, vv, with_e),
+              {fma(-2 * scale, with_q, fma(twice, square, qq)), fma(twice, size, qq)}};
+    }
+    KGE_INLINE Expansion operator()(int64_t c) const { return pairs(c).expansion; }
+  };
+  // Given its <q, e>.
+  KGE_INLINE Query query(const Tile& tile, int64_t i, const T* qe) const {
+    const T *q = tile.queries[i], *v = q + k_;
+    return {dot(q, q, k_), dot(q, v, k_), dot(v, v, k_), amounts(i), qe, v_dots_[i], squares_};
+  }
+
+  // The tile's queries that start a run of one direction, and each query's place among them.
+  std::vector<int64_t> distinct, places;
+
+ private:
+  const int64_t k_, d_, shared_;
+  BlockWatch watch_;
+  Buffer amount_buffer_, square_buffer_, v_buffer_;
+  const T *amounts_ = nullptr, *squares_ = nullptr, *first_query_ = nullptr, *last_direction_ = nullptr;
+  T* last_dots_ = nullptr;
+  Matrix v_dots_;
+};
+
 template <bool kDynamic, class Norm>
 class Projected : public Form {
  public:
-  // q and v have k elements, e has d.
   Projected(Norm norm, int64_t k, int64_t d)
-      : norm_(norm), k_(k), d_(d), shared_(std::min(k, d)), rows_(row_buffer_.reserve(7, std::max(k, d))) {}
+      : norm_(norm),
+        k_(k),
+        d_(d),
+        shared_(std::min(k, d)),
+        dots_(k, d),
+        rows_(row_buffer_.reserve(7, std::max(k, d))) {}
 
   T score(const T* q, const T* e) override {
     const T* image = project(q, e);
@@ -41,18 +127,14 @@ class Projected : public Form {
     add_row(dq + k_, parts[kDynamic ? 2 : 1], k_);
   }
 
-  void prepare(const Block& block) override {
-    last_direction_ = nullptr;
-    if constexpr (kDynamic) amounts_ = candidate_dots(block, d_, d_, amount_buffer_);
-  }
-
   void score_tile(const Tile& tile) override {
-    if constexpr (!kDynamic) dot_with_directions(tile);
+    dots_.take(tile, !kDynamic);
     for (int64_t i = 0; i < tile.count; ++i) {
       const T *q = tile.queries[i], *v = q + k_;
       for (int64_t c = 0; c < tile.block.count; c += kPanel) {
         Vec a[kTileVectors], scale[kTileVectors] = {}, sums[kTileVectors] = {};
-        unroll<kTileVectors>([&](auto n) KGE_LAMBDA { a[n] = amount(amounts(i) + c + n * kLanes); });
+        unroll<kTileVectors>([&](auto n)
+                                 KGE_LAMBDA { a[n] = dots_.amount(dots_.amounts(i) + c + n * kLanes); });
         const auto for_elements = [&](const auto& use) KGE_LAMBDA {
           const T* line = tile.block.line(c, 0);
           for (int64_t j = 0; j < k_; ++j) {
@@ -63,7 +145,7 @@ class Projected : public Form {
         };
         if constexpr (kDynamic) {
           for_elements([&](int64_t, auto n, Vec x) KGE_LAMBDA { scale[n] = add_square(scale[n], x); });
-          unroll<kTileVectors>([&](auto n) KGE_LAMBDA { scale[n] = clamp_factor(scale[n]); });
+          unroll<kTileVectors>([&](auto n) KGE_LAMBDA { scale[n] = unit_clamp(scale[n]); });
         }
         for_elements([&](int64_t j, auto n, Vec x) KGE_LAMBDA {
           sums[n] = norm_.add(sums[n], kDynamic ? fma(-scale[n], x, splat(q[j])) : q[j] - x);
@@ -74,42 +156,12 @@ class Projected : public Form {
     }
   }
 
-  int64_t shared_column() const override { return k_ > 0 ? k_ : -1; }
+  TileTraits traits() const override { return {.shared_column = k_ > 0 ? k_ : -1}; }
 
  protected:
-  static KGE_INLINE Vec clamp_factor(Vec square) { return square <= 1 ? splat(1) : inverse_root(square); }
-
-  // Queries of one relation tend to be neighbours, and then share one row of dots, even from tile to tile.
-  void dot_with_directions(const Tile& tile) {
-    const Matrix directions = tile.queries.from_column(k_);
-    const auto equal = [&](const T* a, const T* b) { return b && !std::memcmp(a, b, shared_ * sizeof(T)); };
-    distinct_.clear();
-    places_.resize(tile.count);
-    for (int64_t i = 0; i < tile.count; ++i) {
-      if (i == 0 || !equal(directions[i], directions[i - 1])) distinct_.push_back(directions.rows[i]);
-      places_[i] = distinct_.size() - 1;
-    }
-    if (distinct_.size() == 1 && equal(directions[0], last_direction_)) {
-      v_dots_ = {last_dots_, 0};
-      return;
-    }
-    v_dots_ = v_buffer_.reserve(distinct_.size(), tile.block.padded() + kLanes);
-    dot_tile({directions.data, directions.stride, {distinct_.data()}}, distinct_.size(), shared_, tile.block,
-             v_dots_);
-    v_dots_.rows = {places_.data()};
-    last_direction_ = directions[tile.count - 1];
-    last_dots_ = v_dots_[tile.count - 1];
-  }
-
-  // The a of query i's candidates, or for TransH -a.
-  KGE_INLINE const T* amounts(int64_t i) const { return kDynamic ? amounts_ : v_dots_[i]; }
-  static KGE_INLINE Vec amount(const T* at) { return kDynamic ? load(at) : -load(at); }
-
   const Norm norm_;
   const int64_t k_, d_, shared_;
-  Matrix v_dots_;
-  // The tile's queries that start a run of one direction, and each query's place among them.
-  std::vector<int64_t> distinct_, places_;
+  ProjectionDots<kDynamic> dots_;
 
  private:
   StepRows arguments(const T* q, const T* e) const {
@@ -124,17 +176,15 @@ class Projected : public Form {
     return rows_[1];
   }
 
-  Buffer row_buffer_, amount_buffer_, v_buffer_;
+  Buffer row_buffer_;
   const Matrix rows_;
-  const T *amounts_ = nullptr, *last_direction_ = nullptr;
-  T* last_dots_ = nullptr;
 };
 
 // In L2, everything follows from <q, e> and <v, e>: two products forward and four backward.
 template <bool kDynamic>
 class ProjectedEuclidean final : public Projected<kDynamic, L2> {
   using Base = Projected<kDynamic, L2>;
-  using Base::d_, Base::k_, Base::norm_, Base::shared_, Base::v_dots_;
+  using Base::d_, Base::k_, Base::norm_, Base::shared_, Base::dots_;
 
  public:
   using Base::Base;
@@ -191,57 +241,32 @@ class ProjectedEuclidean final : public Projected<kDynamic, L2> {
     });
   }
 
-  void prepare(const Block& block) override {
-    Base::prepare(block);
-    squares_ = candidate_dots(block, shared_, 0, square_buffer_);
+  // The state is <q, e>.
+  TileTraits traits() const override {
+    return {.shared_column = Base::traits().shared_column, .backward_reads_scores = true, .state_rows = 1};
   }
 
   void score_tile(const Tile& tile) override {
-    q_dots_ = tile.state.data ? tile.state : q_buffer_.reserve(tile.count, tile.block.padded() + kLanes);
-    dot_tile(tile.queries, tile.count, shared_, tile.block, q_dots_);
-    this->dot_with_directions(tile);
-    for (int64_t i = 0; i < tile.count; ++i) {
-      const Products own = products(tile, i);
-      score_expanded(*this, norm_, tile, i, [&](int64_t c) KGE_LAMBDA { return pairs(own, c).expansion; });
-    }
+    dot_tile(tile.queries, tile.count, shared_, tile.block, tile.state);
+    dots_.take(tile);
+    for (int64_t i = 0; i < tile.count; ++i)
+      score_expanded(*this, norm_, tile, i, dots_.query(tile, i, tile.state[i]));
   }
-
-  Estimated estimated() const override { return estimated_by(rough_, norm_); }
-  void prepare_estimates(const Block& block) override { rough_.prepare(block); }
-
-  // Only <q, e> is rough.
-  void estimate_tile(const Tile& tile, T* margins) override {
-    q_dots_ = tile.scores;
-    rough_.dots(tile, q_dots_, margins);
-    this->dot_with_directions(tile);
-    T amount = 0;
-    for (int64_t i = 0; i < tile.count; ++i) {
-      const Products own = products(tile, i);
-      if (i == 0 || own.amounts != this->amounts(i - 1))
-        amount = largest_magnitude(own.amounts, tile.block.count);
-      const T reach = length_bound(own.qq[0]) + rough_.length + amount * length_bound(own.vv[0]);
-      margins[i] = 2 * margins[i] + rounding(0) * (reach * reach + kEpsilon * amount * amount);
-      estimate_expanded(tile, i, margins[i], [&](int64_t c) KGE_LAMBDA { return pairs(own, c).expansion; });
-    }
-  }
-
-  bool needs_own_scoring() const override { return true; }
-  int64_t state_rows() const override { return 1; }
 
   // With p = e + a v and w the pair's weight, dq = w (q - c p) and dp = m (q - l p), where m = -w c, and l is
   // 1 or, where the clamp acts, c^2 <q, p>. Collecting the factors of q, v and e gives the lines below.
   void backward_tile(const Tile& tile, const TileGradients& grads) override {
     const Block& block = tile.block;
-    if (tile.state.data) q_dots_ = tile.state, this->dot_with_directions(tile);
+    dots_.take(tile);
     const Matrix totals = totals_.zeros(2, block.padded());
     const Matrix v_grads = v_grad_buffer_.reserve(tile.count, block.padded() + kLanes);
     T *e_on_e = totals[0], *of_amounts = totals[1];
     for (int64_t i = 0; i < tile.count; ++i) {
       const T *q = tile.queries[i], *v = q + k_;
-      const Products own = products(tile, i);
+      const auto own = dots_.query(tile, i, tile.state[i]);
       Vec q_on_q{}, q_on_v{}, v_on_v{};
       for (int64_t c = 0; c < block.count; c += kLanes) {
-        const Pairs p = pairs(own, c);
+        const auto p = own.pairs(c);
         const Vec w = far_weights(*this, norm_, tile, grads, i, c, p.expansion.size);
         const Vec m = -w * p.scale, ml = p.scale < 1 ? m * p.scale * p.scale * p.with_q : m;
         const Vec da = fma(m, own.qv, -ml * p.with_v);
@@ -250,7 +275,7 @@ class ProjectedEuclidean final : public Projected<kDynamic, L2> {
         v_on_v = fma(-ml * p.amount, p.amount, v_on_v);
         store(e_on_e + c, load(e_on_e + c) - ml);
         store(of_amounts + c, load(of_amounts + c) + da);
-        store(q_dots_[i] + c, m);
+        store(tile.state[i] + c, m);
         store(v_grads[i] + c, fma(-ml, p.amount, kDynamic ? Vec{} : -da));
       }
       add_scaled(grads.queries[i], lane_sum(q_on_q), q, k_);
@@ -258,7 +283,7 @@ class ProjectedEuclidean final : public Projected<kDynamic, L2> {
       add_scaled(grads.queries[i] + k_, lane_sum(q_on_v), q, k_);
       add_scaled(grads.queries[i] + k_, lane_sum(v_on_v), v, k_);
     }
-    dot_tile_backward(tile, grads, 0, shared_, q_dots_);
+    dot_tile_backward(tile, grads, 0, shared_, tile.state);
     direction_backward(tile, grads, v_grads);
     for (int64_t c = 0; grads.want_candidates && c < block.count; ++c) {
       add_scaled(grads.candidates[c], splat(e_on_e[c]), block.rows[c], shared_);
@@ -274,14 +299,14 @@ class ProjectedEuclidean final : public Projected<kDynamic, L2> {
   void direction_backward(const Tile& tile, TileGradients grads, Matrix g) {
     const bool want_candidates = std::exchange(grads.want_candidates, false);
     dot_tile_backward(tile, grads, k_, shared_, g);
-    const Matrix directions = direction_buffer_.reserve(this->distinct_.size(), shared_);
-    for (int64_t i = 0, last = -1; i < tile.count; last = this->places_[i++]) {
-      const int64_t place = this->places_[i];
+    const Matrix directions = direction_buffer_.reserve(dots_.distinct.size(), shared_);
+    for (int64_t i = 0, last = -1; i < tile.count; last = dots_.places[i++]) {
+      const int64_t place = dots_.places[i];
       (place == last ? add_row : copy_row)(g[place], g[i], tile.block.count);
       if (place != last) copy_row(directions[place], tile.queries[i] + k_, shared_);
     }
     grads.want_queries = false, grads.want_candidates = want_candidates;
-    dot_tile_backward({directions, std::ssize(this->distinct_), tile.block, {}}, grads, 0, shared_, g);
+    dot_tile_backward({directions, std::ssize(dots_.distinct), tile.block, {}}, grads, 0, shared_, g);
   }
 
   // One candidate's projection, rounded as the fold's steps round it, so that a distance of zero is exact.
@@ -310,37 +335,7 @@ class ProjectedEuclidean final : public Projected<kDynamic, L2> {
     return image;
   }
 
-  // What a query's pairs follow from.
-  struct Products {
-    Vec qq, qv, vv;
-    const T *amounts, *qe, *ve, *ee;
-  };
-  KGE_INLINE Products products(const Tile& tile, int64_t i) const {
-    const T *q = tile.queries[i], *v = q + k_;
-    return {dot(q, q, k_), dot(q, v, k_), dot(v, v, k_), this->amounts(i), q_dots_[i], v_dots_[i], squares_};
-  }
-
-  // a, c, <p, q> and <p, v> for a vector of candidates.
-  struct Pairs {
-    Vec amount, scale, with_q, with_v;
-    Expansion expansion;
-  };
-  static KGE_INLINE Pairs pairs(const Products& own, int64_t c) {
-    const Vec a = Base::amount(own.amounts + c), ve = load(own.ve + c),
-              with_q = fma(a, own.qv, load(own.qe + c));
-    const Vec size = fma(a * a, own.vv, load(own.ee + c)), square = fma(a + a, ve, size);
-    const Vec scale = kDynamic ? Base::clamp_factor(square) : splat(1), twice = scale * scale;
-    return {a,
-            scale,
-            with_q,
-            fma(a, own.vv, ve),
-            {fma(-2 * scale, with_q, fma(twice, square, own.qq)), fma(twice, size, own.qq)}};
-  }
-
-  RoughSums<Line> rough_{shared_};
-  Buffer square_buffer_, q_buffer_, v_grad_buffer_, direction_buffer_, totals_;
-  const T* squares_ = nullptr;
-  Matrix q_dots_;
+  Buffer v_grad_buffer_, direction_buffer_, totals_;
 };
 
 }  // namespace kge::KGE_TARGET

@@ -6,105 +6,98 @@
 
 namespace kge::KGE_TARGET {
 
-class Projecting final : public Form {
+class ProjectedBlock {
  public:
-  Projecting(std::unique_ptr<Form> inner, const FormSpec& form, const ProjectionSpec& spec,
-             int64_t query_width, int64_t candidate_width)
-      : inner_(std::move(inner)),
-        projection_(form, spec, candidate_width),
+  // The backward pass needs it `as_rows`, and scores are faster without them.
+  ProjectedBlock(const FormSpec& form, int64_t query_width, int64_t candidate_width, bool as_rows)
+      : projection(form, candidate_width, *ProjectionSpec::of(form, query_width)),
         query_width_(query_width),
-        width_(spec.width),
+        as_rows_(as_rows) {}
+
+  int64_t relation(const Tile& tile, int64_t i) const { return relation_of(tile.queries[i], query_width_); }
+
+  void hold(const Block& given, int64_t relation) {
+    if (!watch_.is_new(given) && relation == relation_) return;
+    projection.select(relation_ = relation);
+    block = {given.first, given.count, projection.spec.width, {}, nullptr, block.version + 1};
+    if (as_rows_) {
+      block.rows = projection.project_rows(given.rows, given.count);
+    } else {
+      block.panels = panels_.reserve(block.padded() * block.width);
+      projection.project_panels(given, block);
+      block.rows = rows_.reserve(block.padded(), block.width);
+      block.unwritten = ~uint64_t{0};
+    }
+  }
+
+  // Calls f(first query, tile of the projected block) for each run of one relation.
+  template <class F>
+  KGE_INLINE void for_relations(const Tile& tile, int64_t state_rows, const F& f) {
+    for (int64_t first = 0, end = 0; first < tile.count; first = end) {
+      while (end < tile.count && relation(tile, end) == relation(tile, first)) ++end;
+      hold(tile.block, relation(tile, first));
+      if (!block.panels) {
+        block.panels = panels_.reserve(block.padded() * block.width);
+        pack(block.rows, block.count, block.width, block.panels, block.width);
+      }
+      f(first, Tile{tile.queries.from_row(first), end - first, block, tile.scores.from_row(first),
+                    tile.state.from_row(first * state_rows)});
+    }
+  }
+
+  Projection projection;
+  // As the last relation sees it.
+  Block block;
+
+ private:
+  const int64_t query_width_;
+  const bool as_rows_;
+  int64_t relation_ = -1;
+  BlockWatch watch_;
+  Buffer panels_, rows_;
+};
+
+class Projecting final : public TileForm {
+ public:
+  // `weight_grad` is given for the backward pass, even where it is not wanted.
+  Projecting(std::unique_ptr<TileForm> inner, const FormSpec& form, int64_t query_width,
+             int64_t candidate_width, Matrix weight_grad)
+      : inner_(std::move(inner)),
+        projected_(form, query_width, candidate_width, weight_grad.data),
+        weight_grad_(weight_grad),
         want_weights_(form.weights.grad.data != nullptr) {}
 
-  T score(const T*, const T*) override { throw std::logic_error("projected pairs have their own kernel"); }
-  void backward(const T* q, const T* e, T, T*, T*) override { score(q, e); }
-
-  void prepare(const Block&) override { held_ = -1; }
-  bool needs_rows() const override { return false; }
+  TileTraits traits() const override {
+    const TileTraits inner = inner_->traits();
+    return {.reads_rows = false,
+            .backward_reads_scores = inner.backward_reads_scores,
+            .state_rows = inner.state_rows};
+  }
 
   void score_tile(const Tile& tile) override {
-    for_relations(tile, [&](int64_t, const Tile& part) { inner_->score_tile(part); });
+    projected_.for_relations(tile, state_rows_, [&](int64_t, const Tile& part) { inner_->score_tile(part); });
   }
-
-  Estimated estimated() const override { return inner_->estimated(); }
-
-  void estimate_tile(const Tile& tile, T* margins) override {
-    for_relations(tile, [&](int64_t first, const Tile& part) {
-      if (!std::exchange(has_estimates_, true)) inner_->prepare_estimates(image_);
-      inner_->estimate_tile(part, margins + first);
-    });
-  }
-
-  bool needs_scores() const override { return inner_->needs_scores(); }
-  bool needs_own_scoring() const override { return inner_->needs_own_scoring(); }
-  bool prepare_backward(const Block&) override { return true; }
 
   // The tile's queries have one relation.
   void backward_tile(const Tile& tile, const TileGradients& grads) override {
-    const int64_t relation = relation_of(tile.queries[0], query_width_), count = tile.block.count;
+    const int64_t relation = projected_.relation(tile, 0);
     const bool wanted = grads.want_candidates || want_weights_;
-    hold(tile.block, relation);
-    if (!prepared_ && inner_->needs_scores() && !inner_->prepare_backward(image_)) prepare_inner();
-    const Matrix g = grad_buffer_.reserve(count, spread(width_));
-    zero_row(g.data, count * g.stride);
-    inner_->backward_tile({tile.queries, tile.count, image_, tile.scores},
+    projected_.hold(tile.block, relation);
+    const Matrix g = grad_buffer_.zeros(tile.block.count, spread(projected_.block.width));
+    inner_->backward_tile({tile.queries, tile.count, projected_.block, tile.scores, tile.state},
                           {grads.scores, grads.queries, g, grads.want_queries, wanted});
     if (!wanted) return;
-    projection_.backward(g, {grads.want_candidates ? grads.candidates : Matrix{},
-                             want_weights_ ? weight_grad_[relation] : nullptr, weight_grad_});
+    projected_.projection.backward(g, {grads.want_candidates ? grads.candidates : Matrix{},
+                                       want_weights_ ? weight_grad_[relation] : nullptr, weight_grad_});
   }
-
-  void set_weight_gradient(Matrix grad) override { weight_grad_ = grad; }
-
-  // The block as the last query's relation sees it.
-  const Block& image() const { return image_; }
 
  private:
-  // Calls f(first query, tile of the prepared image) for each run of one relation.
-  template <class F>
-  KGE_INLINE void for_relations(const Tile& tile, const F& f) {
-    for (int64_t first = 0, end = 0; first < tile.count; first = end) {
-      const int64_t relation = relation_of(tile.queries[first], query_width_);
-      while (end < tile.count && relation_of(tile.queries[end], query_width_) == relation) ++end;
-      hold(tile.block, relation);
-      if (!prepared_) prepare_inner();
-      f(first, Tile{tile.queries.from_row(first), end - first, image_, tile.scores.from_row(first)});
-    }
-  }
-
-  // The backward pass needs the image as rows, and may not call `prepare` for a new block.
-  void hold(const Block& block, int64_t relation) {
-    if (std::exchange(held_, relation) == relation && image_.first == block.first) return;
-    projection_.select(relation);
-    prepared_ = has_estimates_ = false;
-    image_ = {block.first, block.count, width_, {}, panel_buffer_.reserve(block.padded() * width_)};
-    if (in_backward()) {
-      image_.rows = projection_.project_rows(block.rows, block.count);
-    } else {
-      projection_.project_panels(block, image_);
-      image_.rows = row_buffer_.reserve(block.padded(), width_);
-      image_.unwritten = ~uint64_t{0};
-    }
-  }
-
-  void prepare_inner() {
-    if (in_backward()) pack(image_.rows, image_.count, width_, image_.panels, width_);
-    inner_->prepare(image_);
-    prepared_ = true;
-  }
-
-  bool in_backward() const { return weight_grad_.data != nullptr; }
-
-  const std::unique_ptr<Form> inner_;
-  Projection projection_;
-  const int64_t query_width_, width_;
+  const std::unique_ptr<TileForm> inner_;
+  const int64_t state_rows_ = inner_->traits().state_rows;
+  ProjectedBlock projected_;
+  const Matrix weight_grad_;
   const bool want_weights_;
-  // The relation whose view of the block is the image.
-  int64_t held_ = -1;
-  bool prepared_ = false, has_estimates_ = false;
-  Block image_;
-  Matrix weight_grad_;
-  Buffer panel_buffer_, row_buffer_, grad_buffer_;
+  Buffer grad_buffer_;
 };
 
 }  // namespace kge::KGE_TARGET

@@ -56,13 +56,13 @@ KGE_INLINE int64_t relation_of(const T* query, int64_t width) { return std::bit_
 // Each thread has its own.
 class Projection {
  public:
-  Projection(const FormSpec& form, const ProjectionSpec& spec, int64_t candidate_width)
-      : form_(form), spec_(spec), d_(candidate_width), e_(spec.width) {}
+  Projection(const FormSpec& form, int64_t candidate_width, const ProjectionSpec& spec)
+      : spec(spec), form_(form), d_(candidate_width), e_(spec.width) {}
 
   void select(int64_t relation) {
     if (relation == relation_) return;
     relation_ = relation;
-    if (spec_.shifts) {
+    if (spec.shifts) {
       shift_ = view_row(form_.weights.table, form_.weights.ids[relation], shift_buffer_.reserve(d_));
     } else {
       stored_ = turned_ = {};
@@ -73,16 +73,16 @@ class Projection {
   void project_panels(const Block& block, const Block& image) {
     for (int64_t c = 0; c < block.count; c += kPanel) {
       T *from = block.line(c, 0), *to = image.line(c, 0);
-      if (spec_.shifts) {
-        T* hidden = spec_.multiplies ? hidden_buffer_.reserve(d_ * kPanel) : to;
+      if (spec.shifts) {
+        T* hidden = spec.multiplies ? hidden_buffer_.reserve(d_ * kPanel) : to;
         activate_panel(from, hidden);
         from = hidden;
       }
-      if (spec_.multiplies) {
+      if (spec.multiplies) {
         gemm(e_, kPanel, d_, from_right() ? transposed(in_place()) : Left{in_place()}, {from, kPanel},
              {to, kPanel}, Write::kAssign);
       }
-      if (spec_.clamps) with_norm(form_.parameter, false, [&](auto norm) { clamp_panel(norm, to); });
+      if (spec.clamps) with_norm(form_.parameter, false, [&](auto norm) { clamp_panel(norm, to); });
     }
   }
 
@@ -93,11 +93,11 @@ class Projection {
   Matrix project_rows(Matrix rows, int64_t count, const Meanwhile& meanwhile = {}) {
     count_ = count;
     given_ = hidden_ = rows;
-    if (spec_.shifts) activate_rows();
-    if (!spec_.multiplies) return image_ = hidden_;
+    if (spec.shifts) activate_rows();
+    if (!spec.multiplies) return image_ = hidden_;
     image_ = image_buffer_.reserve(count, spread(e_));
     multiply(hidden_, false, image_, Write::kAssign, meanwhile);
-    if (spec_.clamps) with_norm(form_.parameter, false, [&](auto norm) { clamp_rows(norm); });
+    if (spec.clamps) with_norm(form_.parameter, false, [&](auto norm) { clamp_rows(norm); });
     return image_;
   }
 
@@ -110,15 +110,15 @@ class Projection {
 
   // From the gradient g of the last projected rows, which it overwrites.
   void backward(Matrix g, const Gradients& to, const Meanwhile& meanwhile = {}) {
-    if (spec_.clamps) with_norm(form_.parameter, false, [&](auto norm) { clamp_backward(norm, g); });
-    if (spec_.multiplies && to.relation) {
-      const Matrix grad = spec_.shifts ? to.shared_rows : Matrix{to.relation, from_right() ? e_ : d_};
+    if (spec.clamps) with_norm(form_.parameter, false, [&](auto norm) { clamp_backward(norm, g); });
+    if (spec.multiplies && to.relation) {
+      const Matrix grad = spec.shifts ? to.shared_rows : Matrix{to.relation, from_right() ? e_ : d_};
       from_right() ? gemm(d_, e_, count_, transposed(hidden_), g, grad, Write::kAdd)
                    : gemm(e_, d_, count_, transposed(g), hidden_, grad, Write::kAdd);
     }
-    if (!spec_.shifts) {
+    if (!spec.shifts) {
       if (to.candidates.data) multiply(g, true, to.candidates, Write::kAdd, meanwhile);
-    } else if (spec_.multiplies) {
+    } else if (spec.multiplies) {
       const Matrix hidden_grad = hidden_grad_buffer_.reserve(count_, spread(d_));
       multiply(g, true, hidden_grad, Write::kAssign, meanwhile);
       activate_backward(hidden_grad, to);
@@ -127,13 +127,15 @@ class Projection {
     }
   }
 
+  const ProjectionSpec spec;
+
  private:
   // Whether the matrix is stored as d x e, not e x d.
-  bool from_right() const { return spec_.clamps; }
+  bool from_right() const { return spec.clamps; }
 
   Table matrix_table() const {
     const Table& weights = form_.weights.table;
-    if (spec_.shifts) return {weights.data, e_, d_, weights.stride, weights.dtype};
+    if (spec.shifts) return {weights.data, e_, d_, weights.stride, weights.dtype};
     const int64_t columns = from_right() ? e_ : d_;
     return {const_cast<char*>(address(weights, form_.weights.ids[relation_])), weights.width / columns,
             columns, columns, weights.dtype};
@@ -214,7 +216,7 @@ class Projection {
   }
 
   KGE_INLINE Vec clamp_factor(Vec length) const {
-    const Vec limit = splat(spec_.limit);
+    const Vec limit = splat(spec.limit);
     return limit / max(limit, length);
   }
 
@@ -264,7 +266,7 @@ class Projection {
   template <class Norm>
   void clamp_backward(Norm norm, Matrix g) const {
     for (int64_t c = 0; c < count_; ++c) {
-      if (lengths_[c] < static_cast<T>(spec_.limit)) continue;
+      if (lengths_[c] < static_cast<T>(spec.limit)) continue;
       const T* y = image_[c];
       T* own = g[c];
       const Vec factor = clamp_factor(splat(lengths_[c]));
@@ -275,7 +277,6 @@ class Projection {
   }
 
   const FormSpec& form_;
-  const ProjectionSpec spec_;
   const int64_t d_, e_;
   int64_t relation_ = -1, count_ = 0;
   const T* shift_ = nullptr;

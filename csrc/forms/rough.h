@@ -49,42 +49,17 @@ inline T largest_magnitude(const T* x, int64_t count) {
   return largest_lane(largest);
 }
 
+// Whether they pay for rows of this width. The scales leave room for the rounding of rows up to this long.
+inline bool quantizes(int64_t d) { return has_fast_shorts() && d >= 16 && d <= 1 << 14; }
+
 template <class Shape>
 class RoughSums {
  public:
   explicit RoughSums(int64_t d) : d_(d), words_(ceil_div(d, 2)), root_d_(std::sqrt(static_cast<T>(d))) {}
 
-  // `what`, where rough sums pay. The scales leave room for the rounding of rows up to this long.
-  Estimated offers(Estimated what = Estimated::kScore) const {
-    return has_fast_shorts() && d_ >= 16 && d_ <= 1 << 14 ? what : Estimated::kNothing;
-  }
-
-  // Takes up the first d elements of the block's candidates, all on one scale.
-  void prepare(const Block& block) {
-    Vec longest{}, largest{}, worst{};
-    for (int64_t c = 0; c < block.count; c += kPanel) {
-      Vec squares[kTileVectors] = {}, own[kTileVectors] = {};
-      const T* line = block.line(c, 0);
-      for (int64_t j = 0; j < d_; ++j, line += kPanel) {
-        unroll<kTileVectors>([&](auto n) KGE_LAMBDA {
-          squares[n] = add_square(squares[n], load(line + n * kLanes));
-          own[n] = max(own[n], abs(load(line + n * kLanes)));
-        });
-      }
-      unroll<kTileVectors>([&](auto n) KGE_LAMBDA {
-        longest = larger_magnitude(longest, abs(squares[n]));
-        largest = max(largest, own[n]);
-      });
-    }
-    length = length_bound(largest_lane(longest));
-    scale_ = std::min(kCandidateLength / length, limit() / largest_lane(largest));
-    lines_ = {block.first, block.count, words_, {}, line_buffer_.reserve(block.padded() * words_)};
-    own_products_ = own_product_buffer_.reserve(block.padded());
-    for (int64_t c = 0; c < block.count; c += kPanel) worst = max(worst, round_panel(block.line(c, 0), c));
-    residue_ = residue(largest_lane(worst)) / scale_;
-  }
-
-  void start_tile(int64_t count) {
+  // Of `count` rows, which set_row fills.
+  void start_tile(const Block& block, int64_t count) {
+    if (watch_.is_new(block)) quantize(block);
     weights_ = weight_buffer_.reserve(count, words_);
     knees_ = knee_buffer_.reserve(Shape::kKneeSlope ? count : 0, words_);
     rows_.resize(count);
@@ -144,19 +119,21 @@ class RoughSums {
     }
   }
 
-  void tile(const Block& block, Matrix out) const {
-    for (int64_t c = 0; c < block.count; c += kPanel) panel(c, out.from_column(c));
+  void tile(Matrix out) const {
+    for (int64_t c = 0; c < lines_.count; c += kPanel) panel(c, out.from_column(c));
   }
 
-  // The dot products with the first d elements of a tile's queries.
-  void dots(const Tile& of, Matrix out, T* margins) {
-    start_tile(of.count);
+  // The dot products with the first d elements of a tile's queries, as its scores.
+  void dots(const Tile& of, T* margins) {
+    start_tile(of.block, of.count);
     for (int64_t i = 0; i < of.count; ++i) margins[i] = set_row(i, of.queries[i]);
-    tile(of.block, out);
+    tile(of.scores);
   }
 
-  // No candidate is longer.
+  // No candidate of the tile is longer.
   T length = 0;
+  // Each candidate's sums of squares and of elements, before rounding.
+  T *squares = nullptr, *totals = nullptr;
 
  private:
   static constexpr T kWeightLength = 32700, kCandidateLength = 65000;
@@ -166,6 +143,35 @@ class RoughSums {
     T factor, offset;
     std::make_unsigned_t<Int> start;
   };
+
+  // Takes up the first d elements of the block's candidates, all on one scale.
+  void quantize(const Block& block) {
+    const Matrix facts = fact_buffer_.reserve(3, block.padded());
+    squares = facts[0], totals = facts[1], own_products_ = facts[2];
+    Vec longest{}, largest{}, worst{};
+    for (int64_t c = 0; c < block.count; c += kPanel) {
+      Vec square[kTileVectors] = {}, sum[kTileVectors] = {}, own[kTileVectors] = {};
+      const T* line = block.line(c, 0);
+      for (int64_t j = 0; j < d_; ++j, line += kPanel) {
+        unroll<kTileVectors>([&](auto n) KGE_LAMBDA {
+          square[n] = add_square(square[n], load(line + n * kLanes));
+          sum[n] += load(line + n * kLanes);
+          own[n] = max(own[n], abs(load(line + n * kLanes)));
+        });
+      }
+      unroll<kTileVectors>([&](auto n) KGE_LAMBDA {
+        store(squares + c + n * kLanes, square[n]);
+        store(totals + c + n * kLanes, sum[n]);
+        longest = larger_magnitude(longest, abs(square[n]));
+        largest = max(largest, own[n]);
+      });
+    }
+    length = length_bound(largest_lane(longest));
+    scale_ = std::min(kCandidateLength / length, limit() / largest_lane(largest));
+    lines_ = {block.first, block.count, words_, {}, line_buffer_.reserve(block.padded() * words_)};
+    for (int64_t c = 0; c < block.count; c += kPanel) worst = max(worst, round_panel(block.line(c, 0), c));
+    residue_ = residue(largest_lane(worst)) / scale_;
+  }
 
   // Crossed words are added to one another.
   KGE_INLINE T limit() const { return crossed_ ? Shape::kLimit / 2 : Shape::kLimit; }
@@ -177,7 +183,7 @@ class RoughSums {
     residues = add_square(residues, fma(x, splat(scale), kShift - shifted));
     return (Words)shifted;
   }
-  KGE_INLINE T residue(T squares) const { return std::sqrt(squares) + T{0.01} * root_d_; }
+  KGE_INLINE T residue(T square) const { return std::sqrt(square) + T{0.01} * root_d_; }
 
   // Fills the panel of words from candidate c on, and returns its lanes' largest sums of squared residues.
   Vec round_panel(const T* from, int64_t c) const {
@@ -270,12 +276,13 @@ class RoughSums {
   const int64_t d_, words_;
   const int64_t crossed_ = kMayCross && has_spare_adders() ? words_ / 3 : 0;
   const T root_d_;
+  BlockWatch watch_;
   T scale_ = 0, residue_ = 0;
   // These hold words in place of floats.
   Block lines_;
   Matrix weights_, knees_;
   T* own_products_ = nullptr;
-  Buffer line_buffer_, own_product_buffer_, weight_buffer_, knee_buffer_;
+  Buffer line_buffer_, fact_buffer_, weight_buffer_, knee_buffer_;
   std::vector<Row> rows_;
 };
 

@@ -2,15 +2,32 @@
 #pragma once
 
 #include "../activations.h"
-#include "rough.h"
+#include "products.h"
 
 namespace kge::KGE_TARGET {
+
+// The scores of the panel of candidates from c on, whose dots these are.
+template <class F>
+KGE_INLINE void sum_slices(const Tile& tile, int64_t k, int64_t d, int64_t c, Matrix dots, const F& act) {
+  T* row = dots.data;
+  for (int64_t i = 0; i < tile.count; ++i) {
+    const T *b = tile.queries[i] + k * d, *u = b + k;
+    Vec sums[kTileVectors] = {};
+    for (int64_t s = 0; s < k; ++s, row += dots.stride) {
+      unroll<kTileVectors>([&](auto n) KGE_LAMBDA {
+        sums[n] = fma(splat(u[s]), act(load(row + n * kLanes) + b[s], row + n * kLanes), sums[n]);
+      });
+    }
+    T* scores = tile.scores[i] + c;
+    unroll<kTileVectors>([&](auto n) KGE_LAMBDA { store(scores + n * kLanes, sums[n]); });
+  }
+}
 
 template <class Activation>
 class Slices final : public Form {
  public:
   Slices(Activation activation, int64_t k, int64_t d)
-      : act_(activation), k_(k), d_(d), b_(k * d), u_(b_ + k), rough_(d) {}
+      : act_(activation), k_(k), d_(d), b_(k * d), u_(b_ + k) {}
 
   T score(const T* q, const T* e) override {
     Vec sum{};
@@ -43,21 +60,21 @@ class Slices final : public Form {
   void score_tile(const Tile& tile) override {
     const Block& block = tile.block;
     // Row i k + s holds slice s of query i. The product's rows are whichever there are more of.
-    dots_ = tile.state.data ? tile.state : buffer_.reserve(tile.count * k_, block.padded() + kLanes);
+    const Matrix dots = tile.state;
     if (!block.panels) {
       // Or the rest of the last panel would hold whatever was there.
-      std::fill_n(dots_.data, tile.count * k_ * dots_.stride, T{0});
+      std::fill_n(dots.data, tile.count * k_ * dots.stride, T{0});
       for (int64_t i = 0; i < tile.count; ++i)
-        dot_rows({tile.queries[i], d_}, k_, d_, block, dots_.from_row(i * k_));
+        dot_rows({tile.queries[i], d_}, k_, d_, block, dots.from_row(i * k_));
     } else if (tile.count < k_) {
       for (int64_t i = 0; i < tile.count; ++i)
-        dot_tile({tile.queries[i], d_}, k_, d_, block, dots_.from_row(i * k_));
+        dot_tile({tile.queries[i], d_}, k_, d_, block, dots.from_row(i * k_));
     } else {
       for (int64_t s = 0; s < k_; ++s)
-        dot_tile(tile.queries.from_column(s * d_), tile.count, d_, block, slice(s));
+        dot_tile(tile.queries.from_column(s * d_), tile.count, d_, block, {dots[s], dots.stride * k_});
     }
     for (int64_t c = 0; c < block.count; c += kPanel) {
-      sum_slices(tile, c, dots_.from_column(c), [&](Vec x, T* kept) KGE_LAMBDA {
+      sum_slices(tile, k_, d_, c, dots.from_column(c), [&](Vec x, T* kept) KGE_LAMBDA {
         const Vec y = act_(x);
         store(kept, kKeepsValues ? y : x);
         return y;
@@ -65,43 +82,16 @@ class Slices final : public Form {
     }
   }
 
-  Estimated estimated() const override {
-    return std::is_same_v<Activation, Tanh> ? rough_.offers() : Estimated::kNothing;
+  TileTraits traits() const override {
+    return {.reads_rows = false, .takes_rows_alone = true, .state_rows = k_};
   }
-  void prepare_estimates(const Block& block) override { rough_.prepare(block); }
-
-  // tanh is no steeper than its argument.
-  void estimate_tile(const Tile& tile, T* margins) override {
-    rough_.start_tile(tile.count * k_);
-    for (int64_t i = 0; i < tile.count; ++i) {
-      const T* q = tile.queries[i];
-      margins[i] = 0;
-      for (int64_t s = 0; s < k_; ++s) {
-        const T input = rough_.set_row(i * k_ + s, q + s * d_) + 2 * kEpsilon * std::abs(q[b_ + s]);
-        margins[i] += (std::abs(q[u_ + s]) + T{1e-30}) * (input + kRoughTanhError + 2 * rounding(k_));
-        if (!(input < 1)) margins[i] = kInfinity;
-      }
-    }
-    const Matrix dots = buffer_.reserve(tile.count * k_, kPanel);
-    for (int64_t c = 0; c < tile.block.count; c += kPanel) {
-      rough_.panel(c, dots);
-      sum_slices(tile, c, dots, [](Vec x, T*) KGE_LAMBDA { return rough_tanh(x); });
-    }
-  }
-
-  bool needs_rows() const override { return false; }
-  bool takes_rows_alone() const override { return true; }
-  bool needs_own_scoring() const override { return true; }
-  int64_t state_rows() const override { return k_; }
-  bool prepare_backward(const Block&) override { return true; }
 
   void backward_tile(const Tile& tile, const TileGradients& grads) override {
-    if (tile.state.data) dots_ = tile.state;
     for (int64_t i = 0; i < tile.count; ++i) {
       const T* g = grads.scores[i];
       for (int64_t s = 0; s < k_; ++s) {
         const T u = tile.queries[i][u_ + s];
-        T* dots = dots_[i * k_ + s];
+        T* dots = tile.state[i * k_ + s];
         Vec db{}, du{};
         for (int64_t c = 0; c < tile.block.count; c += kLanes) {
           const Vec x = load(dots + c), y = kKeepsValues ? x : act_(x),
@@ -122,7 +112,7 @@ class Slices final : public Form {
     if (tile.count > 1) slices = slices_.reserve(rows, d_), own.queries = slice_grads_.zeros(rows, d_);
     for (int64_t n = 0; tile.count > 1 && n < rows; ++n)
       copy_row(slices[n], tile.queries[n / k_] + n % k_ * d_, d_);
-    dot_tile_backward({slices, rows, tile.block, {}}, own, 0, d_, dots_);
+    dot_tile_backward({slices, rows, tile.block, {}}, own, 0, d_, tile.state);
     for (int64_t n = 0; tile.count > 1 && n < rows; ++n)
       add_row(grads.queries[n / k_] + n % k_ * d_, own.queries[n], d_);
   }
@@ -131,26 +121,6 @@ class Slices final : public Form {
   // score_tile leaves the activations in place of the dots where they tell the slope, and else their inputs.
   static constexpr bool kKeepsValues =
       std::is_same_v<Activation, Tanh> || std::is_same_v<Activation, Sigmoid>;
-
-  // The scores of the panel of candidates from c on, whose dots these are.
-  template <class F>
-  KGE_INLINE void sum_slices(const Tile& tile, int64_t c, Matrix dots, const F& act) const {
-    const int64_t k = k_;
-    T* row = dots.data;
-    for (int64_t i = 0; i < tile.count; ++i) {
-      const T *b = tile.queries[i] + b_, *u = b + k;
-      Vec sums[kTileVectors] = {};
-      for (int64_t s = 0; s < k; ++s, row += dots.stride) {
-        unroll<kTileVectors>([&](auto n) KGE_LAMBDA {
-          sums[n] = fma(splat(u[s]), act(load(row + n * kLanes) + b[s], row + n * kLanes), sums[n]);
-        });
-      }
-      T* scores = tile.scores[i] + c;
-      unroll<kTileVectors>([&](auto n) KGE_LAMBDA { store(scores + n * kLanes, sums[n]); });
-    }
-  }
-
-  Matrix slice(int64_t s) const { return {dots_[s], dots_.stride * k_}; }
 
   // A few slices share each load of e.
   template <class F>
@@ -178,9 +148,7 @@ class Slices final : public Form {
 
   const Activation act_;
   const int64_t k_, d_, b_, u_;
-  RoughSums<Line> rough_;
-  Buffer buffer_, slices_, slice_grads_;
-  Matrix dots_;
+  Buffer slices_, slice_grads_;
 };
 
 }  // namespace kge::KGE_TARGET

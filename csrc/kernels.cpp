@@ -1,14 +1,14 @@
 // All kernels, for the instruction set and compute type that setup.py names in KGE_TARGET and KGE_DOUBLE.
-#include "conve.h"
-#include "conve_gradients.h"
-#include "losses.h"
-#include "paired.h"
-#include "peak.h"
-#include "propagate.h"
-#include "rank.h"
-#include "relation_matmul.h"
-#include "spectrum.h"
-#include "topk.h"
+#include "common/peak.h"
+#include "conve/conve.h"
+#include "conve/gradients.h"
+#include "matmul/relation_matmul.h"
+#include "matmul/spectrum.h"
+#include "paired/paired.h"
+#include "rgcn/propagate.h"
+#include "screening/rank.h"
+#include "screening/topk.h"
+#include "sweep/losses.h"
 
 namespace kge::KGE_TARGET {
 

@@ -55,14 +55,15 @@ struct SweepArgs {
   FormSpec form;
 };
 
-// Query b owns members[spans[2 b] : spans[2 b + 1]]. Null spans are empty.
-struct Sets {
-  const int64_t* spans = nullptr;
-  const int64_t* members = nullptr;
+// Sorted ids for each query: indices[offsets[2 b] : offsets[2 b + 1]]. Each has a start and an end of its
+// own, so that queries can share their ids. With null offsets, all are empty.
+struct Csr {
+  const int64_t* offsets = nullptr;
+  const int64_t* indices = nullptr;
 };
 
 struct LossSpec {
-  Sets positives;
+  Csr positives;
   bool softmax;
   double on, off;
 };
@@ -111,8 +112,8 @@ struct Kernels {
   void (*sweep)(const SweepArgs&, const Table& out);
   void (*sweep_backward)(const SweepArgs&, const Table& grad);
   // These two return whether a score was NaN.
-  bool (*sweep_rank)(const SweepArgs&, Ids targets, Sets excluded, int64_t competitors, int64_t* counts);
-  bool (*sweep_topk)(const SweepArgs&, Sets excluded, const void* floor, const Table& values, int64_t* ids);
+  bool (*sweep_rank)(const SweepArgs&, Ids targets, Csr excluded, int64_t competitors, int64_t* counts);
+  bool (*sweep_topk)(const SweepArgs&, Csr excluded, const void* floor, const Table& values, int64_t* ids);
   void (*sweep_loss)(const SweepArgs&, const LossSpec&, void* losses, void* normalizers);
   void (*sweep_loss_backward)(const SweepArgs&, const LossSpec&, const void* grad, const void* normalizers);
   // On entry, `losses` holds their gradients.

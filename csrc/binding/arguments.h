@@ -163,19 +163,19 @@ class Call {
   std::vector<std::unique_ptr<int64_t[]>> copies_;
 };
 
-inline Sets sets(const Optional& spans, const Optional& members, int64_t candidates) {
+inline Csr csr(const Optional& spans, const Optional& members, int64_t candidates) {
   if (!spans || !members) return {};
-  const Sets all{integers(*spans), integers(*members)};
+  const Csr all{integers(*spans), integers(*members)};
   for (int64_t i = 0, end = spans->count(), size = members->count(); i < end; i += 2) {
-    const int64_t first = all.spans[i], last = all.spans[i + 1];
+    const int64_t first = all.offsets[i], last = all.offsets[i + 1];
     if (first < 0 || first > last || last > size) {
       throw std::out_of_range("spans holds " + std::to_string(first) + " to " + std::to_string(last) +
                               ", which is out of range for " + std::to_string(size) + " members");
     }
-    if (first == last || (i && first == all.spans[i - 2] && last == all.spans[i - 1])) continue;
-    if (all.members[first] < 0 || all.members[last - 1] >= candidates ||
-        std::adjacent_find(all.members + first, all.members + last, std::greater_equal()) !=
-            all.members + last) {
+    if (first == last || (i && first == all.offsets[i - 2] && last == all.offsets[i - 1])) continue;
+    if (all.indices[first] < 0 || all.indices[last - 1] >= candidates ||
+        std::adjacent_find(all.indices + first, all.indices + last, std::greater_equal()) !=
+            all.indices + last) {
       throw std::out_of_range("members must be increasing ids of the " + std::to_string(candidates) +
                               " candidates, but those of query " + std::to_string(i / 2) + " are not");
     }

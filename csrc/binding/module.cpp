@@ -15,7 +15,7 @@ const Kernels& kernels_for(const Tensor& tensor) {
 #define LOSS_PARAMETERS \
   const Sweep &x, Tensor spans, Tensor members, const std::string &link, double on, double off
 #define LOSS_ARGS \
-  call.sweep(x), { sets(spans, members, x.count()), link == "softmax", on, off }
+  call.sweep(x), { csr(spans, members, x.count()), link == "softmax", on, off }
 
 #define MESSAGE_PARAMETERS                                                                         \
   Tensor x, Tensor matrices, Optional coefficients, Tensor relations, Tensor starts, Tensor nodes, \
@@ -128,14 +128,14 @@ void sweep_rank(Tensor counts, Tensor any_nan, const Sweep& x, Tensor targets, O
   Call call;
   *static_cast<bool*>(any_nan.data) =
       kernels_for(x.queries).sweep_rank(call.sweep(x), call.ids("targets", targets, x.count()),
-                                        sets(spans, members, x.count()), competitors, integers(counts));
+                                        csr(spans, members, x.count()), competitors, integers(counts));
 }
 
 void sweep_topk(Tensor values, Tensor ids, Tensor any_nan, const Sweep& x, Optional spans, Optional members,
                 Optional floor) {
   Call call;
   *static_cast<bool*>(any_nan.data) =
-      kernels_for(values).sweep_topk(call.sweep(x), sets(spans, members, x.count()),
+      kernels_for(values).sweep_topk(call.sweep(x), csr(spans, members, x.count()),
                                      floor ? floor->data : nullptr, table(values), integers(ids));
 }
 

@@ -41,7 +41,7 @@ class BiasedPairs final : public PairForm {
     add_gradients(g, dq, de);
   }
 
-  void backward_run(const Run& run) override {
+  void backward_run(const PairRun& run) override {
     inner_->backward_run(run);
     for (int64_t n = 0; n < run.count; ++n) add_gradients(run.pairs[n].g, run.dq(n), run.de);
   }

@@ -1,7 +1,7 @@
 // -norm(q - e) and -norm(q - s e), over reals or complex moduli.
 #pragma once
 
-#include "../norms.h"
+#include "../simd/norms.h"
 #include "elementwise.h"
 
 namespace kge::KGE_TARGET {

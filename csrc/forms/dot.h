@@ -19,7 +19,7 @@ class Dot final : public Form {
     });
   }
 
-  void backward_run(const Run& run) override {
+  void backward_run(const PairRun& run) override {
     spread_run<Vec, 1, 1>(run, d_, [pairs = run.pairs](int64_t n) KGE_LAMBDA {
       return [g = splat(pairs[n].g)](const auto& q, const auto& e, auto& dq, auto& de) KGE_LAMBDA {
         dq[0] = fma(g, e[0], dq[0]);

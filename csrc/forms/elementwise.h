@@ -13,8 +13,8 @@
 //   too
 #pragma once
 
-#include "../norms.h"
-#include "../workers.h"
+#include "../common/workers.h"
+#include "../simd/norms.h"
 #include "runs.h"
 
 namespace kge::KGE_TARGET {
@@ -130,12 +130,12 @@ class Elementwise : public Form {
     });
   }
 
-  void backward_run(const Run& run) override {
+  void backward_run(const PairRun& run) override {
     // Terms of many instructions do not wait for memory.
     if constexpr (Term::kRows == 1) {
       Form::backward_run(run);
     } else {
-      T scores[kMaxRun], weights[kMaxRun];
+      T scores[kMaxPairRun], weights[kMaxPairRun];
       for (int64_t n = 0; n < run.count; ++n)
         scores[n] = Term::kNeedsScores ? Elementwise::score(run.q(n), run.e) : 0;
       for (int64_t n = 0; n < run.count; ++n)

@@ -2,7 +2,7 @@
 // time for the sweep. The calls are virtual, so code grows as forms plus kernels, not as their product.
 #pragma once
 
-#include "../gemm.h"
+#include "../matmul/gemm.h"
 
 namespace kge::KGE_TARGET {
 
@@ -71,9 +71,9 @@ struct TileGradients {
   bool want_queries, want_candidates;
 };
 
-// Up to kMaxRun pairs of one candidate, each with the gradient of its score.
-constexpr int kMaxRun = 32;
-struct Run {
+// Up to kMaxPairRun pairs of one candidate, each with the gradient of its score.
+constexpr int kMaxPairRun = 32;
+struct PairRun {
   struct Pair {
     uint32_t candidate, query;
     T g;
@@ -97,7 +97,7 @@ class PairForm {
   virtual T score(const T* q, const T* e) = 0;
   // Adds g times the score's gradients to dq and de.
   virtual void backward(const T* q, const T* e, T g, T* dq, T* de) = 0;
-  virtual void backward_run(const Run& run) {
+  virtual void backward_run(const PairRun& run) {
     for (int64_t n = 0; n < run.count; ++n) backward(run.q(n), run.e, run.pairs[n].g, run.dq(n), run.de);
   }
 };

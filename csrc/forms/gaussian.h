@@ -4,7 +4,7 @@
 //   expected likelihood:  x^2 / (v + r) + log(v + r), where r is its variance.
 #pragma once
 
-#include "../functions.h"
+#include "../simd/functions.h"
 #include "elementwise.h"
 
 namespace kge::KGE_TARGET {

@@ -1,7 +1,7 @@
 // A hidden layer whose input is a sum: sum over j of w_j act(q_j + e_j). A query is (q, w).
 #pragma once
 
-#include "../activations.h"
+#include "../simd/activations.h"
 #include "elementwise.h"
 
 namespace kge::KGE_TARGET {

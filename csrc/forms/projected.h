@@ -4,7 +4,7 @@
 // The projection changes e by a multiple of v only, so no projected table is ever made.
 #pragma once
 
-#include "../steps.h"
+#include "../fold/steps.h"
 #include "euclidean.h"
 
 namespace kge::KGE_TARGET {
@@ -103,25 +103,25 @@ class Projected : public Form {
         rows_(row_buffer_.reserve(7, std::max(k, d))) {}
 
   T score(const T* q, const T* e) override {
-    const T* image = project(q, e);
-    return norm_score<Vec>(norm_, k_, [&](auto at) KGE_LAMBDA { return at.load(q) - at.load(image); })[0];
+    const T* projected = project(q, e);
+    return norm_score<Vec>(norm_, k_, [&](auto at) KGE_LAMBDA { return at.load(q) - at.load(projected); })[0];
   }
 
   void backward(const T* q, const T* e, T g, T* dq, T* de) override {
-    const T* image = project(q, e);
-    T *image_grad = rows_[2], *unclamped_grad = rows_[3], *parts[] = {rows_[4], rows_[5], rows_[6]};
+    const T* projected = project(q, e);
+    T *projected_grad = rows_[2], *unclamped_grad = rows_[3], *parts[] = {rows_[4], rows_[5], rows_[6]};
     norm_backward<Vec>(
-        norm_, k_, splat(g), [&](auto at) KGE_LAMBDA { return at.load(q) - at.load(image); },
+        norm_, k_, splat(g), [&](auto at) KGE_LAMBDA { return at.load(q) - at.load(projected); },
         [&](auto at, Vec dx) KGE_LAMBDA {
           at.add(dq, dx);
-          at.store(image_grad, -dx);
+          at.store(projected_grad, -dx);
         });
     if constexpr (kDynamic) {
-      Rescale<true>::backward(unclamped(), image_grad, &unclamped_grad);
+      Rescale<true>::backward(unclamped(), projected_grad, &unclamped_grad);
       Dynamic::backward(arguments(q, e), unclamped_grad, parts);
       add_row(de + d_, parts[1], d_);
     } else {
-      Hyperplane::backward(arguments(q, e), image_grad, parts);
+      Hyperplane::backward(arguments(q, e), projected_grad, parts);
     }
     add_row(de, parts[0], d_);
     add_row(dq + k_, parts[kDynamic ? 2 : 1], k_);
@@ -191,19 +191,20 @@ class ProjectedEuclidean final : public Projected<kDynamic, L2> {
 
   T score(const T* q, const T* e) override {
     if (k_ != d_) return Base::score(q, e);
-    const Image image = project(q + k_, e, kDynamic ? dot(e, e + d_, d_) : Vec{});
-    return norm_score<Vec>(
-        norm_, k_, [&](auto at) KGE_LAMBDA { return at.load(q) - image.scale * image.unclamped(at); })[0];
+    const OneProjection projected = project(q + k_, e, kDynamic ? dot(e, e + d_, d_) : Vec{});
+    return norm_score<Vec>(norm_, k_, [&](auto at) KGE_LAMBDA {
+      return at.load(q) - projected.scale * projected.unclamped(at);
+    })[0];
   }
 
   void backward(const T* q, const T* e, T g, T* dq, T* de) override {
-    const Run::Pair pair{0, 0, g};
+    const PairRun::Pair pair{0, 0, g};
     backward_run({&pair, 1, q, e, dq, de, 0});
   }
 
   // With x = q - c p and w the pair's weight, dq = w x and dp = -w c (x - c^2 <x, p> p), the second term only
   // where the clamp acts.
-  void backward_run(const Run& run) override {
+  void backward_run(const PairRun& run) override {
     if (k_ != d_) {
       for (int64_t n = 0; n < run.count; ++n)
         Base::backward(run.q(n), run.e, run.pairs[n].g, run.dq(n), run.de);
@@ -211,27 +212,31 @@ class ProjectedEuclidean final : public Projected<kDynamic, L2> {
     }
     struct Factors {
       T amount, scale, w, on_x, on_p, da;
-    } factors[kMaxRun];
-    Image images[kMaxRun];
+    } factors[kMaxPairRun];
+    OneProjection projections[kMaxPairRun];
     const Vec own_amount = kDynamic ? dot(run.e, run.e + d_, d_) : Vec{};
-    for (int64_t n = 0; n < run.count; ++n) images[n] = project(run.q(n) + d_, run.e, own_amount);
+    for (int64_t n = 0; n < run.count; ++n) projections[n] = project(run.q(n) + d_, run.e, own_amount);
     for (int64_t n = 0; n < run.count; ++n) {
       const T *q = run.q(n), *v = q + d_;
-      const Image image = images[n];
+      const OneProjection projected = projections[n];
       Vec xx{}, xv{}, xp{}, pv{};
       along(d_, [&](auto at) KGE_LAMBDA {
-        const Vec p = image.unclamped(at), x = at.load(q) - image.scale * p;
+        const Vec p = projected.unclamped(at), x = at.load(q) - projected.scale * p;
         xx = fma(x, x, xx);
         xv = fma(x, at.load(v), xv);
         if constexpr (kDynamic) xp = fma(x, p, xp), pv = fma(p, at.load(v), pv);
       });
-      const Vec w = norm_.weight(splat(run.pairs[n].g), norm_.finish(lane_sum(xx))), on_x = -w * image.scale;
-      const Vec on_p = kDynamic && image.clamps ? -on_x * image.scale * image.scale * lane_sum(xp) : Vec{};
-      factors[n] = {image.amount, image.scale, w[0], on_x[0], on_p[0], lane_sum(fma(on_x, xv, on_p * pv))[0]};
+      const Vec w = norm_.weight(splat(run.pairs[n].g), norm_.finish(lane_sum(xx))),
+                on_x = -w * projected.scale;
+      const Vec on_p =
+          kDynamic && projected.clamps ? -on_x * projected.scale * projected.scale * lane_sum(xp) : Vec{};
+      factors[n] = {projected.amount, projected.scale, w[0],
+                    on_x[0],          on_p[0],         lane_sum(fma(on_x, xv, on_p * pv))[0]};
     }
     spread_run<Vec, 2, 1 + kDynamic>(run, d_, [&](int64_t n) KGE_LAMBDA {
       return [f = factors[n]](const auto& q, const auto& e, auto& dq, auto& de) KGE_LAMBDA {
-        const Vec p = Image::unclamped(f.amount, q[1], e[0]), x = kDynamic ? q[0] - f.scale * p : q[0] - p;
+        const Vec p = OneProjection::unclamped(f.amount, q[1], e[0]),
+                  x = kDynamic ? q[0] - f.scale * p : q[0] - p;
         const Vec dp = kDynamic ? fma(splat(f.on_p), p, f.on_x * x) : f.on_x * x, da = splat(f.da);
         dq[0] = fma(splat(f.w), x, dq[0]);
         dq[1] = fma(splat(f.amount), dp, kDynamic ? dq[1] : fma(-da, e[0], dq[1]));
@@ -310,7 +315,7 @@ class ProjectedEuclidean final : public Projected<kDynamic, L2> {
   }
 
   // One candidate's projection, rounded as the fold's steps round it, so that a distance of zero is exact.
-  struct Image {
+  struct OneProjection {
     const T *v, *e;
     T amount, scale;
     bool clamps;
@@ -324,15 +329,15 @@ class ProjectedEuclidean final : public Projected<kDynamic, L2> {
     }
   };
   // TransD's a is the candidate's own.
-  KGE_INLINE Image project(const T* v, const T* e, Vec own_amount) const {
-    Image image{v, e, (kDynamic ? own_amount : -dot(e, v, d_))[0], 1, false};
+  KGE_INLINE OneProjection project(const T* v, const T* e, Vec own_amount) const {
+    OneProjection projected{v, e, (kDynamic ? own_amount : -dot(e, v, d_))[0], 1, false};
     if constexpr (kDynamic) {
       const T length =
-          -norm_score<Vec>(L2{{}, false}, d_, [&](auto at) KGE_LAMBDA { return image.unclamped(at); })[0];
-      image.clamps = !(length < 1);
-      image.scale = 1 / std::max<T>(length, 1);
+          -norm_score<Vec>(L2{{}, false}, d_, [&](auto at) KGE_LAMBDA { return projected.unclamped(at); })[0];
+      projected.clamps = !(length < 1);
+      projected.scale = 1 / std::max<T>(length, 1);
     }
-    return image;
+    return projected;
   }
 
   Buffer v_grad_buffer_, direction_buffer_, totals_;

@@ -13,10 +13,10 @@
 #include <functional>
 #include <optional>
 
-#include "../activations.h"
-#include "../norms.h"
-#include "../parse.h"
-#include "../workers.h"
+#include "../common/parse.h"
+#include "../common/workers.h"
+#include "../simd/activations.h"
+#include "../simd/norms.h"
 #include "form.h"
 
 namespace kge::KGE_TARGET {
@@ -70,9 +70,9 @@ class Projection {
   }
 
   // Candidates stay along the lanes, so nothing is transposed.
-  void project_panels(const Block& block, const Block& image) {
+  void project_panels(const Block& block, const Block& projected) {
     for (int64_t c = 0; c < block.count; c += kPanel) {
-      T *from = block.line(c, 0), *to = image.line(c, 0);
+      T *from = block.line(c, 0), *to = projected.line(c, 0);
       if (spec.shifts) {
         T* hidden = spec.multiplies ? hidden_buffer_.reserve(d_ * kPanel) : to;
         activate_panel(from, hidden);
@@ -94,11 +94,11 @@ class Projection {
     count_ = count;
     given_ = hidden_ = rows;
     if (spec.shifts) activate_rows();
-    if (!spec.multiplies) return image_ = hidden_;
-    image_ = image_buffer_.reserve(count, spread(e_));
-    multiply(hidden_, false, image_, Write::kAssign, meanwhile);
+    if (!spec.multiplies) return projected_ = hidden_;
+    projected_ = projected_buffer_.reserve(count, spread(e_));
+    multiply(hidden_, false, projected_, Write::kAssign, meanwhile);
     if (spec.clamps) with_norm(form_.parameter, false, [&](auto norm) { clamp_rows(norm); });
-    return image_;
+    return projected_;
   }
 
   // Added to, unless null.
@@ -252,11 +252,11 @@ class Projection {
   void clamp_rows(Norm norm) {
     lengths_ = length_buffer_.reserve(count_);
     for (int64_t c = 0; c < count_; ++c) {
-      const T* x = image_[c];
+      const T* x = projected_[c];
       lengths_[c] = -norm_score<Vec>(norm, e_, [&](auto at) KGE_LAMBDA { return at.load(x); })[0];
     }
     for (int64_t c = 0; c < count_; ++c) {
-      T* x = image_[c];
+      T* x = projected_[c];
       const Vec factor = clamp_factor(splat(lengths_[c]));
       along(e_, [&](auto at) KGE_LAMBDA { at.store(x, factor * at.load(x)); });
     }
@@ -267,7 +267,7 @@ class Projection {
   void clamp_backward(Norm norm, Matrix g) const {
     for (int64_t c = 0; c < count_; ++c) {
       if (lengths_[c] < static_cast<T>(spec.limit)) continue;
-      const T* y = image_[c];
+      const T* y = projected_[c];
       T* own = g[c];
       const Vec factor = clamp_factor(splat(lengths_[c]));
       norm_backward<Vec>(
@@ -281,9 +281,9 @@ class Projection {
   int64_t relation_ = -1, count_ = 0;
   const T* shift_ = nullptr;
   T* lengths_ = nullptr;
-  Matrix stored_, turned_, given_, hidden_, image_;
-  Buffer shift_buffer_, stored_buffer_, turned_buffer_, hidden_buffer_, hidden_grad_buffer_, image_buffer_,
-      length_buffer_, sum_buffer_;
+  Matrix stored_, turned_, given_, hidden_, projected_;
+  Buffer shift_buffer_, stored_buffer_, turned_buffer_, hidden_buffer_, hidden_grad_buffer_,
+      projected_buffer_, length_buffer_, sum_buffer_;
 };
 
 }  // namespace kge::KGE_TARGET

@@ -12,7 +12,7 @@ namespace kge::KGE_TARGET {
 // Rows hold parts of `reals` reals, one after another. spreader(n) gives pair n's function (q, e, dq, de) of
 // one position's parts, which adds to the last two.
 template <class X, int kQueryParts, int kCandidateParts, class F>
-KGE_INLINE void spread_run(Run run, int64_t reals, const F& spreader) {
+KGE_INLINE void spread_run(PairRun run, int64_t reals, const F& spreader) {
   constexpr int kStep = kLanes * kReals<X>;
   constexpr int kStrip = std::max(1, kRegisters / 8 / kReals<X> / kCandidateParts);
   const auto strip = [&](auto N, auto first) KGE_LAMBDA {

@@ -1,7 +1,7 @@
 // NTN's form: sum over k slices of u_k act(<q_k, e> + b_k). A query is (q_1 ... q_k, b, u).
 #pragma once
 
-#include "../activations.h"
+#include "../simd/activations.h"
 #include "products.h"
 
 namespace kge::KGE_TARGET {

@@ -9,8 +9,6 @@
 //   total(sum), finish(total)       the score
 //   weight(g, score)                what backward needs of a pair
 //   backward(q, e, weight, score, dq, de)   adds one position's gradients
-//   extended(q)                     optional: q and what backward derives from it alone, which it then takes
-//   too
 #pragma once
 
 #include "../common/workers.h"
@@ -190,14 +188,6 @@ class Elementwise : public Form {
   static constexpr int kAtOnce =
       Term::kRows == 1 ? 1 : std::max<int>(1, kRegisters / 4 * sizeof(Vec) / sizeof(Candidate));
 
-  static KGE_INLINE auto extended(const Query& q) {
-    if constexpr (requires { Term::extended(q); }) {
-      return Term::extended(q);
-    } else {
-      return q;
-    }
-  }
-
   // Gradients are rows, so here the lanes run along d: one strip of some queries passes all candidates.
   template <class At>
   __attribute__((noinline)) void backward_strip(const Tile& tile, const TileGradients& grads, Range own,
@@ -205,10 +195,9 @@ class Elementwise : public Form {
     const Term term = term_;
     const int64_t count = own.size(), weight_stride = grads.scores.stride,
                   score_stride = Term::kNeedsScores ? tile.scores.stride : 0;
-    decltype(extended({})) queries[kStripQueries];
-    Query query_grads[kStripQueries];
+    Query queries[kStripQueries], query_grads[kStripQueries];
     for (int64_t i = 0; i < count; ++i) {
-      queries[i] = extended(parts<Query>(at, tile.queries[own.begin + i]));
+      queries[i] = parts<Query>(at, tile.queries[own.begin + i]);
       query_grads[i] = {};
     }
     const auto add = [&](T* row, const auto& values) KGE_LAMBDA {

@@ -58,8 +58,7 @@ struct Tile {
   int64_t count;  // of queries
   const Block& block;
   Matrix scores;
-  // What score_tile leaves for backward_tile: TileTraits::state_rows rows for each query, as wide as its
-  // scores.
+  // What score_tile leaves for backward_tile: TileTraits::state_rows more such rows for each query.
   Matrix state = {};
 };
 

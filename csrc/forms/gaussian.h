@@ -60,21 +60,14 @@ struct GaussianTerm {
   KGE_INLINE Vec finish(Vec sum) const { return factor * sum; }
   KGE_INLINE Vec weight(Vec g, Vec) const { return factor * g; }
 
-  static KGE_INLINE auto extended(const Query& q) {
-    return std::array{q[0], q[1], q[2], kDivergence ? 1 / q[2] : Vec{}};
-  }
   KGE_INLINE void backward(const Query& q, const Candidate& e, Vec g, Vec, Query& dq, Candidate& de) const {
-    backward(extended(q), e, g, Vec{}, dq, de);
-  }
-  KGE_INLINE void backward(const std::array<Vec, 4>& q, const Candidate& e, Vec g, Vec, Query& dq,
-                           Candidate& de) const {
     const Vec x = q[0] - e[0], v = kDivergence ? q[1] + e[1] : (q[1] + q[2]) + e[1];
     // The gradients of x and v, as products.
     Vec dx[2], dv[2] = {g};
     if constexpr (kDivergence) {
       dx[0] = g * x, dx[1] = q[2] + q[2];
       dv[1] = v < kEpsilon ? q[2] : q[2] - 1 / v;
-      dq[2] = fma(g, fma(x, x, v - q[3]), dq[2]);
+      dq[2] = fma(g, fma(x, x, v - 1 / q[2]), dq[2]);
     } else {
       const Vec inverse = 1 / max(splat(kEpsilon), v), ratio = x * inverse;
       dx[0] = g + g, dx[1] = ratio;
@@ -106,7 +99,7 @@ class Gaussian final : public Elementwise<GaussianTerm<kDivergence>> {
     }
     bool modest = modest_;
     for (int64_t i = 0; i < tile.count; ++i)
-      modest &= within(tile.queries[i] + d, d, kLeast) &
+      modest &= within(tile.queries[i] + d, d, kLeast) &&
                 within(tile.queries[i] + 2 * d, d, kDivergence ? 0x1p-8 : 0);
     modest ? score_terms(ModestTerm{this->term_}, d, tile) : score_terms(this->term_, d, tile);
   }

@@ -124,16 +124,9 @@ inline void pack(Matrix rows, int64_t count, int64_t width, T* panels, int64_t d
   for (int64_t first = 0; first < round_up(count, kPanel); first += kLanes) {
     T* to = panels + first / kPanel * depth * kPanel + first % kPanel;
     const Matrix some = rows.from_row(std::min(first, count - 1));
-    const T* next[kLanes];
-    for (int i = 0; rows.rows.data && i < kLanes; ++i)
-      next[i] = rows[std::min(first + kLanes + i, count - 1)];
     rows_to_lanes(
         some, std::max<int64_t>(1, count - first), width,
-        [&](int64_t j, Vec line) KGE_LAMBDA { store(to + j * kPanel, line); },
-        [&, neighbours = expect_rows<2>(some, kPanel)](auto at) KGE_LAMBDA {
-          if (!rows.rows.data) return neighbours(at);
-          unroll<kLanes>([&](auto i) KGE_LAMBDA { __builtin_prefetch(next[i] + at.at); });
-        });
+        [&](int64_t j, Vec line) KGE_LAMBDA { store(to + j * kPanel, line); }, expect_rows<2>(some, kPanel));
   }
 }
 

@@ -89,11 +89,10 @@ class GroupProducts {
     const Left rows{view_rows(x_.table, {ids}, 0, count, x_buffer_)};
     const Matrix results{matrix(out_).data, out_.stride, {positions}};
     if (transpose_ && matrices_.width > kLargeMatrix) return in_blocks(task, rows.rows, results);
-    const bool shared = groups_.of(task.relation).size() > kGroupChunk;
     for (int64_t strip = task.strips.begin; strip < task.strips.end; ++strip) {
       if (transpose_) {
         const Range columns = columns_of(strip);
-        gemm(count, columns.size(), slices_ * e_, rows, panel(task.relation, strip, shared),
+        gemm(count, columns.size(), slices_ * e_, rows, panel(task.relation, strip),
              results.from_column(columns.begin), Write::kAssign);
       } else {
         gemm(count, e_, d_, rows, matrix_rows(task.relation, strip * d_, d_), results.from_column(strip * e_),
@@ -106,7 +105,7 @@ class GroupProducts {
   // A transposed product, a block of its depth at a time.
   void in_blocks(const ProductTask& task, Matrix rows, Matrix results) {
     const int64_t count = task.rows.size(), blocks = slices_ * SliceBlock::count(e_);
-    T* lines = panels_[0].buffer.reserve(kPanel * kMatrixBlock);
+    T* lines = panel_.reserve(kPanel * kMatrixBlock);
     for (int64_t index = 0; index < blocks; ++index) {
       const auto [slice, depth] = SliceBlock(index, e_);
       for (int64_t strip = task.strips.begin; strip < task.strips.end; ++strip) {
@@ -131,25 +130,16 @@ class GroupProducts {
   // With `transpose`. Strips are of nearly equal width, since a narrow one would run far below the peak.
   Range columns_of(int64_t strip) const { return share(d_, strip, ceil_div(d_, kPanel), kLanes); }
 
-  // A transposed strip. Those of a matrix that tasks share stay.
-  Matrix panel(int64_t relation, int64_t strip, bool shared) {
+  // A transposed strip.
+  Matrix panel(int64_t relation, int64_t strip) {
     const int64_t depth = slices_ * e_;
-    Panel& panel = panels_[shared ? strip : 0];
-    T* lines = panel.buffer.reserve(kPanel * depth);
+    T* lines = panel_.reserve(kPanel * depth);
     const Range columns = columns_of(strip);
-    for (int64_t s = 0; s < slices_ && (panel.relation != relation || panel.strip != strip); ++s) {
+    for (int64_t s = 0; s < slices_; ++s)
       pack(matrix_rows(relation, s * d_ + columns.begin, columns.size()), columns.size(), e_,
            lines + s * e_ * kPanel, depth);
-    }
-    panel.relation = relation;
-    panel.strip = strip;
     return {lines, kPanel};
   }
-
-  struct Panel {
-    Buffer buffer;
-    int64_t relation = -1, strip = -1;
-  };
 
   const Operand& x_;
   const Table &matrices_, &out_;
@@ -157,8 +147,7 @@ class GroupProducts {
   const int64_t slices_;
   const bool transpose_;
   const int64_t d_, e_;
-  Buffer x_buffer_, widened_;
-  std::vector<Panel> panels_ = std::vector<Panel>(ceil_div(d_, kPanel));
+  Buffer x_buffer_, widened_, panel_;
 };
 
 inline void relation_matmul(const Operand& x, const Operand& matrices, int64_t slices, bool transpose,

@@ -1,8 +1,8 @@
 // Sums over d in int16, each with a bound on its error: what the prefilters are made of.
 //
-// For a query's weights w and breakpoints a, and a candidate e, the sum is that of w_j (f(a_j, e_j) - f(a_j,
-// 0)), where f changes no faster than e_j. By Cauchy and Schwarz it is at most |w| |e|, so scaling w and e by
-// their lengths fills 32 bits without overflow. Rounding them by dw and de changes the sum by at most
+// For a query's weights w and breakpoints a, and a candidate e, the terms are w_j (f(a_j, e_j) - f(a_j, 0)),
+// where f changes no faster than e_j. By Cauchy and Schwarz their sum is at most |w| |e|, so scaling w and e
+// by their lengths fills 32 bits without overflow. Rounding them by dw and de changes the sum by at most
 // |dw| |e| + |w| |de|, which is about 2^-12 |w| |e|.
 #pragma once
 

@@ -109,12 +109,16 @@ def test_loss_with_its_gradients_in_several_tiles(device, two_threads, form, lin
     check_loss_sum([queries, candidates, *rest])
 
 
-@pytest.mark.parametrize("form", [DOT, L2, SLICES], ids=label)
-def test_loss_with_its_gradients_keeps_scores_for_some_queries_at_a_time(cpp_device, two_threads, form):
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("form", [DOT, L2, SLICES, L2._replace(name="hyperplane_distance")], ids=label)
+def test_loss_with_its_gradients_keeps_scores_for_some_queries_at_a_time(
+    cpp_device, two_threads, form, biased
+):
+    form = form._replace(query_bias=biased, candidate_bias=biased)
     check_loss_sum(arguments("sweep_loss", cpp_device, form, Size(1101, 131, 19)))
 
 
-def test_kept_exponentials_follow_a_largest_score_that_rises_from_block_to_block(cpp_device, two_threads):
+def test_the_loss_follows_a_largest_score_that_rises_from_block_to_block(cpp_device, two_threads):
     scores = torch.randn(7, 3001) + torch.linspace(-300, 1e4, 3001) * torch.logspace(-4, 0, 7).unsqueeze(1)
     check_loss_sum([scores, *arguments("sweep_loss", cpp_device, GIVEN, Size(7, 3001, 1))[1:]])
 

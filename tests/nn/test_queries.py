@@ -11,6 +11,7 @@ from kge_kernels import ops
 from kge_kernels.nn import Mapped, Rows
 from kge_kernels.ops import chunks
 from kge_kernels.ops.projections import Projected
+from kge_kernels.query.distinct import distinct
 from tests.support import model_cases
 from tests.support.graphs import random_triples
 from tests.support.interaction_cases import CASES, MAIN, SIZES, each, flat, representations
@@ -239,3 +240,18 @@ def test_chunks_are_recomputed_from_the_values_that_forward_read(way, monkeypatc
 )
 def test_what_a_pickled_interaction_may_hold_keeps_its_module(path, cls):
     assert pickle.loads(f"ckge_kernels.{path}\n.".encode()) is cls
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32], ids=str)
+@pytest.mark.parametrize("step", [1, 1000], ids=["counted", "sorted"])
+def test_a_large_batch_s_repeats_are_found(dtype, step):
+    table, ids = (
+        torch.zeros(1).expand(100 * step, 1),
+        (torch.randint(70, (90, 4), dtype=dtype) * step)[:, ::2],
+    )
+    (used, places), expected = distinct(Rows(table, ids)), ids.unique(return_inverse=True)
+    torch.testing.assert_close((used.ids, places), expected, check_dtype=False)
+    for bad in (-1, len(table)):
+        ids[5, 1] = bad
+        with pytest.raises(IndexError, match=f"holds {bad},"):
+            distinct(Rows(table, ids))[0].gather()

@@ -76,12 +76,30 @@ class Call {
   Ids ids(const char* name, const Optional& tensor, int64_t limit) {
     if (!tensor) return {};
     const bool narrow = tensor->dtype == dtypes.int32;
-    const bool dense = tensor->strides[0] == tensor->sizes[1] && tensor->strides[1] == 1;
-    if (!narrow && dense && tensor->count() && in_range(integers(*tensor), tensor->count(), limit))
+    if (!narrow && tensor->is_dense() && tensor->count() &&
+        in_range(integers(*tensor), tensor->count(), limit))
       return {integers(*tensor)};
     int64_t* copy = copies_.emplace_back(new int64_t[tensor->count()]).get();
     narrow ? read<int32_t>(name, *tensor, limit, copy) : read<int64_t>(name, *tensor, limit, copy);
     return {copy};
+  }
+
+  // The elements in order, copied if they have other strides.
+  template <class X>
+  const X* dense(const Tensor& tensor) {
+    const X* from = static_cast<const X*>(tensor.data);
+    if (tensor.is_dense()) return from;
+    X* copy = reinterpret_cast<X*>(copies_.emplace_back(new int64_t[tensor.count()]).get());
+    for (int64_t i = 0; i < tensor.sizes[0]; ++i) {
+      for (int64_t j = 0; j < tensor.sizes[1]; ++j)
+        copy[i * tensor.sizes[1] + j] = from[i * tensor.strides[0] + j * tensor.strides[1]];
+    }
+    return copy;
+  }
+
+  const void* reals(const Tensor& tensor) {
+    return tensor.dtype == dtypes.float64 ? static_cast<const void*>(dense<double>(tensor))
+                                          : dense<float>(tensor);
   }
 
   Operand operand(const Tensor& tensor, Ids ids = {}) {
@@ -163,9 +181,9 @@ class Call {
   std::vector<std::unique_ptr<int64_t[]>> copies_;
 };
 
-inline Csr csr(const Optional& spans, const Optional& members, int64_t candidates) {
+inline Csr csr(Call& call, const Optional& spans, const Optional& members, int64_t candidates) {
   if (!spans || !members) return {};
-  const Csr all{integers(*spans), integers(*members)};
+  const Csr all{call.dense<int64_t>(*spans), call.dense<int64_t>(*members)};
   for (int64_t i = 0, end = spans->count(), size = members->count(); i < end; i += 2) {
     const int64_t first = all.offsets[i], last = all.offsets[i + 1];
     if (first < 0 || first > last || last > size) {

@@ -15,7 +15,7 @@ const Kernels& kernels_for(const Tensor& tensor) {
 #define LOSS_PARAMETERS \
   const Sweep &x, Tensor spans, Tensor members, const std::string &link, double on, double off
 #define LOSS_ARGS \
-  call.sweep(x), { csr(spans, members, x.count()), link == "softmax", on, off }
+  call.sweep(x), { csr(call, spans, members, x.count()), link == "softmax", on, off }
 
 #define MESSAGE_PARAMETERS                                                                         \
   Tensor x, Tensor matrices, Optional coefficients, Tensor relations, Tensor starts, Tensor nodes, \
@@ -128,14 +128,14 @@ void sweep_rank(Tensor counts, Tensor any_nan, const Sweep& x, Tensor targets, O
   Call call;
   *static_cast<bool*>(any_nan.data) =
       kernels_for(x.queries).sweep_rank(call.sweep(x), call.ids("targets", targets, x.count()),
-                                        csr(spans, members, x.count()), competitors, integers(counts));
+                                        csr(call, spans, members, x.count()), competitors, integers(counts));
 }
 
 void sweep_topk(Tensor values, Tensor ids, Tensor any_nan, const Sweep& x, Optional spans, Optional members,
                 Optional floor) {
   Call call;
   *static_cast<bool*>(any_nan.data) =
-      kernels_for(values).sweep_topk(call.sweep(x), csr(spans, members, x.count()),
+      kernels_for(values).sweep_topk(call.sweep(x), csr(call, spans, members, x.count()),
                                      floor ? floor->data : nullptr, table(values), integers(ids));
 }
 
@@ -146,12 +146,18 @@ void sweep_loss(Tensor losses, Tensor normalizers, LOSS_PARAMETERS) {
 
 void sweep_loss_backward(GRADIENTS, Tensor grad, Tensor normalizers, LOSS_PARAMETERS) {
   Call call(grads, slots);
-  kernels_for(grad).sweep_loss_backward(LOSS_ARGS, grad.data, normalizers.data);
+  kernels_for(grad).sweep_loss_backward(LOSS_ARGS, call.reals(grad), call.reals(normalizers));
 }
 
-void sweep_loss_gradients(GRADIENTS, Tensor losses, LOSS_PARAMETERS) {
+void sweep_loss_gradients(Tensor total, GRADIENTS, LOSS_PARAMETERS, int64_t divisor) {
   Call call(grads, slots);
-  kernels_for(losses).sweep_loss_gradients(LOSS_ARGS, losses.data);
+  const auto run = [&]<class Real>(Real* sum) {
+    std::vector<Real> losses(x.queries.sizes[0], 1.0 / divisor);
+    kernels_for(total).sweep_loss_gradients(LOSS_ARGS, losses.data());
+    *sum = std::accumulate(losses.begin(), losses.end(), 0.0) / divisor;
+  };
+  total.dtype == dtypes.float64 ? run(static_cast<double*>(total.data))
+                                : run(static_cast<float*>(total.data));
 }
 
 std::string instruction_set() { return chosen_instruction_set().load()->name; }

@@ -27,6 +27,7 @@ struct Tensor {
   int64_t sizes[2] = {1, 1}, strides[2] = {1, 1};
 
   int64_t count() const { return sizes[0] * sizes[1]; }
+  bool is_dense() const { return strides[0] == sizes[1] && strides[1] == 1; }
 };
 
 template <class X>

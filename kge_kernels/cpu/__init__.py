@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ..definitions import recording
-from ..definitions.arguments import Sweep
 
 try:
     import kge_kernels._C as _C
@@ -37,11 +36,6 @@ def _kernel(function: Callable[[list[int] | None, tuple[Any, ...]], Any]) -> Cal
     return launch
 
 
-def _contiguous(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """For the sweeps' targets and sets, which C++ takes without strides."""
-    return lambda *arguments: kernel(*[x.contiguous() if isinstance(x, Tensor) else x for x in arguments])
-
-
 check_ids = _kernel(_C.check_ids)
 conve_layers = _kernel(_C.conve_layers)
 conve_layers_backward = _kernel(_C.conve_layers_backward)
@@ -56,19 +50,11 @@ relation_outer = _kernel(_C.relation_outer)
 spectrum = _kernel(_C.spectrum)
 sweep = _kernel(_C.sweep)
 sweep_backward = _kernel(_C.sweep_backward)
-sweep_rank = _contiguous(_kernel(_C.sweep_rank))
-sweep_topk = _contiguous(_kernel(_C.sweep_topk))
-sweep_loss = _contiguous(_kernel(_C.sweep_loss))
-sweep_loss_backward = _contiguous(_kernel(_C.sweep_loss_backward))
-_sweep_loss_gradients = _contiguous(_kernel(_C.sweep_loss_gradients))
-
-
-def sweep_loss_gradients(total: Tensor, grads: list[Tensor], slots: list[int], x: Sweep, *own: Any) -> None:
-    *labels, divisor = own
-    # The kernel takes the losses' gradients, and leaves the losses in their place.
-    losses = total.new_full((x.queries.shape[0],), 1 / divisor)
-    _sweep_loss_gradients(grads, slots, losses, x, *labels)
-    torch.div(losses.sum(), divisor, out=total)
+sweep_rank = _kernel(_C.sweep_rank)
+sweep_topk = _kernel(_C.sweep_topk)
+sweep_loss = _kernel(_C.sweep_loss)
+sweep_loss_backward = _kernel(_C.sweep_loss_backward)
+sweep_loss_gradients = _kernel(_C.sweep_loss_gradients)
 
 
 def instruction_set() -> str:

@@ -79,7 +79,7 @@ def _scale_gradients(
         no_second_derivative()
     if slots != (given := _named(args)[1]):
         raise ValueError(f"slots must be {slots} for the tables that require gradients, got {given}")
-    return internals.multiply_each(list(ready), grads[0])
+    return list(internals.multiply_each(list(ready), grads[0]))
 
 
 #: Returns the sum of the losses over ``divisor``, and then its gradient for each slot (see

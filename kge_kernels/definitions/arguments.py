@@ -1,7 +1,7 @@
 """The arguments of the ops that score, by name. Only an op's schema lays them out flat."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
@@ -36,9 +36,7 @@ class Sweep(NamedTuple):
     @staticmethod
     def of(flat: Sequence[Any]) -> list[Any]:
         """Undo ``flat``: the sweep, and then the op's own arguments."""
-        queries, candidates, weights, *rest, relation_ids = flat
-        form, own = rest[: len(Form._fields)], rest[len(Form._fields) :]
-        return [Sweep(queries, candidates, weights, relation_ids, Form(*form)), *own]
+        return [Sweep(flat[0], flat[1], flat[2], flat[-1], Form._make(flat[3:8])), *flat[8:-1]]
 
 
 class Pairs(NamedTuple):
@@ -54,7 +52,7 @@ class Pairs(NamedTuple):
     program: str
     form: Form
 
-    @staticmethod
-    def of(flat: Sequence[Any]) -> "Pairs":
+    @classmethod
+    def of(cls, *flat: Any) -> Self:
         operands, candidates, weights, ids, candidate_ids, program, *form, relation_ids = flat
-        return Pairs(operands, candidates, weights, ids, candidate_ids, relation_ids, program, Form(*form))
+        return cls(operands, candidates, weights, ids, candidate_ids, relation_ids, program, Form._make(form))

@@ -58,15 +58,20 @@ def defaults_of(op: Any) -> tuple[Any, ...]:
     return tuple([x.default_value for x in op._schema.arguments])
 
 
+#: For each set of dispatch keys, whether no mode or subclass comes before the kernel. A second trip through
+#: the dispatcher would then only cost time.
+_PLAIN_KEYS: dict[int, bool] = {}
+
+
 def below_autograd(
     op: Any, kernel: Callable[..., Any], keyset: _C.DispatchKeySet, args: Sequence[Any]
 ) -> Any:
-    below = keyset & _C._after_autograd_keyset
+    is_plain = _PLAIN_KEYS.get(bits := keyset.raw_repr())
+    if is_plain is None:
+        highest = (keyset & _C._after_autograd_keyset).highestPriorityTypeId()
+        is_plain = _PLAIN_KEYS[bits] = highest in (_C.DispatchKey.CPU, _C.DispatchKey.CUDA)
     with _C._AutoDispatchBelowAutograd():
-        # With no mode or subclass in between, a second trip through the dispatcher would only cost time.
-        if below.highestPriorityTypeId() in (_C.DispatchKey.CPU, _C.DispatchKey.CUDA):
-            return kernel(*args)
-        return op.redispatch(below, *args)
+        return kernel(*args) if is_plain else op.redispatch(keyset & _C._after_autograd_keyset, *args)
 
 
 def is_intercepted() -> bool:

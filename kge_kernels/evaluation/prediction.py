@@ -61,7 +61,7 @@ def topk(
     pairs = checked_batch(model, "pairs", pairs, parts.pair_kinds)
     candidates = checked_subset(model, "candidates", candidates, parts.kind)
     known = None if known is None else as_known(known, model)
-    arguments = (pairs, k, target, candidates, progress, *(() if known is None else known.index(target)))
+    arguments: Any = (pairs, k, target, candidates, progress, *(() if known is None else known.index(target)))
     # A replay shows no progress, and one chunk has none to show.
     is_short = len(pairs) <= CHUNK and (progress is None or progress is False)
     values, indices, nan = planned(_topk, model, *arguments) if is_short else _topk(model, *arguments)
@@ -84,7 +84,8 @@ def _topk(
         candidates = None if candidates is None else candidates.to(driver.device)
         sets = filter_sets(Answers(*index), pairs, candidates) if index else None
         tables, shape = driver.tables(target, candidates), (len(pairs), k)
-        width, found = min(k, len(tables[0])), []
+        width = min(k, len(tables[0]))
+        found: list[TopK] = []
 
         def results() -> TopK:
             if not found:

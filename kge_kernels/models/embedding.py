@@ -106,11 +106,11 @@ class EntityEmbeddingModel(Model):
                 config[key] = count
         return config
 
-    def _count(self, names: Sequence[str], rows_each: int) -> int | None:
-        """How many entities or relations these tables hold, if a constructor could have made them."""
+    def _count(self, names: Sequence[str], rows_each: int) -> int:
+        """How many entities or relations these tables hold, or 0. A constructor must be able to make them."""
         layers: dict[str, Any] = {name: self._modules[name] for name in names}
         shapes = {name: layer.weight.shape for name, layer in layers.items() if hasattr(layer, "weight")}
-        count = next((rows // rows_each for rows, _ in shapes.values()), None)
+        count = next((rows // rows_each for rows, _ in shapes.values()), 0)
         for name, shape in shapes.items():
             if shape != (expected := (count * rows_each, self._width(self.tables[name]))):
                 raise ValueError(

@@ -57,13 +57,13 @@ def define_call(
         module = kernels(call, suffix[1:] or "forward") if kernels else backend(like)
         return getattr(module, (kernel_name or name) + suffix)
 
-    def allocate(*args: Any) -> Any:
-        wanted, like = named(*args).check(), args[0][0] if isinstance(args[0], list) and args[0] else args[0]
+    def allocate(call: Call, first: Any) -> Any:
+        wanted, like = call.check(), first[0] if isinstance(first, list) and first else first
         made = [like.new_empty(shape, dtype=dtype) for shape, dtype in (wanted if results else [wanted])]
         return tuple(made) if results else made[0]
 
-    def launch(made: Any, *args: Any) -> None:
-        call, outs = named(*args), made if results else [made]
+    def launch(made: Any, call: Call, _: Any) -> None:
+        outs = made if results else [made]
         kernel(call, outs[0])(*outs, *call.for_kernel(outs[0]))
 
     def composed(*args: Any) -> Any:
@@ -99,7 +99,11 @@ def define_call(
 
     returns = f"({', '.join(['Tensor'] * len(leading))})"
     forward = define(
-        f"{name}({', '.join([schema, *trailing])}) -> {returns}", allocate, launch, portable and composed
+        f"{name}({', '.join([schema, *trailing])}) -> {returns}",
+        allocate,
+        launch,
+        portable and composed,
+        lambda *args: (named(*args), args[0]),
     )
     if not tables:
         no_gradient(forward)

@@ -55,12 +55,14 @@ def define(
     allocate: Callable[..., Any],
     launch: Callable[..., None],
     portable: Callable[..., Any] | None = None,
+    named: Callable[..., Sequence[Any]] = lambda *args: args,
 ) -> Any:
     """Define an op in two parts.
 
     ``allocate(*args)`` checks the arguments and returns empty results; it is also the fake kernel.
     ``launch(results, *args)`` fills them. ``portable(*args)`` comes first: it returns the results, made by
-    other ops that autograd follows, or None to leave the call to the kernel.
+    other ops that autograd follows, or None to leave the call to the kernel. ``named(*args)`` gives the first
+    two their arguments.
     """
 
     name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -68,8 +70,8 @@ def define(
     defaults = defaults_of(op)
 
     def kernel(*args: Any) -> Any:
-        results = allocate(*args)
-        launch(results, *args)
+        results = allocate(*(call := named(*args)))
+        launch(results, *call)
         return results
 
     def portable_or_kernel(*given: Any) -> Any:
@@ -80,7 +82,9 @@ def define(
     # The last two have no kernels, and ``backend`` says so.
     for key in ("CPU", "CUDA", "MPS", "XPU"):
         LIBRARY.impl(name, portable_or_kernel, key)
-    torch.library.register_fake(op, lambda *given: allocate(*given, *defaults[len(given) :]), lib=LIBRARY)
+    torch.library.register_fake(
+        op, lambda *given: allocate(*named(*given, *defaults[len(given) :])), lib=LIBRARY
+    )
     KERNELS[op] = kernel, portable
     return op
 

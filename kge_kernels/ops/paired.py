@@ -80,7 +80,7 @@ paired = define_call(
     "paired",
     "Tensor[] operands, Tensor[] candidates, Tensor? weights, Tensor?[] operand_ids, "
     f"Tensor? candidate_ids, str fold, {SCHEMA}",
-    lambda *args: _Pairs(*Pairs.of(args)),
+    _Pairs.of,
     tables=3,
     portable=_Pairs.portable,
     kernels=lambda x, _: kernels(x.form, x.operands[0], "paired"),

@@ -33,7 +33,7 @@ def check_sweep(x: Sweep, spans: Tensor | None = None, members: Tensor | None = 
     """Check a sweep and its filter; return the scores' shape and dtype."""
     dtype, device = check_tables(queries=[x.queries], candidates=x.candidates, weights=optional(x.weights))
     queries, width = x.queries.shape
-    if x.form != Form("given") or x.candidates or x.weights is not None:
+    if x.candidates or x.weights is not None or x.form != Form("given"):
         check_form(x.form, width, x.candidates, x.weights)
     check_relation_ids(x.form, x.relation_ids, queries, device)
     if (spans is None) != (members is None):

@@ -146,7 +146,9 @@ class Recorder:
         if op.overloadpacket in _ALLOCATIONS and new:
             slot = new[0][1]
             self.sizes[slot] = result.untyped_storage().nbytes()
-            return self._append(Allocation(slot, maker(*_layout(result), result.device)), slot)
+            return self._append(
+                Allocation(slot, maker(result.shape, result.stride(), result.dtype, self.device)), slot
+            )
         changed = [
             args[i] if i < len(args) else kwargs.get(name) for i, name in internals.written_arguments(op)
         ]

@@ -1,6 +1,7 @@
 """Calls that repeat are replayed from plans, which change no result and are never stale."""
 
 import copy
+import functools
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -201,11 +202,32 @@ def test_a_users_code_runs_on_every_call():
             return kk.nn.Mapped(super().tail_query(h, r), lambda scores: scale[0] * scores)
 
     hrt, custom = triples(), kk.models.EntityRelationEmbeddingModel(ENTITIES, RELATIONS, Scaled(), 4, 4)
-    for model in (custom, make("NTN", non_linearity=lambda x: scale[0] * x)):
+    disguised = functools.wraps(nn.functional.silu)(lambda x: scale[0] * x)
+    for model in (
+        custom,
+        make("NTN", non_linearity=disguised),
+        make("NTN", non_linearity=functools.partial(disguised)),
+    ):
         warm(lambda model=model: model(hrt))
         before = model(hrt)
         scale[0] *= 2
         assert_close(model(hrt), 2 * before)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.layers[0].compile(backend="eager"),
+        lambda model: setattr(model, "labels", dict.fromkeys(range(1000))),
+        lambda model: setattr(model, "clamp", functools.partial(torch.Tensor.clamp, min=0)),
+    ],
+    ids=["compiled layer", "vocabulary", "method"],
+)
+def test_modules_that_get_no_plan(change, replays, fresh_compiler):
+    model, hrt = make("RGCN"), triples()
+    change(model)
+    warm(lambda: [model(hrt) for _ in range(2)])
+    assert not replays
 
 
 def test_what_would_be_ignored_raises_after_a_plan_too():
@@ -307,9 +329,12 @@ def test_changing_shapes_keep_the_plans_bounded(monkeypatch):
     assert plans.count == len(plans.plans) == 5 and len(plans.sightings) <= 20
 
 
-def test_plans_keep_no_model_or_batch_alive():
+@pytest.mark.parametrize("refers_to_itself", ["never", "first", "later"])
+def test_plans_keep_no_model_or_batch_alive(refers_to_itself):
     model, hrt = make("DistMult"), triples()
+    model.owners = [model] * (refers_to_itself == "first")
     warm(lambda: model(hrt).sum().backward())  # noqa: F821
+    model.owners = [model] * (refers_to_itself != "never")
     references = [weakref.ref(x) for x in (model, model.entity_embeddings.weight, hrt)]
     del model, hrt
     gc.collect()

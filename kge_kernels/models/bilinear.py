@@ -11,6 +11,9 @@ from .constraints import clamp_norm_, unit_norm_
 from .embedding import DefaultPenalty, EntityRelationEmbeddingModel, Options
 from .tables import Table, check_sizes, xavier
 
+#: The second entity table of the symmetric SimplE, and of the directed one.
+_BACKWARD, _TAIL = "entity_backward_embeddings", "entity_tail_embeddings"
+
 
 class DistMult(EntityRelationEmbeddingModel):
     """``sum(h * r * t)`` with entities of unit length (Yang et al., 2015)."""
@@ -67,7 +70,7 @@ class SimplE(EntityRelationEmbeddingModel):
     """``(sum(h * r * t') + sum(h' * r' * t)) / 2``, with two vectors for each (Kazemi and Poole, 2018).
 
     ``symmetric`` gives PyKEEN 1.11.1's score, in which h meets t and h' meets t'. A state_dict of that score
-    brings it along.
+    brings it along: its second table is ``entity_backward_embeddings``, not ``entity_tail_embeddings``.
     """
 
     default_penalty = DefaultPenalty("powersum", 0.03, {"normalize": True})
@@ -83,47 +86,38 @@ class SimplE(EntityRelationEmbeddingModel):
         **options: Unpack[Options],
     ) -> None:
         check_sizes(embedding_dim=embedding_dim)
+        symmetric = symmetric or _BACKWARD in ((options.get("regularizer_kwargs") or {}).get("on") or ())
         interaction = _simple(symmetric, clamp_score)
         vectors = Table(embedding_dim)
-        entities = {"entity_embeddings": vectors, "entity_backward_embeddings": vectors}
+        entities = {"entity_embeddings": vectors, _BACKWARD if symmetric else _TAIL: vectors}
         relations = {"relation_embeddings": vectors, "relation_backward_embeddings": vectors}
         super().__init__(num_entities, num_relations, interaction, entities, relations, **options)
 
     @property
     def symmetric(self) -> bool:
-        return not any([isinstance(x, DirectedSimplEInteraction) for x in self.interaction.modules()])
+        return _BACKWARD in self.tables
 
     @property
     def config(self) -> dict[str, Any]:
         config = super().config
         return config | {"symmetric": self.symmetric} if "symmetric" in config else config
 
-    def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> Any:
-        if strict:
-            self._follow(state_dict, "")
-        return super().load_state_dict(state_dict, strict, assign)
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, *args: Any) -> None:
-        # Only what ``state_dict()`` made has a version. Other dicts may hold just the parameters.
-        if "version" in metadata:
-            self._follow(state_dict, prefix)
-        super()._load_from_state_dict(state_dict, prefix, metadata, *args)
-
-    def _follow(self, state_dict: Mapping[str, Any], prefix: str) -> None:
-        """Become symmetric for a whole state_dict without the directed interaction's mark."""
-        whole = all([f"{prefix}{name}.weight" in state_dict for name in self.tables])
-        marks = [key.startswith(prefix) and key.endswith(".directed") for key in state_dict]
-        if whole and not any(marks) and not self.symmetric:
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
+        if f"{prefix}{_BACKWARD}.weight" in state_dict and not self.symmetric:
             warnings.warn(
                 "these weights are of the symmetric SimplE, which this model now becomes; "
                 "pass symmetric=True to say so, or train anew for the paper's score",
                 stacklevel=3,
             )
-            self.interaction = _simple(True, getattr(self.interaction, "clamp_score", None)).train(
-                self.training
-            )
+            clamp_score = getattr(self.interaction, "clamp_score", None)
+            self.interaction = _simple(True, clamp_score).train(self.training)
+            self.entity_table_names = ("entity_embeddings", _BACKWARD)
+            self._modules, self.tables = _renamed(self._modules), _renamed(self.tables)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _renamed(named: dict[str, Any]) -> dict[str, Any]:
+    return {_BACKWARD if name == _TAIL else name: value for name, value in named.items()}
 
 
 def _simple(symmetric: bool, clamp_score: Any) -> nn.Interaction:

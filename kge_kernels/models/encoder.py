@@ -1,8 +1,7 @@
 """Models that compute their entity vectors. Nothing is cached, so nothing can be stale."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from typing import Self
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -37,22 +36,6 @@ class EncoderModel(EntityEmbeddingModel):
         spares_entities = on is not None and "entity_embeddings" not in on
         return self.penalty_of(super().lookup if spares_entities else self.lookup, hrt)
 
-    def constants(self) -> Iterable[Tensor]:
-        """The buffers that hold the constructor's data, which nothing could draw anew."""
-        return ()
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Constants follow the device and dtype, but keep their values through meta and ``to_empty``."""
-        constants = list(self.constants())
-
-        def apply(x: Tensor) -> Tensor:
-            if not any([x is constant for constant in constants]):
-                return fn(x)
-            like = fn(x[:0])
-            return x.to(x.device if like.is_meta else like.device, like.dtype)
-
-        return super()._apply(apply, recurse)
-
     def encoded(self) -> "Encoded":
         """This model with its entities encoded now, for all the scores, losses and penalties of one step."""
         return Encoded(self)
@@ -68,6 +51,7 @@ class Encoded(Model):
 
     def __init__(self, model: EncoderModel) -> None:
         model.refuse_overrides("score_hrt", "score_t", "score_h", "score_r")
+        _refuse_override(model, "entity_rows")
         super().__init__(model.num_entities, model.num_relations, model.interaction, model.inverse_relations)
         self.model, self.training = model, model.training
         self.register_buffer("vectors", model.encode(), persistent=False)
@@ -85,6 +69,7 @@ class Encoded(Model):
         return self.model.relation_rows(rows)
 
     def penalty(self, hrt: Tensor) -> Tensor:
+        _refuse_override(self.model, "penalty")
         return self.model.penalty_of(self._lookup, hrt)
 
     def post_parameter_update(self) -> None:
@@ -97,6 +82,17 @@ class Encoded(Model):
                 "switch the model itself, and use that or call its encoded() again"
             )
         return super().train(mode)
+
+
+def overrides(model: Model, base: type, method: str) -> bool:
+    return method in model.__dict__ or getattr(type(model), method) is not getattr(base, method)
+
+
+def _refuse_override(model: EncoderModel, method: str) -> None:
+    if overrides(model, EncoderModel, method):
+        raise TypeError(
+            f"{type(model).__name__} overrides {method}, which encoded() would not call: use the model's"
+        )
 
 
 def beside(name: str, data: Tensor, table: Tensor) -> torch.device:

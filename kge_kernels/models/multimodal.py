@@ -1,8 +1,8 @@
 """Models that combine each entity's embedding with its numeric literals (Kristiadi et al., 2019)."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
-from typing import Any, Unpack
+from collections.abc import Callable, Sequence
+from typing import Any, Self, Unpack
 
 import torch
 from torch import Tensor
@@ -14,9 +14,9 @@ from ..nn.dropout import Dropout
 from ..ops.checks import widen
 from ..ops.tracing import is_undecided
 from ..query.distinct import fewer_rows
-from ..query.layers import layers_of, run_layers
+from ..query.layers import keeping_values, layers_of, run_layers
 from .embedding import EntityRelationEmbeddingModel, Options, Tables
-from .encoder import EncoderModel, beside
+from .encoder import EncoderModel, beside, overrides
 from .tables import check_sizes
 
 
@@ -51,8 +51,8 @@ class MultimodalModel(EncoderModel, EntityRelationEmbeddingModel):
             config["literals"] = self.literals.clone()
         return config
 
-    def constants(self) -> Iterable[Tensor]:
-        return [self.literals]
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        return super()._apply(lambda x: keeping_values(fn, x) if x is self.literals else fn(x), recurse)
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -68,7 +68,8 @@ class MultimodalModel(EncoderModel, EntityRelationEmbeddingModel):
         given = [some for some in ids if some is not None]
         sizes = [some.numel() for some in given]
         many = sum(sizes) > self.num_entities
-        if len(given) < len(ids) or (not is_undecided(many) and many and not self.sparse):
+        whole = len(given) < len(ids) or overrides(self, MultimodalModel, "encode")
+        if whole or (not is_undecided(many) and many and not self.sparse):
             return super().encode_rows(ids)
         wanted = torch.cat([some.flatten() for some in given])
         places = torch.arange(wanted.shape[0], device=wanted.device)

@@ -4,7 +4,7 @@ import copy
 import inspect
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, Unpack
 
 import torch
@@ -100,9 +100,6 @@ class RGCN(EncoderModel):
                 "pass interaction as a name, with interaction_kwargs"
             )
         return super().config
-
-    def constants(self) -> Iterable[Tensor]:
-        return self.bundles.buffers()
 
     def reset_parameters(self) -> None:
         super().reset_parameters()

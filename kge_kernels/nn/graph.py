@@ -1,7 +1,13 @@
 """A graph in the form that ``ops.propagate`` takes, and the weights of its edges."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Self
+
 import torch
 from torch import Tensor, nn
+
+from ..query.layers import keeping_values
 
 #: The ends of an edge (0: head, 1: tail) whose degrees within the relation its weight depends on.
 EDGE_WEIGHTINGS = {"symmetric": (0, 1), "inverse_in_degree": (1,), "inverse_out_degree": (0,)}
@@ -45,6 +51,9 @@ class BundledGraph(nn.Module):
         """The same, given whether each entry's edge is kept."""
         ends, kept = EDGE_WEIGHTINGS[weighting], (kept | self.is_centre).int()
         return kept / _mean([_degrees(self.groups[end], kept) for end in ends], dtype).clamp_(min=1)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        return super()._apply(partial(keeping_values, fn), recurse)
 
     def extra_repr(self) -> str:
         return f"edges={self.num_edges}, bundles={len(self.relations)}"

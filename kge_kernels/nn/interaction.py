@@ -18,6 +18,7 @@ from ..query.query import Fused, Query
 from ..query.rows import Expression, Rows, concat, zeros
 
 Representation = Tensor | Sequence[Tensor]
+_CALLS = ("forward", "score", "score_hrt", "score_h", "score_r", "score_t")
 
 
 class Interaction(nn.Module, ABC, metaclass=Watched):
@@ -237,21 +238,22 @@ def check_interaction(name: str, interaction: Any) -> None:
     """For one that a model or a wrapper scores by its queries."""
     if not isinstance(interaction, Interaction):
         raise TypeError(f"{name} must be an interaction of kge_kernels.nn, got {interaction!r}")
-    if type(interaction).forward is not Interaction.forward:
-        _refuse_forward(interaction)
+    _refuse_overrides(interaction)
 
 
-def _refuse_forward(module: nn.Module) -> None:
-    raise TypeError(
-        f"{type(module).__name__} overrides forward, which models and wrappers never call: "
-        "put its formula in tail_query and head_query"
-    )
+def _refuse_overrides(module: nn.Module) -> None:
+    base, own = Interaction if isinstance(module, Interaction) else nn.Module, module.__dict__
+    for method in _CALLS if base is Interaction else _CALLS[:1]:
+        if method in own or getattr(type(module), method) is not getattr(base, method):
+            raise TypeError(
+                f"{type(module).__name__} overrides {method}, which models and wrappers never call: "
+                "put its formula in tail_query and head_query"
+            )
 
 
 def uncalled(module: Module) -> Module:
     """A module that is about to be used without a call, unless that would ignore a hook or an override."""
-    if "forward" in module.__dict__ or type(module).forward not in (Interaction.forward, nn.Module.forward):
-        _refuse_forward(module)
+    _refuse_overrides(module)
     if is_hooked(module):
         raise RuntimeError(
             f"{type(module).__name__} is never called, so a hook on it or on all modules cannot act: "

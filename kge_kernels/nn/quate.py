@@ -31,6 +31,9 @@ class QuatEInteraction(Interaction):
         super().__init__()
         self.register_buffer("table", torch.tensor(_TABLE))
 
+    def reset_parameters(self) -> None:
+        self.get_buffer("table").copy_(torch.tensor(_TABLE))
+
     def tail_query(self, h: Rows, r: Rows) -> Dot:
         return Dot(h.then("quaternion_multiply", r) * constant(-1.0, r.width, r))
 

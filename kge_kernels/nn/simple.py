@@ -1,6 +1,5 @@
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from ..query.query import Dot
@@ -43,11 +42,6 @@ class DirectedSimplEInteraction(SimplEInteraction):
 
     _tail_indices = (1, 0)
     commutes = True
-
-    def __init__(self) -> None:
-        super().__init__()
-        # Tells its model's state_dict from one of the symmetric formula, which has the same tables.
-        self.register_buffer("directed", torch.ones((), dtype=torch.bool))
 
 
 define_score_op("simple", SimplEInteraction, h="h h_inverse", r="r r_inverse", t="t t_inverse")

@@ -51,13 +51,14 @@ class _Cache:
         self.patience = self.wait = 1
 
     def renew(self, module: nn.Module, stale: _Plans | None) -> None:
-        if stale is not None:
-            self.modes = {}
-            self.wait = self.patience = 1 if stale.replays >= _WORTHWHILE else min(2 * self.patience, 4096)
-        elif self.wait > 0:
+        if stale is None and self.wait > 0:
             self.wait -= 1
+        elif stale is None and (plans := _Plans(module)).known:
+            self.modes[module.training] = plans
         else:
-            self.modes[module.training] = _Plans(module)
+            paid = stale is not None and stale.replays >= _WORTHWHILE
+            self.modes = {}
+            self.wait = self.patience = 1 if paid else min(2 * self.patience, 4096)
 
 
 _CACHES: WeakKeyDictionary[nn.Module, _Cache] = WeakKeyDictionary()
@@ -86,10 +87,8 @@ def planned(function: Callable[..., Result], module: nn.Module, *args: Any) -> R
         return function(module, *args)
     cache = _CACHES.get(module) or _CACHES.setdefault(module, _Cache())
     plans = cache.modes.get(module.training)
-    if plans is None or not plans.holds():
+    if plans is None or not plans.holds(module):
         cache.renew(module, plans)
-        return function(module, *args)
-    if not plans.known:
         return function(module, *args)
     try:
         inputs, values = [], []
@@ -130,7 +129,7 @@ def planned(function: Callable[..., Result], module: nn.Module, *args: Any) -> R
     args = tuple([x.view_as(x) if type(x) in _PLAIN and x.requires_grad else x for x in args])
     given, fits = [x for x in args if type(x) in _PLAIN], internals.guard(inputs)
     result, plan = record(lambda: function(module, *args), given + inputs[len(given) :])
-    if plans.holds():
+    if plans.holds(module):
         plans.plans[signature] = [*known, (fits, plan)]
         plans.count += 1
     return result

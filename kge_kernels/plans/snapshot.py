@@ -9,8 +9,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-_PACKAGE = __name__.partition(".")[0]
-_TENSORS = ("_parameters", "_buffers")
+_PACKAGE = __name__.partition(".")[0] + "."
+#: The modules of torch whose functions depend on their arguments alone.
+_PURE = ("torch", "torch._C._nn", "torch.nn.functional", "torch.nn.init")
+#: Comparing a larger container on each call would take longer than a plan saves.
+_MOST_ITEMS = 256
 
 
 class Snapshot:
@@ -21,58 +24,63 @@ class Snapshot:
 
     def __init__(self, module: nn.Module) -> None:
         self.known = True
-        #: Where each parameter and buffer is kept.
+        #: Where each parameter and buffer is kept, and where one is None.
         self.places: list[tuple[dict[str, Any], str]] = []
         self.absent: list[tuple[dict[str, Any], str]] = []
         self.filled: list[Any] = []
         self.empty: list[Any] = []
         self.objects: list[Any] = []
         self._visit(module)
-        # A reference to the module would keep it alive.
-        del self.objects[:1]
+        # The module and its own attributes are not held, since they would keep it alive.
+        self.attributes = dict(module.__dict__)
+        del self.objects[:1], self.filled[:1]
         self.copies, self.types = list(map(copy.copy, self.filled)), list(map(type, self.objects))
 
-    def holds(self) -> bool:
+    def holds(self, module: nn.Module) -> bool:
         for tensors, name in self.absent:
             if tensors.get(name) is not None:
                 return False
         try:
-            return (
-                self.filled == self.copies
-                and not any(self.empty)
-                and [*map(type, self.objects)] == self.types
-            )
+            same = module.__dict__ == self.attributes and self.filled == self.copies and not any(self.empty)
         except (RuntimeError, ValueError):
             # An attribute has become a tensor or an array.
             return False
+        return same and [*map(type, self.objects)] == self.types
 
     def _visit(self, value: Any) -> None:
-        if isinstance(value, dict | list | set):
-            (self.filled if value else self.empty).append(value)
         if isinstance(value, dict | list | set | tuple):
-            for item in list(value.values() if isinstance(value, dict) else value):
+            self.known &= len(value) <= _MOST_ITEMS
+            if self.known and not isinstance(value, tuple):
+                (self.filled if value else self.empty).append(value)
+            for item in list(value.values() if isinstance(value, dict) else value) if self.known else ():
                 self._visit(item)
-        elif isinstance(value, FunctionType | BuiltinFunctionType | partial):
-            self.known &= _is_ours(getattr(value, "func", value), "torch")
-        elif is_dataclass(value) and _is_ours(type(value)) and value.__dataclass_params__.frozen:  # type: ignore[union-attr]
-            pass
-        elif _is_ours(type(value), "torch.nn.modules.") and hasattr(value, "__dict__"):
-            self._visit_object(value)
+        elif type(value).__module__.startswith((_PACKAGE, "torch.nn.modules.")) and not isinstance(
+            value, type
+        ):
+            if not (is_dataclass(value) and value.__dataclass_params__.frozen):  # type: ignore[union-attr]
+                self._visit_object(value)
+        elif callable(value):
+            self.known &= _is_pure(value.func if isinstance(value, partial) else value)
         else:
             self.known &= value is None or isinstance(value, Number | str | range | Tensor)
 
     def _visit_object(self, value: Any) -> None:
         if any([value is other for other in self.objects]):
+            self.known &= value is not self.objects[0]
             return
         self.objects.append(value)
-        self.filled.append(value.__dict__)
-        for name, item in list(value.__dict__.items()):
-            if name in _TENSORS:
-                self.places += [(item, key) for key, x in item.items() if x is not None]
-                self.absent += [(item, key) for key, x in item.items() if x is None]
+        self.filled.append(attributes := getattr(value, "__dict__", {}))
+        self.known &= bool(attributes)
+        for name, item in list(attributes.items()):
+            if name in ("_parameters", "_buffers"):
+                for key, x in item.items():
+                    (self.absent if x is None else self.places).append((item, key))
             elif name != "_arguments" and "state_dict" not in name:
                 self._visit(item)
 
 
-def _is_ours(code: Any, *others: str) -> bool:
-    return (code.__module__ or "").startswith((f"{_PACKAGE}.", *others))
+def _is_pure(function: Any) -> bool:
+    # A wrapper takes over the __module__ of what it wraps, but not its globals.
+    home = function.__globals__.get("__name__") if type(function) is FunctionType else None
+    home = function.__module__ if type(function) is BuiltinFunctionType else home
+    return home in _PURE or (home or "").startswith(_PACKAGE)

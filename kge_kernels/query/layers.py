@@ -43,6 +43,12 @@ def is_dynamic(layer: nn.Module | None) -> bool:
     return isinstance(layer, AnyDropout) and layer.training and layer.p > 0
 
 
+def keeping_values(convert: Callable[[Tensor], Tensor], data: Tensor) -> Tensor:
+    """Convert data that nothing could draw anew, but keep its values through meta and ``to_empty``."""
+    like = convert(data[:0])
+    return data.to(data.device if like.is_meta else like.device, like.dtype)
+
+
 def layers_of(container: nn.Module) -> list[nn.Module]:
     """The layers of a ``Sequential``; or the container itself, if it must be called."""
     return list(container) if type(container) is nn.Sequential and not is_hooked(container) else [container]

@@ -34,7 +34,7 @@ STORED_TABLES = {
     "RESCAL": PLAIN | {"relation_embeddings": SQUARE},
     "RotatE": COMPLEX,
     "SE": {"entity_embeddings": D, "relation_head_projections": SQUARE, "relation_tail_projections": SQUARE},
-    "SimplE": PLAIN | {"entity_backward_embeddings": D, "relation_backward_embeddings": D},
+    "SimplE": PLAIN | {"entity_tail_embeddings": D, "relation_backward_embeddings": D},
     "TransD": PLAIN | {"entity_projections": D, "relation_embeddings": 5, "relation_projections": 5},
     "TransH": PLAIN | {"relation_normals": D},
     "TransR": PLAIN | {"relation_embeddings": 5, "relation_projections": 5 * D},
@@ -127,7 +127,7 @@ def test_entity_vectors_are_a_copy_without_dropout(dtype):
 
 def test_entity_vectors_are_those_that_score():
     simple, pairre = make("SimplE"), make("PairRE")
-    assert torch.equal(simple.entity_vectors(1), simple.entity_backward_embeddings.weight)
+    assert torch.equal(simple.entity_vectors(1), simple.entity_tail_embeddings.weight)
     assert_close(pairre.entity_vectors(), nn.functional.normalize(pairre.entity_embeddings.weight))
     with pytest.raises(IndexError, match="part must be 0 to 1 for SimplE, got 2"):
         simple.entity_vectors(2)

@@ -79,11 +79,34 @@ def test_an_overridden_score_raises(use, method):
             USES[use](model, triples())
 
 
-def test_an_encoding_refuses_an_overridden_score():
+@pytest.mark.parametrize("method", ["score_t", "entity_rows", "penalty"])
+def test_an_encoding_refuses_what_it_would_not_call(method):
     model = make("RGCN")
-    model.score_t = model.score_h
-    with pytest.raises(TypeError, match="overrides score_t"):
-        model.encoded()
+    setattr(model, method, model.score_h)
+    with pytest.raises(TypeError, match=f"overrides {method}"):
+        model.encoded().penalty(triples())
+
+
+def test_an_overridden_encode_acts_on_a_small_batch():
+    model, hrt = make("DistMultLiteral"), triples(1)
+    before, encode = model(hrt), model.encode
+    model.encode = lambda: 2 * encode()
+    assert_close(model(hrt), 4 * before)
+
+
+@pytest.mark.parametrize("method", ["score", "score_hrt", "score_h", "score_r", "score_t"])
+def test_an_interactions_overridden_score_is_refused(method):
+    with pytest.raises(TypeError, match=f"Own overrides {method},"):
+        interaction = type("Own", (kk.nn.DistMultInteraction,), {method: lambda *_: None})()
+        kk.models.EntityRelationEmbeddingModel(ENTITIES, RELATIONS, interaction, 4, 4)
+
+
+def test_quaternions_multiply_after_the_meta_device():
+    with torch.device("meta"):
+        interaction = kk.nn.ClampedInteraction("QuatE")
+    interaction.to_empty(device="cpu").base.table.zero_()
+    interaction.reset_parameters()
+    assert torch.equal(interaction.base.table, kk.nn.QuatEInteraction().table)
 
 
 @pytest.mark.parametrize("name", ["DistMult", "ComplEx", "RESCAL"])
@@ -190,14 +213,17 @@ def test_a_tables_own_forward_acts():
     assert_close(model(hrt), 2 * before)
 
 
-@pytest.mark.parametrize("way", ["to_empty", "assign", "moved", "reset"])
+@pytest.mark.parametrize("way", ["to_empty", "assign", "moved", "reset", "each module"])
 @pytest.mark.parametrize("name", ALL_NAMES)
 def test_a_model_from_the_meta_device_scores_the_same(name, way):
     arguments = arguments_of(name) | data_for(name, ENTITIES, RELATIONS)
     source, hrt = kk.models.MODELS[name](ENTITIES, RELATIONS, **arguments).eval(), triples()
     with torch.device("cpu" if way == "moved" else "meta"):
         model = type(source)(ENTITIES, RELATIONS, **arguments).eval().to("meta")
-    if way != "assign":
+    if way == "each module":
+        for module in model.modules():
+            module.to_empty(device="cpu", recurse=False)
+    elif way != "assign":
         model.to_empty(device="cpu")
     if way == "reset":
         for each in (source, model):

@@ -29,7 +29,7 @@ REFERENCES = {
     "PairRE": partial(formulas.normalized_pairre, p=1),
     "RotatE": lambda h, r, t: formulas.rotate(h, r / r.abs(), t),
     "SE": partial(formulas.se, p=1),
-    "SimplE": lambda h, r, t, _: formulas.simple(h, r, t[::-1]),
+    "SimplE": lambda h, r, t: formulas.simple(h, r, t[::-1]),
     "TransE": partial(formulas.transe, p=1),
     "TransH": partial(formulas.transh, p=2),
     "TransR": partial(formulas.transr, p=1, power_norm=False),

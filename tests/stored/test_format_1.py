@@ -45,30 +45,29 @@ def test_configs_and_state_dicts_score_the_same(stored):
         assert_close(model_scores(reload(model).float()), scores, msg=name)
 
 
-@pytest.mark.parametrize("way", ["plain dict", "not strict", "inside a module"])
-def test_simple_keeps_its_symmetric_score_however_it_is_loaded(stored, way):
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("prefix", ["", "0."], ids=["alone", "inside a module"])
+def test_simple_keeps_its_symmetric_score_however_it_is_loaded(stored, prefix, strict):
     _, _, content, scores = next(entry for entry in stored["models"] if entry[0] == "SimplE")
     saved = torch.load(io.BytesIO(content), weights_only=True)
     model = kk.models.SimplE(**saved["config"]).eval()
+    weights, state = list(model.parameters()), {prefix + key: x for key, x in saved["state"].items()}
     with becoming_symmetric():
-        if way == "inside a module":
-            old = kk.models.SimplE(**saved["config"], symmetric=True)
-            old.load_state_dict(saved["state"])
-            torch.nn.Sequential(model).load_state_dict(torch.nn.Sequential(old).state_dict())
-        else:
-            model.load_state_dict(
-                dict(saved["state"]) if way == "plain dict" else saved["state"], way != "not strict"
-            )
+        (torch.nn.Sequential(model) if prefix else model).load_state_dict(state, strict)
     assert model.symmetric and model.config["symmetric"]
+    assert all(now is before for now, before in zip(model.parameters(), weights, strict=True))
     assert_close(model_scores(model), scores)
+
+
+def test_a_config_that_names_the_symmetric_table_is_symmetric():
+    assert make("SimplE", regularizer_kwargs={"on": ["entity_backward_embeddings"]}).symmetric
 
 
 def test_a_directed_simple_stays_directed():
     model, other, hrt = make("SimplE"), make("SimplE"), triples()
-    other.load_state_dict(dict(model.state_dict()))
-    other.load_state_dict(dict(model.named_parameters()), strict=False)
+    other.load_state_dict(dict(model.named_parameters()))
     assert_close([other(hrt), reload(model)(hrt)], [model(hrt)] * 2)
-    with pytest.raises(RuntimeError, match="directed"):
+    with pytest.raises(RuntimeError, match="entity_tail_embeddings"):
         make("SimplE", symmetric=True).load_state_dict(model.state_dict())
 
 

@@ -93,7 +93,7 @@ check-aarch64: $(ENVIRONMENT)
 	mkdir -p build/aarch64
 	for real in float double; do \
 		$(CROSS_CXX) -DKGE_TARGET=baseline_$$real -DKGE_DOUBLE=$$(test $$real = double && echo 1 || echo 0) \
-			-c csrc/kernels.cpp -o build/aarch64/$$real.o || exit 1; \
+			-r csrc/kernels.cpp csrc/training/kernels.cpp -o build/aarch64/$$real.o || exit 1; \
 	done
 	$(CROSS_CXX) -DPy_LIMITED_API=0x030B0000 -I $$($(PYTHON) -c "import sysconfig; print(sysconfig.get_path('include'))") \
 		-shared csrc/binding/module.cpp build/aarch64/float.o build/aarch64/double.o -o build/aarch64/_C.abi3.so

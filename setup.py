@@ -36,7 +36,7 @@ FLAGS = [
     "-Wno-maybe-uninitialized",
     "-Wno-unknown-warning-option",
 ]
-KERNELS = "csrc/kernels.cpp"
+KERNELS = ["csrc/kernels.cpp", "csrc/training/kernels.cpp"]
 BINDING, BINDING_FLAGS = "csrc/binding/module.cpp", ["-DPy_LIMITED_API=0x030B0000"]
 
 
@@ -55,7 +55,7 @@ class BuildKernels(build_ext):
                 options = [f"-DKGE_TARGET={target}", f"-DKGE_DOUBLE={int(real == 'double')}"]
                 # float64 is there to check gradients, and not worth the build time of -O2.
                 options += ["-O1"] * (real == "double")
-                units.append((target, KERNELS, flags + options))
+                units += [(target, source, flags + options) for source in KERNELS]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = list(pool.map(lambda unit: compile_unit(*unit), units))
         self.compiler.link_shared_object(
@@ -70,7 +70,7 @@ setup(
     ext_modules=[
         Extension(
             "kge_kernels._C",
-            sources=[BINDING, KERNELS],
+            sources=[BINDING, *KERNELS],
             depends=[str(header) for header in Path("csrc").rglob("*.h")],
             py_limited_api=True,
         )

@@ -1,11 +1,13 @@
 """Fused kernels to train, rank and serve knowledge-graph embeddings in PyTorch."""
 
-from . import distributed, init, losses, models, nn, ops, pykeen
+from . import distributed, init, losses, models, nn, ops, optim, pykeen
+from .entity_types import EntityTypes
 from .evaluation.prediction import TopK, TopTriples, topk, topk_triples
 from .evaluation.ranking import Evaluation, Metrics, Ranks, evaluate, rank
 from .known import KnownTriples
 
 __all__ = [
+    "EntityTypes",
     "Evaluation",
     "KnownTriples",
     "Metrics",
@@ -19,6 +21,7 @@ __all__ = [
     "models",
     "nn",
     "ops",
+    "optim",
     "pykeen",
     "rank",
     "topk",

@@ -62,7 +62,7 @@ def test_api_page_has_every_public_name():
     names = [f"kk.{name}" for name in kk.__all__]
     names += [
         f"kk.{part}.{name}"
-        for part in ("distributed", "init", "losses", "pykeen")
+        for part in ("distributed", "init", "losses", "optim", "pykeen")
         for name in getattr(kk, part).__all__
     ]
     page = (ROOT / "docs/api.md").read_text()

@@ -5,17 +5,16 @@
 #include <cstdlib>
 #include <stdexcept>
 
-#include "../kernels.h"
+#include "../training/kernels.h"
 
 namespace kge {
 
-#define KGE_DECLARE(name)          \
-  namespace name##_float {         \
-    extern const Kernels kKernels; \
-  }                                \
-  namespace name##_double {        \
-    extern const Kernels kKernels; \
+#define KGE_DECLARE_FOR(target)                  \
+  namespace target {                             \
+  extern const Kernels kKernels;                 \
+  extern const TrainingKernels kTrainingKernels; \
   }
+#define KGE_DECLARE(name) KGE_DECLARE_FOR(name##_float) KGE_DECLARE_FOR(name##_double)
 KGE_DECLARE(baseline)
 KGE_DECLARE(avx2)
 KGE_DECLARE(avx512)
@@ -23,8 +22,11 @@ KGE_DECLARE(avx512)
 struct InstructionSet {
   std::string name;
   const Kernels *for_float, *for_double;
+  const TrainingKernels *training_float, *training_double;
 };
-#define KGE_SET(name) {#name, &name##_float::kKernels, &name##_double::kKernels}
+#define KGE_SET(name)                                                                         \
+  {#name, &name##_float::kKernels, &name##_double::kKernels, &name##_float::kTrainingKernels, \
+   &name##_double::kTrainingKernels}
 
 // Best first.
 inline const std::vector<InstructionSet>& instruction_sets() {

@@ -11,6 +11,11 @@ const Kernels& kernels_for(const Tensor& tensor) {
   return *(tensor.dtype == dtypes.float64 ? set.for_double : set.for_float);
 }
 
+const TrainingKernels& training_kernels_for(const Tensor& tensor) {
+  const InstructionSet& set = *chosen_instruction_set();
+  return *(tensor.dtype == dtypes.float64 ? set.training_double : set.training_float);
+}
+
 // The argument lists that an op shares with its backward: their parameters, and their conversion.
 #define LOSS_PARAMETERS \
   const Sweep &x, Tensor spans, Tensor members, const std::string &link, double on, double off
@@ -160,6 +165,34 @@ void sweep_loss_gradients(Tensor total, GRADIENTS, LOSS_PARAMETERS, int64_t divi
                                 : run(static_cast<float*>(total.data));
 }
 
+void sampled_loss(Tensor losses, Tensor true_grads, Tensor grads, Tensor true_scores, Tensor scores,
+                  Tensor answers, Tensor negatives, Optional spans, Optional members, const std::string& loss,
+                  double margin, double temperature) {
+  Call call;
+  training_kernels_for(losses).sampled_loss(
+      {table(true_scores), table(scores), table(true_grads), result(grads),
+       call.ids("answers", answers, INT64_MAX), call.ids("negatives", negatives, INT64_MAX),
+       negatives.dimensions == 1, csr(call, spans, members, INT64_MAX), loss, margin, temperature},
+      losses.data);
+}
+
+void update_rows(Tensor rows, Tensors state, Optional ids, Tensor grads, const std::string& rule, double rate,
+                 double eps, double beta1, double beta2, double weight_decay, bool maximize) {
+  state.resize(2);
+  training_kernels_for(rows).update_rows({table(rows), table(state[0]), table(state[1]), table(grads),
+                                          Call().ids("ids", ids, rows.sizes[0]), rule, rate, eps, beta1,
+                                          beta2, weight_decay, maximize});
+}
+
+void constrain_rows(Tensor rows, Optional ids, const std::string& constraint, double first, double second) {
+  training_kernels_for(rows).constrain_rows({table(rows), Call().ids("ids", ids, rows.sizes[0]),
+                                             ids.value_or(rows).sizes[0], constraint, first, second});
+}
+
+void use_huge_pages(int64_t address, int64_t bytes) {
+  ask_for_huge_pages(reinterpret_cast<void*>(address), bytes);
+}
+
 std::string instruction_set() { return chosen_instruction_set().load()->name; }
 void use_instruction_set(const std::string& name) { chosen_instruction_set() = find_instruction_set(name); }
 double fma_peak() { return chosen_instruction_set().load()->for_float->fma_peak(); }
@@ -179,6 +212,7 @@ PyMethodDef method(const char* name) {
 
 #define METHOD(name) method<name>(#name)
 PyMethodDef methods[] = {METHOD(check_ids),
+                         METHOD(constrain_rows),
                          METHOD(conve_layers),
                          METHOD(conve_layers_backward),
                          METHOD(fma_peak),
@@ -192,6 +226,7 @@ PyMethodDef methods[] = {METHOD(check_ids),
                          METHOD(propagate_backward),
                          METHOD(relation_matmul),
                          METHOD(relation_outer),
+                         METHOD(sampled_loss),
                          METHOD(spectrum),
                          METHOD(sweep),
                          METHOD(sweep_backward),
@@ -200,6 +235,8 @@ PyMethodDef methods[] = {METHOD(check_ids),
                          METHOD(sweep_loss_gradients),
                          METHOD(sweep_rank),
                          METHOD(sweep_topk),
+                         METHOD(update_rows),
+                         METHOD(use_huge_pages),
                          METHOD(use_instruction_set),
                          METHOD(use_threads),
                          {}};

@@ -37,6 +37,7 @@ def _kernel(function: Callable[[list[int] | None, tuple[Any, ...]], Any]) -> Cal
 
 
 check_ids = _kernel(_C.check_ids)
+constrain_rows = _kernel(_C.constrain_rows)
 conve_layers = _kernel(_C.conve_layers)
 conve_layers_backward = _kernel(_C.conve_layers_backward)
 fold = _kernel(_C.fold)
@@ -47,6 +48,7 @@ propagate = _kernel(_C.propagate)
 propagate_backward = _kernel(_C.propagate_backward)
 relation_matmul = _kernel(_C.relation_matmul)
 relation_outer = _kernel(_C.relation_outer)
+sampled_loss = _kernel(_C.sampled_loss)
 spectrum = _kernel(_C.spectrum)
 sweep = _kernel(_C.sweep)
 sweep_backward = _kernel(_C.sweep_backward)
@@ -55,6 +57,12 @@ sweep_topk = _kernel(_C.sweep_topk)
 sweep_loss = _kernel(_C.sweep_loss)
 sweep_loss_backward = _kernel(_C.sweep_loss_backward)
 sweep_loss_gradients = _kernel(_C.sweep_loss_gradients)
+update_rows = _kernel(_C.update_rows)
+
+
+def use_huge_pages(address: int, size: int) -> None:
+    """For memory that nothing has written to yet."""
+    _C.use_huge_pages(None, (address, size))
 
 
 def instruction_set() -> str:

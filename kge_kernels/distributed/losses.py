@@ -11,7 +11,7 @@ from torch import distributed as dist
 from .. import ops
 from ..definitions.arguments import Sweep
 from ..evaluation.driver import check_model
-from ..losses.one_vs_all import Reduction, Side, check_options, reduced
+from ..losses.options import Reduction, Side, check_options, reduced
 from ..ops.library import as_now, final, gradient_slots
 from ..ops.losses import sweep_loss_backward
 from ..targets import entity_and_relation, layout

@@ -15,7 +15,7 @@ from ..evaluation.driver import Driver, Step, check_model, driving, sets_of
 from ..evaluation.prediction import TopK, checked_k
 from ..evaluation.ranking import Evaluation, Ranks, check_evaluated, evaluation
 from ..known import KnownTriples, Sets, as_known, filter_sets
-from ..losses.one_vs_all import Side, check_side
+from ..losses.options import Side, check_side
 from ..nn import Rows
 from ..targets import entity_and_relation, layout
 from .collectives import stacked, summed

@@ -7,10 +7,13 @@ from .paired import paired, paired_backward
 from .propagate import propagate, propagate_backward
 from .reductions import sweep, sweep_rank
 from .relation_matmul import relation_matmul, relation_outer, relation_products, relation_products_backward
+from .sampled_loss import sampled_loss
 from .sweep_gradients import sweep_backward
 from .topk import sweep_topk
+from .updates import constrain_rows, update_rows
 
 __all__ = [
+    "constrain_rows",
     "fold",
     "fold_backward",
     "paired",
@@ -21,6 +24,7 @@ __all__ = [
     "relation_outer",
     "relation_products",
     "relation_products_backward",
+    "sampled_loss",
     "sweep",
     "sweep_backward",
     "sweep_loss",
@@ -28,5 +32,6 @@ __all__ = [
     "sweep_loss_gradients",
     "sweep_rank",
     "sweep_topk",
+    "update_rows",
     "why_unsupported",
 ]

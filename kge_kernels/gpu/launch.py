@@ -81,6 +81,8 @@ TILES = {
     "bundles": (Tile(16, 1, 64),),
     "halves": (Tile(16, 1, 128),),
     "loss": (Tile(32, 64, 1, 8),),
+    "sampled loss": (Tile(2, 1, 128),),
+    "updates": (Tile(4, 1, 128),),
     "merge": (Tile(256, 1, 1, 8),),
     "groups": (Tile(2048, 1, 1, 8),),
     "checks": (Tile(128, 1, 1, 1, programs=32),),

@@ -1,7 +1,7 @@
 """Losses over all entities, computed tile by tile with no ``B x N`` array, forward or backward."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,32 +9,30 @@ from torch import Tensor
 from .. import ops
 from ..definitions.arguments import Sweep
 from ..evaluation.driver import check_model
-from ..known import Answers, KnownTriples, Sets, as_known
+from ..known import Answers, KnownTriples, Sets
 from ..models import Model
 from ..models.ids import assert_range, columns
 from ..nn import Fused, Query
 from ..ops.library import traits
 from ..plans import planned
 from ..targets import entity_and_relation, layout
-
-Side = Literal["head", "tail"]
-Reduction = Literal["mean", "sum", "none"]
+from .options import Reduction, Side, Sides, check_options, known_beside, reduced, sides_of
 
 
 def cross_entropy(
     model: Model,
     triples: Tensor,
-    target: Side = "tail",
+    target: Sides = "tail",
     label_smoothing: float = 0.0,
     reduction: Reduction = "mean",
 ) -> Tensor:
     """Softmax cross-entropy of the tails, or heads, of ``(B, 3)`` triples among all entities.
 
     For tails it equals ``torch.nn.functional.cross_entropy(model.score_t(triples[:, :2]), triples[:, 2])``
-    with the same ``label_smoothing`` and ``reduction``.
+    with the same ``label_smoothing`` and ``reduction``. ``"both"`` is the mean of the two sides.
     """
     check_model(model)
-    check_options(target, label_smoothing, reduction)
+    check_options(sides_of(target)[0], label_smoothing, reduction)
     try:
         return planned(_cross_entropy, model, triples, target, label_smoothing, reduction)
     except IndexError:
@@ -43,9 +41,14 @@ def cross_entropy(
 
 
 def _cross_entropy(
-    model: Model, triples: Tensor, target: Side, smoothing: float, reduction: Reduction
+    model: Model, triples: Tensor, target: Sides, smoothing: float, reduction: Reduction
 ) -> Tensor:
     columns("triples", triples, 3)
+    if target == "both":
+        heads, tails = [
+            _cross_entropy(model, triples, side, smoothing, reduction) for side in sides_of(target)
+        ]
+        return (heads + tails) / 2
     pairs, answers = layout(target).split(triples)
     # Before any layer's statistics change. Where that would take a wait, the kernel asserts it.
     if traits(answers).synchronous:
@@ -73,9 +76,7 @@ def binary_cross_entropy(
     check_model(model)
     check_options(target, label_smoothing, reduction)
     columns("pairs", pairs, 2)
-    known = as_known(known, model)
-    if known.device != pairs.device:
-        raise ValueError(f"known is on {known.device}, but pairs are on {pairs.device}; use known.to(device)")
+    known = known_beside(known, model, "pairs", pairs)
     try:
         return planned(_binary, model, pairs, target, label_smoothing, reduction, *known.index(target))
     except IndexError:
@@ -87,19 +88,6 @@ def _binary(
     model: Model, pairs: Tensor, target: Side, smoothing: float, reduction: Reduction, *index: Any
 ) -> Tensor:
     return _losses(model, target, pairs, Answers(*index).of(pairs), "sigmoid", smoothing, reduction)
-
-
-def check_side(target: Side) -> None:
-    if target not in ("head", "tail"):
-        raise ValueError(f"target must be 'head' or 'tail', got {target!r}")
-
-
-def check_options(target: Side, label_smoothing: float, reduction: Reduction) -> None:
-    check_side(target)
-    if not 0 <= label_smoothing <= 1:
-        raise ValueError(f"label_smoothing must be between 0 and 1, got {label_smoothing}")
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
 
 
 def _losses(
@@ -142,9 +130,3 @@ def query_losses(
         return ops.sweep_loss_sum(query.arguments(tables), *positives, link, on, off, divisor=divisor)
     losses = reduced(query.reduce(tables, reduce)[0], reduction)
     return losses if divisor == 1 else losses / divisor
-
-
-def reduced(losses: Tensor, reduction: Reduction) -> Tensor:
-    if reduction == "none":
-        return losses
-    return losses.mean() if reduction == "mean" else losses.sum()

@@ -12,8 +12,9 @@ from ..nn import Interaction, Rows
 from ..ops import dropout
 from ..ops.checks import COMPUTE_DTYPES
 from ..ops.tracing import is_readable
+from ..ops.updates import empty_table
 from ..plans import planned
-from .constraints import constrain_all, constrain_updated
+from .constraints import constrain_updated
 from .ids import assert_range, columns
 from .model import Model
 from .regularizers import Regularizer, regularizer_resolver
@@ -139,7 +140,7 @@ class EntityEmbeddingModel(Model):
                 raise ValueError(f"each table needs a name of its own, got {name!r} twice")
             for size in table.sizes:
                 check_sizes(**{f"each size of {name}": size})
-            weight = torch.empty(count, self._width(table))
+            weight = empty_table(count, self._width(table))
             self.add_module(name, nn.Embedding.from_pretrained(weight, freeze=False, sparse=self.sparse))
             self.tables[name] = table
         return tuple(tables)
@@ -180,8 +181,8 @@ class EntityEmbeddingModel(Model):
         for (name, table), weight in zip(self.tables.items(), weights, strict=True):
             with torch.no_grad():
                 table.initializer(getattr(self, name))
-            if table.constraint is not None:
-                constrain_all(weight, table.constraint)
+                if table.constraint is not None:
+                    table.constraint(weight)
 
     def entity_rows(self, *ids: Tensor | None) -> list[Sequence[Rows]]:
         names = self.entity_table_names
@@ -207,7 +208,7 @@ class EntityEmbeddingModel(Model):
             _refuse_compilation()
         given = [some for some in ids if some is not None]
         if len(given) == len(ids) and self._compacts(names, sources, given):
-            tables, ids = compact(sources, given, self.sparse)
+            tables, ids = compact(sources, given, self.sparse, rows, names == self.entity_table_names)
         else:
             tables = [all_rows(source, rows) for source in sources]
         return [[Rows(table, some) for table in tables] for some in ids]

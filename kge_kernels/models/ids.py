@@ -11,7 +11,7 @@ from ..definitions import recording
 from ..ops.checks import ID_DTYPES
 from ..ops.tracing import is_readable
 
-_KINDS = {"e": "entity", "r": "relation"}
+_KINDS = {"e": "entity", "r": "relation", "i": "row"}
 
 
 def check_id_tensor(name: str, ids: Tensor) -> None:
@@ -35,7 +35,7 @@ def check_candidates(name: str, ids: Tensor, queries: int) -> None:
 
 
 def check_ranges(name: str, ids: Tensor, kinds: str, counts: Sequence[int]) -> None:
-    """Raise for an id out of range. Each column, or all of them, has a kind (e or r) and a count."""
+    """Raise for an id out of range. Each column, or all of them, has a kind (of ``_KINDS``) and a count."""
     if is_readable(ids):
         with suppress(IndexError):
             return cpu.check_ids(ids, counts)

@@ -79,21 +79,38 @@ def dwarfs(table: Tensor, ids: Sequence[Tensor]) -> bool:
 
 
 def compact(
-    tables: Sequence[Tensor | nn.Module], ids: Sequence[Tensor], sparse: bool
-) -> tuple[list[Tensor], list[Tensor]]:
-    """Tables of just the distinct rows that ``ids`` name, and ids into those."""
-    distinct, inverse = torch.unique(torch.cat([some.flatten() for some in ids]), return_inverse=True)
-    parts = inverse.split([some.numel() for some in ids])
-
-    def gather(table: Tensor | nn.Module) -> Tensor:
-        if not isinstance(table, Tensor):
-            return table(distinct)
-        # Our kernel fills a dense gradient faster, but only in 32 bits or more.
-        if sparse or table.itemsize < 4:
-            return functional.embedding(distinct, table, sparse=sparse and table.is_leaf)
-        return Rows(table, distinct).gather()
-
+    tables: Sequence[Tensor | nn.Module], ids: Sequence[Tensor], sparse: bool, rows: int, may_repeat: bool
+) -> tuple[list[Tensor], Sequence[Tensor | None]]:
+    """Tables of just the rows that ``ids`` name, and ids into those. It never waits for a GPU."""
+    flat = ids[0].flatten() if len(ids) == 1 else torch.cat([some.flatten() for some in ids])
+    # Where few ids repeat, finding them would take longer than it saves. The optimiser adds them up anyway.
+    if sparse and may_repeat and len(flat) <= rows and all([isinstance(x, Tensor) for x in tables]):
+        # The gradient keeps these, and the caller may write to its own before the step.
+        wanted, places = flat.to(torch.int64, copy=True), torch.arange(len(flat), device=flat.device)
+        if len(ids) == 1 == ids[0].ndim:
+            return [_gather(table, wanted, sparse) for table in tables], [None]
+    else:
+        wanted, places = _distinct(flat, rows)
+    parts = places.split([some.numel() for some in ids])
     return (
-        list(map(gather, tables)),
+        [_gather(table, wanted, sparse) for table in tables],
         [part.view(some.shape) for part, some in zip(parts, ids, strict=True)],
     )
+
+
+def _distinct(ids: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """``torch.unique`` with its inverse. Where their number would take a wait, repeats fill up the result."""
+    if is_readable(ids):
+        return torch.unique(ids, return_inverse=True)
+    ordered, order = ids.sort()
+    places = (ordered.diff(prepend=ordered[:1]) != 0).cumsum(0)
+    return ordered[:rows].scatter(0, places, ordered), places.scatter(0, order, places)
+
+
+def _gather(table: Tensor | nn.Module, ids: Tensor, sparse: bool) -> Tensor:
+    if not isinstance(table, Tensor):
+        return table(ids)
+    # Our kernel fills a dense gradient faster, but only in 32 bits or more.
+    if sparse or table.itemsize < 4:
+        return functional.embedding(ids, table, sparse=sparse and table.is_leaf)
+    return Rows(table, ids).gather()

@@ -12,7 +12,7 @@ from .. import nn
 from ..init import embedding_phases_, embedding_uniform_
 from ..nn.pairre import NormalizedPairREInteraction
 from ..nn.rotate import UnitRotatEInteraction
-from .constraints import clamp_, clamp_norm_, constrain_all, unit_modulus_, unit_norm_
+from .constraints import clamp_, clamp_norm_, unit_modulus_, unit_norm_
 from .embedding import DefaultPenalty, EntityEmbeddingModel, EntityRelationEmbeddingModel, Options
 from .tables import Table, check_sizes, xavier
 
@@ -194,7 +194,7 @@ class PairRE(EntityEmbeddingModel):
 
     def entity_vectors(self, part: int = 0) -> Tensor:
         vectors = super().entity_vectors(part)
-        constrain_all(vectors, unit_norm_)
+        unit_norm_(vectors)
         return vectors
 
 

@@ -171,6 +171,29 @@ SAMPLE = [
     (Case("propagate", option="deterministic"), 80),
     (Case("propagate", dtype=BF16, option="blocks"), 86),
     (Case("propagate", size=SINGLE, dtype=F64, option="blocks"), 90),
+    # Sampled losses, optimisers and constraints.
+    *_spread(
+        [SINGLE, BATCH],
+        Case("sampled_loss", option="softmax"),
+        Case("sampled_loss", dtype=F64, option="adversarial"),
+        Case("sampled_loss", option="margin"),
+        Case("sampled_loss", option="adversarial"),
+    ),
+    *_spread(
+        [BATCH, RAGGED, SINGLE],
+        Case("update_rows", option="adagrad"),
+        Case("update_rows", dtype=BF16, option="rowwise_adagrad"),
+        Case("update_rows", dtype=F64, option="adam"),
+        Case("update_rows", dtype=F16, option="sgd"),
+    ),
+    *_spread(
+        [BATCH, BATCH._replace(d=50)],
+        Case("constrain_rows", option="unit_norm"),
+        Case("constrain_rows", dtype=BF16, option="unit_modulus"),
+        Case("constrain_rows", L2._replace(parameter=1.5), dtype=F64, option="clamp_norm"),
+        Case("constrain_rows", L2._replace(parameter=math.inf), option="clamp_norm"),
+        Case("constrain_rows", option="clamp"),
+    ),
 ]
 
 
@@ -235,7 +258,8 @@ def test_kernels_compile_and_fit_the_card(worker, case, architecture):
     if case.op == "sweep_rank" and not case.only:
         sweeps = [kernel for kernel in kernels if kernel.name == "sweep_kernel"]
         assert len(sweeps) == 1, "targets and candidates must be scored by the same code"
-    if case.op not in ("sweep", "propagate") and not case.only:
+    reads_no_ids = case.op in ("sampled_loss", "update_rows") and (case.size == SINGLE) == ("rows" in case.op)
+    if case.op not in ("sweep", "propagate") and not (case.only or reads_no_ids):
         assert any(kernel.asserts for kernel in kernels), "no kernel checks the ids"
 
 

@@ -74,8 +74,7 @@ CONSTRAINTS = {
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_constraints_act_in_place(name, fast_device, monkeypatch):
-    monkeypatch.setattr(kk.models.constraints, "_BLOCK_ELEMENTS", 5 * DIM)
+def test_constraints_act_in_place(name, fast_device):
     model = make(name, **({"max_projection_norm": 2.0} if name == "TransR" else {})).to(fast_device)
     state = model.state_dict()
     for table in model.tables:

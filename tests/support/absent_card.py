@@ -18,6 +18,8 @@ import torch
 
 from kge_kernels.ops import Form, library
 from kge_kernels.ops.checks import COMPUTE_DTYPES
+from kge_kernels.ops.sampled_loss import sampled_loss
+from kge_kernels.ops.updates import constrain_rows, update_rows
 from tests.support import op_cases as cases
 from tests.support.op_cases import DOT, Size
 from tests.support.op_oracle import outcome
@@ -33,7 +35,7 @@ class Case(NamedTuple):
     form: Form = DOT
     size: Size = BATCH
     dtype: torch.dtype = torch.float32
-    #: A loss's link, a k, a fold program, ``transpose``, ``tf32`` or ``deterministic``.
+    #: A loss's link, a k, a fold program, a rule, ``transpose``, ``tf32`` or ``deterministic``.
     #: With a leading ``+``, the sweep is as if large enough for halves.
     option: str = ""
     #: Leaves out the kernels whose names start otherwise.
@@ -48,6 +50,24 @@ class Kernel(NamedTuple):
     asserts: bool
     stores_planes: bool
     contracts_products: bool
+
+
+def _run(case):
+    """Forward and backward."""
+    op, _, size, dtype, option, _ = case
+    table, ids = torch.ones(size.queries, size.d, dtype=dtype), torch.zeros(size.queries, dtype=torch.int64)
+    # Only a single query is filtered, and only a batch names its rows.
+    named, sets = (None, [ids.expand(1, 2), ids]) if size == SINGLE else (ids, [None, None])
+    if op == "sampled_loss":
+        sampled_loss(table, None, ids, ids[:1].repeat(size.d - 1), *sets, option, 1.0, 1.0)
+    elif op == "update_rows":
+        wide = table.to(COMPUTE_DTYPES[dtype])
+        state = {"sgd": [], "adagrad": [wide], "rowwise_adagrad": [wide[:, :1]], "adam": [wide, wide]}[option]
+        update_rows(table, state, named, table, option, 0.1, weight_decay=float(named is None))
+    elif op == "constrain_rows":
+        constrain_rows(table, named, option, case.form.parameter or 2.0)
+    else:
+        outcome(op, _arguments(case))
 
 
 def _arguments(case):
@@ -136,7 +156,7 @@ def compile_case(case, architecture):
         kernels[compiled.hash] = compiled
 
     with _card(case, architecture, only_compile):
-        outcome(case.op, _arguments(case))
+        _run(case)
     return [_inspect(compiled) for compiled in kernels.values()]
 
 
@@ -178,7 +198,7 @@ def entries_left_out(some_cases, architecture):
                 ):
                     if vars(module).get(name) is old:
                         patch.setattr(module, name, new)
-            outcome(case.op, _arguments(case))
+            _run(case)
     return left
 
 
@@ -193,6 +213,6 @@ def redundant_cases(some_cases, architecture):
     for case in some_cases:
         before = len(seen)
         with _card(case, architecture, note):
-            outcome(case.op, _arguments(case))
+            _run(case)
         redundant += [case] * (len(seen) == before)
     return redundant

@@ -17,16 +17,15 @@ def main(epochs: int = 20, embedding_dim: int = 128) -> float:
         embedding_dim=embedding_dim,
         inverse_relations=True,
         regularizer="n3",
-        regularizer_weight=0.005,
+        regularizer_weight=0.0025,
     )
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01, fused=True)
 
     for _ in range(epochs):
         for batch in train[torch.randperm(len(train))].split(256):
-            tails = kk.losses.cross_entropy(model, batch, target="tail")
-            heads = kk.losses.cross_entropy(model, batch, target="head")
+            loss = kk.losses.cross_entropy(model, batch, target="both")
             optimizer.zero_grad()
-            (tails + heads + model.penalty(batch)).backward()
+            (loss + model.penalty(batch)).backward()
             optimizer.step()
             model.post_parameter_update()
 

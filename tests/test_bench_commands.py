@@ -15,8 +15,9 @@ from bench import (
     planning,
     programs,
     published,
+    quick_model,
     rgcn,
-    sparse_step,
+    steps,
 )
 from tests.support.model_cases import NAMES
 
@@ -86,10 +87,21 @@ def test_learning_replaces_a_row_of_its_table(tmp_path):
     assert changed == ["| SE | new |"]
 
 
-def test_sparse_step_prints_a_row_for_each_optimiser_and_size(capsys):
-    sparse_step.main(["--entities", "100", "1000", "--dim", "4", "--steps", "1"])
-    rows = re.findall(r"\| (\w+) +\| +([\d,]+) \|", capsys.readouterr().out)
-    assert rows == [(name, size) for name in sparse_step.OPTIMIZERS for size in ("100", "1,000")]
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+def test_the_sides_of_each_training_step_agree():
+    small = [step._replace(dim=4, batch=16, negatives=5) for step in steps.STEPS]
+    triples = graphs.synthetic(5000, 4, (200, 20, 20)).train
+    results = [[steps.measure(step, side, triples, 9000, 1) for step in small] for side in steps.SIDES]
+    assert steps.table(small, results).count("x |") == len(small)
+    results[2][0][2] *= 1.1
+    with pytest.raises(AssertionError, match="the sides disagree"):
+        steps.table(small, results)
+
+
+def test_the_quick_recipe_learns(capsys, monkeypatch):
+    monkeypatch.setattr(graphs, "load", lambda _: graphs.umls())
+    quick_model.main(["", "--dim", "16", "--epochs", "5", "--batch", "256", "--validate"])
+    assert float(re.fullmatch(r".*\nvalid MRR (\S+)\n", capsys.readouterr().out)[1]) > 0.5
 
 
 def test_the_rgcn_benchmark_runs_and_its_sides_agree(capsys):

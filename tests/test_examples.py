@@ -3,14 +3,26 @@
 import re
 
 import pytest
+import torch
 
-from examples import demo, negative_sampling, one_vs_all, predict
+import kge_kernels as kk
+from examples import demo, labelled, negative_sampling, one_vs_all, predict
 
 
 @pytest.mark.parametrize("example", [one_vs_all, negative_sampling])
 def test_training_examples_learn(example):
     # Guessing gives about 0.05.
     assert example.main(epochs=8, embedding_dim=32) > 0.3
+
+
+def test_labelled_triples_become_a_saved_model(tmp_path):
+    assert labelled.main(out=tmp_path / "model.pt", epochs=4) > 0.5
+    saved = torch.load(tmp_path / "model.pt", weights_only=True)
+    model = kk.models.ComplEx(**saved["config"])
+    model.load_state_dict(saved["weights"])
+    query = [saved["entities"].index("antibiotic"), saved["relations"].index("treats")]
+    tail = saved["entities"][kk.topk(model, torch.tensor([query]), 1).indices.item()]
+    assert f"antibiotic\ttreats\t{tail}\n" in labelled.UMLS_TRAIN_PATH.read_text()
 
 
 def test_prediction_names_new_tails(capsys):

@@ -1,4 +1,4 @@
-"""Each takes sparse gradients by our kernel, and dense ones by torch's fused step. Counts stay on the host."""
+"""Sparse gradients take our kernel, and dense ones torch's fused step. Step counts stay on the host."""
 
 import math
 from typing import Any

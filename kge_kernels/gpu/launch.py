@@ -105,6 +105,10 @@ AMPERE_TILES = TILES | {
     **dict.fromkeys(["candidates", "crowded candidates"], (Tile(1, 16, 32, 2),)),
     "relation matmul": (Tile(64, 64, 16, 4, 3), Tile(16, 64, 32, 4, 2)),
 }
+#: Without tensor cores, a product's operands take more registers.
+TURING_TILES = AMPERE_TILES | {
+    "projecting gradient": (Tile(512, 16, 16, 8), Tile(256, 16, 16, 8), Tile(128, 32, 16, 8, 2))
+}
 #: A float64 takes two registers.
 FLOAT64_TILES = TILES | {
     **dict.fromkeys([*_PRODUCTS, *_HEAVY_PRODUCTS, "sweep ragged product"], (Tile(16, 64, 16, 8),)),
@@ -153,17 +157,17 @@ def why_unsupported(device: torch.device) -> str | None:
         return "kge_kernels' GPU kernels need an NVIDIA card, but this torch is built for ROCm"
     if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
         return f"kge_kernels' GPU kernels need Triton 3.6 or newer, got {triton.__version__}"
-    if (capability := card(device).capability) < 80:
+    if (capability := card(device).capability) < 75:
         name = torch.cuda.get_device_name(device)
         return (
-            "kge_kernels' GPU kernels need compute capability 8.0 or newer, "
+            "kge_kernels' GPU kernels need compute capability 7.5 or newer, "
             f"but {device} ({name}) has {capability / 10}"
         )
     return None
 
 
 def table_for(capability: int) -> dict[str, tuple[Tile, ...]]:
-    return TILES if capability == 90 else AMPERE_TILES
+    return TILES if capability == 90 else AMPERE_TILES if capability >= 80 else TURING_TILES
 
 
 def choose_tile(kind: str, like: Tensor, rows: int = 0) -> Tile:
@@ -177,9 +181,14 @@ def load_as_vectors(*tables: Tensor) -> bool:
     return all([table.stride(0) % 4 == table.shape[1] % 4 == 0 for table in tables])
 
 
+def has_tensor_cores(like: Tensor) -> bool:
+    """Triton uses none before Ampere."""
+    return card(like.device).capability >= 80
+
+
 def dot_precision(like: Tensor) -> str:
     """Three TF32 products keep float32's accuracy; one is used only where the user allows TF32."""
-    if like.dtype == torch.float64:
+    if like.dtype == torch.float64 or not has_tensor_cores(like):
         return "ieee"
     # This follows set_float32_matmul_precision. Its getter raises once the newer settings have been used.
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"

@@ -14,7 +14,7 @@ from ..definitions.forms import Form
 from . import forms
 from .forms import distance, dot, expanded, slices
 from .formula import Formula, Pairs, Scoring, Side
-from .launch import THIN, Tile, choose_tile, dot_precision, load_as_vectors
+from .launch import THIN, Tile, choose_tile, dot_precision, has_tensor_cores, load_as_vectors
 from .rows import Node, load
 
 #: What else the kernel must have registers for. ``gradient`` also needs a formula that has one.
@@ -122,7 +122,7 @@ def plan_sweep(
     widths, precision = (width, *[table.shape[1] for table in candidates]), dot_precision(queries)
     formula, work = forms.product_formula(form), count * width * candidates[0].shape[0]
     projects = formula is expanded.HYPERPLANE or formula is expanded.DYNAMIC
-    split = dtype == torch.float32 and count >= HALVES_QUERIES
+    split = dtype == torch.float32 and count >= HALVES_QUERIES and has_tensor_cores(queries)
     split = split and work * (_PROJECTION_COST if projects else 1) >= HALVES_WORK
     if projects:
         parts = 2 if formula is expanded.HYPERPLANE else 1

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 launch = pytest.importorskip("kge_kernels.gpu.launch")
-CARDS = {"H100": (9, 0), "RTX 5090": (12, 0), "V100": (7, 0)}
-HOPPER, BLACKWELL, VOLTA = (torch.device("cuda", i) for i in range(len(CARDS)))
+CARDS = {"H100": (9, 0), "RTX 5090": (12, 0), "V100": (7, 0), "T4": (7, 5)}
+HOPPER, BLACKWELL, VOLTA, TURING = (torch.device("cuda", i) for i in range(len(CARDS)))
 
 
 @pytest.fixture(autouse=True)
-def three_cards(monkeypatch):
+def cards(monkeypatch):
     def properties(device):
         name, (major, minor) = list(CARDS.items())[device.index]
         return types.SimpleNamespace(name=name, major=major, minor=minor, multi_processor_count=100)
@@ -30,6 +30,14 @@ def test_tiles_follow_the_tensors_card():
         like = types.SimpleNamespace(dtype=torch.float32, device=device)
         assert launch.choose_tile("triples", like) == table["triples"][0]
     assert launch.TILES["triples"] != launch.AMPERE_TILES["triples"]
+
+
+def test_a_card_without_tensor_cores_multiplies_in_float32():
+    assert launch.why_unsupported(TURING) is None
+    precisions = [
+        launch.dot_precision(types.SimpleNamespace(dtype=torch.float32, device=x)) for x in (TURING, HOPPER)
+    ]
+    assert precisions == ["ieee", "tf32x3"]
 
 
 def test_an_old_card_is_named():

@@ -14,10 +14,10 @@ from tests.support.op_cases import DOT, FILTERS, GIVEN, HIDDEN, KL, L1, L2, LIKE
 
 #: The most shared memory that one block may use.
 SHARED_BYTES = {
-    card: 1024 * size for card, size in {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}.items()
+    card: 1024 * size for card, size in {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}.items()
 }
-#: The other cards take the tiles of sm_86.
-CARDS, OTHER_CARDS = (80, 86, 90), (89, 100, 120)
+#: The other cards take the tiles of sm_86, or nearly.
+CARDS, OTHER_CARDS = (80, 86, 90), (75, 89, 100, 120)
 #: For the tiles in between: those of 16 or 32 rows, of 128, and of 256.
 SOME, MANY, MORE = (BATCH._replace(queries=count) for count in (20, 100, 200))
 RAGGED = BATCH._replace(d=51)
@@ -239,8 +239,8 @@ def _on_tensor_cores(case, kernel):
 
 @pytest.mark.parametrize(
     ("case", "architecture"),
-    _parameters(SAMPLE + ON_OTHER_CARDS[::16])
-    + _parameters((pair for i, pair in enumerate(ON_OTHER_CARDS) if i % 16), pytest.mark.exhaustive)
+    _parameters(SAMPLE + ON_OTHER_CARDS[::21])
+    + _parameters((pair for i, pair in enumerate(ON_OTHER_CARDS) if i % 21), pytest.mark.exhaustive)
     + _parameters(
         (pair for pair in itertools.product(PRODUCT, CARDS) if pair not in SAMPLE),
         pytest.mark.exhaustive,
@@ -253,7 +253,7 @@ def test_kernels_compile_and_fit_the_card(worker, case, architecture):
         assert kernel.shared_bytes <= SHARED_BYTES[architecture], kernel
         assert kernel.spills == 0, kernel
         # Only some cards have matrix instructions for float64.
-        if case.dtype != F64:
+        if case.dtype != F64 and architecture >= 80:
             assert (kernel.matrix_instructions > 0) == _on_tensor_cores(case, kernel), kernel
     if case.op == "sweep_rank" and not case.only:
         sweeps = [kernel for kernel in kernels if kernel.name == "sweep_kernel"]

@@ -116,6 +116,8 @@ class Scoring(Constant):
     products: int = 0
     #: For a distance on tensor cores: how to score one candidate per query without them.
     direct: Any = None
+    #: For a thin sweep: the query as it lies in bands.
+    banded: Any = None
 
     @property
     def dtype(self) -> Any:
@@ -157,6 +159,11 @@ class Scoring(Constant):
     @property
     def pairs(self) -> int:
         return self.tile.rows * self.tile.others
+
+    @property
+    def swept(self) -> Side:
+        """The query as the skeleton reads it. Contractions read it where it lies."""
+        return self.banded or self.query
 
     @property
     def thin(self) -> bool:
@@ -201,7 +208,7 @@ def _expand(rows: Rows, AXIS: tl.constexpr) -> Rows:
 @triton.jit
 def columns(pairs: Pairs, start: tl.tensor, F: tl.constexpr) -> tl.tuple:
     """The fields of ``Columns`` for one tile from ``start`` on, except the weights, which may be None."""
-    QUERY: tl.constexpr = F.query
+    QUERY: tl.constexpr = F.swept
     CANDIDATE: tl.constexpr = F.candidate
     at = start + tl.arange(0, F.tile.columns)[None, :]
     if F.thin:
@@ -277,7 +284,7 @@ def read_column(rows: Rows, column: tl.tensor, NODE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def score(pairs: Pairs, known: tl.tuple, F: tl.constexpr) -> tl.tensor:
     """The formula's value, and the biases."""
-    QUERY_BIAS: tl.constexpr = F.query.bias
+    QUERY_BIAS: tl.constexpr = F.swept.bias
     CANDIDATE_BIAS: tl.constexpr = F.candidate.bias
     scores = F.formula.value(pairs, known, F)
     if CANDIDATE_BIAS is not None:

@@ -30,6 +30,8 @@ class Node(Constant):
     step: Step | None = None
     first: Any = None
     second: Any = None
+    #: For an operand in *bands*: so many columns lie together, and then those of so many other rows.
+    band: tuple[int, int] | None = None
     #: Whether its values are at hand, as a tile of whole rows in the place of the first operand's starts.
     held: bool = False
     #: With a rate, it is dropout's mask from the column ``offset`` on, and ``first`` holds the two keys.
@@ -37,9 +39,7 @@ class Node(Constant):
 
     def window(self, start: int, width: int) -> "Node":
         """The node for some of these columns, which reads only the operands that they come from."""
-        if self.operand >= 0:
-            return Node(width, self.operand, self.offset + start)
-        if self.rate is not None:
+        if self.operand >= 0 or self.rate is not None:
             return dataclasses.replace(self, width=width, offset=self.offset + start)
         if self.step is not None:
             second = self.second and self.second.window(start, width)
@@ -138,7 +138,10 @@ def read(rows: Rows, columns: tl.tensor, mask: tl.tensor, NODE: tl.constexpr) ->
     if NODE.held:
         tile = rows.starts[0]
     elif NODE.operand >= 0:
-        tile = load(rows.starts[NODE.operand] + (NODE.offset + columns), rows.valid[NODE.operand] & mask)
+        at = NODE.offset + columns
+        if NODE.band is not None:
+            at = at // NODE.band[0] * (NODE.band[0] * NODE.band[1]) + at % NODE.band[0]
+        tile = load(rows.starts[NODE.operand] + at, rows.valid[NODE.operand] & mask)
     elif NODE.rate is not None:
         both = tl.arange(0, 2)[None, :]
         tile = _dropout_mask(read(rows, both, both >= 0, FIRST), NODE.offset + columns, NODE.rate)

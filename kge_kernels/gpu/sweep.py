@@ -14,10 +14,11 @@ from torch import Tensor
 
 from ..definitions.arguments import Sweep as SweepArguments
 from . import halves
+from .bands import block_rows, in_bands
 from .constant import Constant
 from .formula import Pairs, score
 from .halves import Halves
-from .launch import CHUNK_ELEMENTS, THIN, blocks, launch, pieces, split, whole_tiles, within
+from .launch import CHUNK_ELEMENTS, blocks, launch, pieces, split, whole_tiles, within
 from .rows import select
 from .sets import as_mask, mark, marked, narrow, only
 from .sweep_plan import Use, plan_sweep
@@ -112,7 +113,11 @@ def sweep_kernel(
 
     # Rows past the end repeat the last, so that no load needs a mask.
     own, lane = tl.minimum(b, count - 1), tl.arange(0, LANES)[:, None]
-    q = select(queries, own, tl.full(b.shape, 1, tl.int1))
+    q = (
+        block_rows(queries[0], first_query, F)
+        if F.thin
+        else select(queries, own, tl.full(b.shape, 1, tl.int1))
+    )
     state = REDUCTION.start(arguments, block, F)
     position = first
     while position < last:
@@ -181,12 +186,10 @@ class Sweep:
         self.count = candidates[0].shape[0] if candidates else queries.shape[1]
         self.weights = None if weights is None else weights.contiguous()
         self.scoring, self.work = plan_sweep(form, queries, candidates, weights, use)
-        if self.scoring.thin and queries.stride(0) % self.scoring.tile.columns:
-            width = queries.shape[1]
-            queries = queries.new_empty(len(queries), blocks(width, THIN) * THIN)[:, :width].copy_(queries)
         self.queries, self.candidates = Table(queries), list(map(Table, candidates))
         self.sets: tuple[Tensor, Tensor] | None = None
-        #: The last launch's halves, with its rows and ids. A loss's backward takes them again.
+        #: The last launch's bands and halves, each with what it covers. The next launch may take them again.
+        self._banded: tuple[Any, Any] = None, None
         self._split: tuple[Any, Halves | None] = None, None
 
     def with_sets(self, spans: Tensor | None, members: Tensor | None) -> "Sweep":
@@ -213,17 +216,22 @@ class Sweep:
 
     def run(self, reduction: Reduction, arguments: Any, ids: slice, rows: slice | None = None) -> None:
         """Reduce some rows of the queries, or all, against a range of the candidates."""
-        queries = self.queries if rows is None else self.queries.part(rows)
+        rows = rows or slice(0, len(self.queries.rows))
+        queries = self.queries.part(rows)
         count, scoring, tile = queries.rows.shape[0], self.scoring, self.scoring.tile
         query, candidates = queries.operand(), operands(self.candidates)
         if not candidates:
             # The stride of given scores is no property of the model, so it gets no kernel of its own.
             query = query._replace(stride=queries.rows.stride(0))
+        if scoring.thin:
+            if self._banded[0] != rows:
+                self._banded = rows, Table(in_bands(query, tile))
+            query = self._banded[1].operand()
         leads = reduction.targets and ids.start == 0 and self.count > 0
         words = split_rows = None
         if self.sets is not None:
             spans, members = self.sets
-            words = mark(spans if rows is None else spans[rows], members, self.count, ids)
+            words = mark(spans[rows], members, self.count, ids)
         if scoring.products:
             if self._split[0] != (rows, ids):
                 targets, self._split = arguments.targets if reduction.targets else None, (None, None)

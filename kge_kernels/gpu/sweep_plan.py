@@ -61,7 +61,9 @@ def _scoring(
         # A thread's columns must load as one vector.
         columns = math.gcd(THIN, scoring.q_width, scoring.e_width)
         tile = tile._replace(columns=columns, unroll=tile.unroll * THIN // columns)
-        return dataclasses.replace(scoring, tile=tile)
+        banded = dataclasses.replace(query, band=(columns, tile.rows))
+        banded_query = forms.scoring(form, banded, candidate, filters, dtype, tile).query
+        return dataclasses.replace(scoring, tile=tile, banded=banded_query)
     if formula is None:
         return scoring
 

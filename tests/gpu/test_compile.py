@@ -9,7 +9,16 @@ import torch
 from kge_kernels.definitions.forms import ACTIVATIONS
 from kge_kernels.ops import Form
 from tests.support import op_cases as cases
-from tests.support.absent_card import BATCH, SINGLE, Case, compile_case, entries_left_out, redundant_cases
+from tests.support.absent_card import (
+    BATCH,
+    SINGLE,
+    Case,
+    compile_case,
+    entries_left_out,
+    epilogue_length,
+    query_layout,
+    redundant_cases,
+)
 from tests.support.op_cases import DOT, FILTERS, GIVEN, HIDDEN, KL, L1, L2, LIKELIHOOD, SLICES
 
 #: The most shared memory that one block may use.
@@ -286,3 +295,17 @@ def test_float32_takes_three_products_unless_tf32_is_allowed(worker, halves):
         return sum(kernel.matrix_instructions for kernel in worker.submit(compile_case, case, 80).result())
 
     assert matrix_instructions("") == 3 * matrix_instructions("tf32") > 0
+
+
+def test_filtered_dot_ranks_take_few_instructions_after_their_products(worker):
+    from kge_kernels.gpu.launch import TILES
+
+    (tile,), case = TILES["sweep halves rank"], _rank(DOT, option="+", only="sweep")
+    (length,) = worker.submit(compile_case, case, 90, epilogue_length).result()
+    assert 8 < length / (tile.rows * tile.others / (32 * tile.warps)) <= 15
+
+
+def test_a_warp_loads_its_queries_from_one_stretch_of_memory(worker):
+    """Threads take neighbouring rows, and four columns each. In a band those follow each other."""
+    layouts = worker.submit(compile_case, _rank(L1, only="sweep"), 90, query_layout).result()
+    assert layouts == [("1, 1, 4", "32, 1, 1")]

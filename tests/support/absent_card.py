@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import types
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -96,14 +97,38 @@ def _arguments(case):
     return args
 
 
-@functools.cache
-def _inspect(compiled):
+def _dump(compiled, option):
+    tool = Path(triton.knobs.nvidia.cuobjdump.path)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
-        usage = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
-        )
+        # It calls nvdisasm, which lies beside it.
+        return subprocess.check_output([tool, option, cubin.name], text=True, env={"PATH": str(tool.parent)})
+
+
+def query_layout(compiled):
+    """Of the load of a thin tile's queries: the elements for each thread, and the threads of a warp."""
+    text = compiled.asm["ttgir"]
+    name = re.search(r"tt.load .*tensor<\d\d+x1x4x!tt.ptr<f32>, (#\w+)>", text)[1]
+    return re.search(name + r" = .*sizePerThread = \[(.*?)\], threadsPerWarp = \[(.*?)\]", text).groups()
+
+
+def epilogue_length(compiled):
+    """The instructions from the last matrix instruction to the end of its loop, less a branch that stores."""
+    code = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?);", _dump(compiled, "-sass"))
+    first = max(i for i, text in enumerate(code) if "MMA" in text)
+    # An instruction takes 16 bytes.
+    jumps = [
+        (i, int(text.split()[-1], 16) // 16) for i, text in enumerate(code) if "BRA" in text and i > first
+    ]
+    last = min(i for i, target in jumps if target < first)
+    skipped = [target - i for i, target in jumps if i < last and any("STG" in x for x in code[i:target])]
+    return last - first - max(skipped, default=0)
+
+
+@functools.cache
+def _inspect(compiled):
+    usage = _dump(compiled, "-res-usage")
     ptx = compiled.asm["ptx"]
     return Kernel(
         compiled.name,
@@ -147,7 +172,7 @@ def _card(case, architecture, on_launch):
         yield patch
 
 
-def compile_case(case, architecture):
+def compile_case(case, architecture, describe=None):
     """Run the case forward and backward, and describe each kernel that it would launch."""
     kernels, run = {}, triton.JITFunction.run
 
@@ -157,7 +182,7 @@ def compile_case(case, architecture):
 
     with _card(case, architecture, only_compile):
         _run(case)
-    return [_inspect(compiled) for compiled in kernels.values()]
+    return [(describe or _inspect)(compiled) for compiled in kernels.values()]
 
 
 def _entries(table):

@@ -37,8 +37,8 @@ class _Owner(Constant):
 
     queries: bool
     tile: Tile
-    #: Whether most coefficients are zero.
-    sparse: bool
+    #: Where most pairs have no coefficients: a plane that is zero just for those.
+    sparse: int | None
     #: ``_columns`` or ``_products``.
     contraction: Any
 
@@ -94,9 +94,10 @@ def _columns(
     sums = zeros
     while position < last:
         stop = tl.minimum(position + _STRETCH, last)
-        if OWNER.sparse:
+        if OWNER.sparse is not None:
             ahead = position + tl.arange(0, _STRETCH)[:, None]
-            coefficient = tl.load(planes + ahead * chunk.other_step, (ahead < stop) & tl.trans(live), 0.0)
+            telling = planes + tl.full((), OWNER.sparse, tl.int64) * chunk.plane_step
+            coefficient = tl.load(telling + ahead * chunk.other_step, (ahead < stop) & tl.trans(live), 0.0)
             position = tl.min(tl.where(coefficient != 0, ahead, stop))
             stop = tl.minimum(position + OWNER.tile.others, stop)
         # Adding each stretch on its own keeps the rounding of a long sum small.
@@ -137,18 +138,21 @@ def _products(
     OWNER: tl.constexpr,
 ) -> None:
     """Plane k times the other side's rows. It belongs to the query's k-th vector; a candidate sums all k."""
-    OWN: tl.constexpr = (F.query if OWNER.queries else F.candidate).part(0)
-    OTHER: tl.constexpr = (F.candidate if OWNER.queries else F.query).part(0)
+    OWN: tl.constexpr = (F.query if OWNER.queries else F.candidate).vectors
+    OTHER: tl.constexpr = F.candidate.part(0) if OWNER.queries else F.query.vectors
+    VECTORS: tl.constexpr = OWN.width // F.e_width
+    PROJECTED: tl.constexpr = F.direct is not None and F.q_vectors == 2
     PRECISION: tl.constexpr = F.precision
     COLUMNS: tl.constexpr = OWNER.tile.columns
     CHUNKS: tl.constexpr = (F.e_width + COLUMNS - 1) // COLUMNS
-    own, live, places, number, position, last = _share(
-        program, count, others, span, OWN.width // F.e_width * CHUNKS, OWNER
-    )
+    own, live, places, number, position, last = _share(program, count, others, span, VECTORS * CHUNKS, OWNER)
     own_slice, at = number // CHUNKS, number % CHUNKS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = at < F.e_width
     sums = tl.full((OWNER.tile.rows, COLUMNS), 0, F.dtype)
     row_sums = tl.full((OWNER.tile.rows, 1), 0, F.dtype)
+    second_sums = row_sums
+    # A candidate's second vector is in no product.
+    multiplies = live if OWNER.queries or VECTORS == 1 else live & (own * 0 + own_slice == 0)
     STEPS: tl.constexpr = _STRETCH.value // OWNER.tile.others
     while position < last:
         # Triton pipelines this loop, but not a while loop.
@@ -156,16 +160,31 @@ def _products(
             other = position + step % STEPS * OWNER.tile.others + tl.arange(0, OWNER.tile.others)
             plane = chunk.planes + (own_slice + step // STEPS).to(tl.int64) * chunk.plane_step
             pointers = plane + own * chunk.own_step + other[None, :] * chunk.other_step
-            coefficients = tl.load(pointers, live & (other < last)[None, :], 0.0)
+            coefficients = tl.load(pointers, multiplies & (other < last)[None, :], 0.0)
             theirs = select(other_tables, other[:, None], (other < last)[:, None])
             sums = accumulate(
                 coefficients, read(theirs, step // STEPS * F.e_width + at, inside, OTHER), sums, PRECISION
             )
-            if F.direct is not None:
+            if F.direct is not None and not PROJECTED:
                 row_sums += tl.sum(coefficients, 1, keep_dims=True)
+        if PROJECTED:
+            # Own vectors i and j mix by the plane i + j after the side's first.
+            first = own_slice + (expanded.QUERY_PLANE if OWNER.queries else expanded.CANDIDATE_PLANE)
+            mixing = chunk.planes + first.to(tl.int64) * chunk.plane_step + own * chunk.own_step
+            for step in range(STEPS):
+                some = position + step * OWNER.tile.others + tl.arange(0, OWNER.tile.others)[None, :]
+                factors = mixing + some * chunk.other_step
+                row_sums += tl.sum(tl.load(factors, live & (some < last), 0.0), 1, keep_dims=True)
+                if VECTORS == 2:
+                    second = tl.load(factors + chunk.plane_step, multiplies & (some < last), 0.0)
+                    second_sums += tl.sum(second, 1, keep_dims=True)
         position += _STRETCH
     rows = select(own_tables, own, live)
-    if F.direct is not None:
+    if PROJECTED:
+        sums += row_sums * read(rows, at, inside, OWN)
+        if VECTORS == 2:
+            sums += second_sums * read(rows, F.e_width + at, inside, OWN)
+    elif F.direct is not None:
         # The L2 distance: the sum of c (own - other).
         sums = row_sums * read(rows, at, inside, OWN) - sums
     write(rows, own_sinks, places, own_slice * F.e_width + at, inside, sums, OWN)
@@ -210,6 +229,7 @@ def _contract(
     weights: Tensor | None,
     scoring: Scoring,
     work: str,
+    sparse: int | None = None,
 ) -> None:
     tile, (_, count, others) = choose_tile(f"contraction {work}", planes), planes.shape
     products = work == "product"
@@ -222,11 +242,15 @@ def _contract(
                 return None, None, 0, 0
             programs = blocks(rows, tile.rows) * chunks * vectors
             pieces, span = split(length, _STRETCH.value, programs, tile, planes.device)
-            owner = _owner(own is queries, tile, work == "sparse", _products if products else _columns)
+            owner = _owner(own is queries, tile, sparse, _products if products else _columns)
             return owner, stack.enter_context(sinks(own, rows, pieces)), span, programs * pieces
 
-        q_owner, q_sinks, q_span, q_programs = side(queries, count, others, scoring.slices if products else 1)
-        e_owner, e_sinks, e_span, e_programs = side(candidates, others, count, 1)
+        q_owner, q_sinks, q_span, q_programs = side(
+            queries, count, others, scoring.q_vectors if products else 1
+        )
+        e_owner, e_sinks, e_span, e_programs = side(
+            candidates, others, count, scoring.e_vectors if products else 1
+        )
         tables = _Chunk(planes, *planes.stride()), operands(queries), operands(candidates), weights
         arguments = *tables, q_sinks, e_sinks, count, others, q_span, e_span, q_programs
         launch(contract_kernel, q_programs + e_programs, tile, planes, *arguments, scoring, q_owner, e_owner)
@@ -244,4 +268,7 @@ def contract(
     _contract(planes, queries, candidates, weights, scoring, work)
     if scoring.formula is expanded.PLAIN:
         # At p = 2 only the first of the two coefficients matters, so the near pairs' plane is both.
-        _contract(planes[1:].expand(2, -1, -1), queries, candidates, None, scoring.direct, "sparse")
+        _contract(planes[1:].expand(2, -1, -1), queries, candidates, None, scoring.direct, "sparse", 0)
+    elif scoring.direct is not None:
+        near, slope = planes[expanded.FAR_PLANES.value :], 2 if scoring.formula is expanded.HYPERPLANE else 3
+        _contract(near, queries, candidates, None, scoring.direct, "heavy sparse", slope)

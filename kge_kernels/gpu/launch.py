@@ -52,6 +52,7 @@ TILES = {
     "sweep halves": (Tile(64, 64, 32, 4, 3, programs=16),),
     "sweep distance halves": (Tile(128, 64, 32, 8, 3, programs=16),),
     "sweep heavy halves": (Tile(64, 32, 32, 4, 3, programs=16),),
+    "sweep crowded halves": (Tile(32, 32, 32, 8, 2, programs=16),),
     "sweep product": (Tile(64, 64, 32, 4, 3), Tile(16, 64, 32, 4, 3, programs=16)),
     "sweep medium product": (Tile(64, 32, 32, 4, 3, programs=8), Tile(16, 64, 32, 4, 3, programs=16)),
     "sweep heavy product": (Tile(64, 32, 32, 4, 3, programs=8), Tile(16, 32, 32, 4, 3, programs=16)),
@@ -68,6 +69,7 @@ TILES = {
     "contraction light": (Tile(64, 4, 32, programs=16),),
     "contraction heavy": (Tile(16, 8, 32, 8),),
     "contraction sparse": (Tile(16, 2, 256, 8),),
+    "contraction heavy sparse": (Tile(8, 2, 64, 8),),
     # Their rows are the widths of projections that they serve.
     "projecting": (Tile(512, 16, 16, 8, 2), Tile(256, 32, 16, 4, 2), Tile(128, 64, 32, 4, 2)),
     "projecting gradient": (Tile(512, 16, 16, 8), Tile(256, 32, 16, 8, 2), Tile(128, 32, 32, 4, 2)),

@@ -23,7 +23,7 @@ from ..definitions.forms import Form
 from . import forms
 from .constant import Constant
 from .contractions import contract
-from .forms.dot import accumulate
+from .forms.dot import PRODUCT, accumulate
 from .formula import Columns, Pairs, Scoring, Side, columns, score
 from .groups import Groups, group, relations_at, rows_at
 from .launch import (
@@ -273,10 +273,11 @@ class ProjectingSweep:
 
 @functools.lru_cache(maxsize=1024)
 def _dot(table_widths: tuple[int, ...], dtype: torch.dtype, precision: str) -> Scoring:
-    rows = Node(sum(table_widths), operand=0), forms.table_row(table_widths)
-    return dataclasses.replace(
-        forms.scoring(Form("dot"), *rows, 0, dtype, Tile(1, 1, 1)), precision=precision
-    )
+    sides = [
+        Side((row,), vectors=row)
+        for row in (Node(sum(table_widths), operand=0), forms.table_row(table_widths))
+    ]
+    return Scoring(PRODUCT, sides[0], sides[1], dtype, Tile(1, 1, 1), precision=precision)
 
 
 def _add_shift_gradients(

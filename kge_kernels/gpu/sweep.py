@@ -138,7 +138,7 @@ def sweep_kernel(
         e = select(candidates, ids, tl.full(lane.shape, 1, tl.int1))
         rows = None if split_rows is None else halves.at_rows(split_rows, first_query, place, F)
         pairs = Pairs(q, e, as_mask(live, LANES), weights, candidates, origin, rows)
-        known = F.formula.measure(pairs, F)
+        known = F.formula.measure(pairs, F) if REDUCTION.scores or F.formula.backward is None else ()
         scores = score(pairs, known, F) if REDUCTION.scores else None
         state = REDUCTION.consume(
             state, Scored(scores, live, members, pairs, known, position), arguments, block, F

@@ -17,7 +17,7 @@ from .formula import Formula, Pairs, Scoring, Side
 from .launch import THIN, Tile, choose_tile, dot_precision, has_tensor_cores, load_as_vectors
 from .rows import Node, load
 
-#: What else the kernel must have registers for. ``gradient`` also needs a formula that has one.
+#: What else the kernel must have registers for.
 Use = Literal["scores", "rank", "top-k", "long top-k", "gradient"]
 
 #: From so many queries and multiply-adds, splitting the rows into halves repays its launch and its traffic.
@@ -105,6 +105,8 @@ def _kind(form: Form, formula: Formula | None, split: bool, vectors: bool, tf32:
         if crowded or (use == "rank" and (tf32 or not vectors)):
             return "heavy product"
         return "product" if formula is dot.PRODUCT else "medium product"
+    if use == "gradient" and formula in (expanded.HYPERPLANE, expanded.DYNAMIC):
+        return "crowded halves"
     if selects or formula is expanded.DYNAMIC or (crowded and formula is not dot.PRODUCT):
         return "heavy halves"
     if formula is dot.PRODUCT and use == "rank" and not form.candidate_bias:
@@ -129,7 +131,7 @@ def plan_sweep(
     if projects:
         parts = 2 if formula is expanded.HYPERPLANE else 1
         same_width = width - form.query_bias == parts * (sum(widths[1:]) - form.candidate_bias)
-        formula = formula if split and same_width and use != "gradient" else None
+        formula = formula if split and same_width else None
     elif count <= _FEW_QUERIES and not split and formula is not slices.PRODUCTS:
         formula = None
 

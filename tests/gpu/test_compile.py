@@ -108,6 +108,8 @@ SAMPLE = [
         Case("sweep_loss", SLICES, option="+softmax"),
     ),
     (_rank(BIASED, option="+"), 90),
+    *_spread([BATCH], Case("sweep", HYPERPLANE, option="+"), Case("sweep", DYNAMIC, option="+")),
+    (Case("sweep", DYNAMIC, option="+"), 90),
     # Other sweeps on tensor cores.
     (_rank(BIASED), 90),
     *_spread([BATCH, SOME], _rank(DOT)),
@@ -211,11 +213,11 @@ ON_OTHER_CARDS = [(case, other) for case, card in SAMPLE if card == 86 for other
 
 def _product(size, dtype):
     """Every case that compiles to a kernel of its own."""
-    # Given scores have the compute dtype. float64 has no halves or TF32, nor has a projection in a loss.
+    # Given scores have the compute dtype. float64 has no halves or TF32.
     forms = VARIANTS + [GIVEN] * (dtype != BF16)
     yield from ((*reduction, form) for reduction in REDUCTIONS for form in forms)
     for op, option in REDUCTIONS if size != SINGLE and dtype != F64 else ():
-        yield from ((op, "+" + option, form) for form in [DOT, L2, SLICES, *PROJECTED * (op != "sweep_loss")])
+        yield from ((op, "+" + option, form) for form in [DOT, L2, SLICES, *PROJECTED])
     yield from (("paired", option, form) for option in ("", "deterministic") for form in VARIANTS)
     yield from (("fold", program, DOT) for program in (FOLDS[1:-1] if size.d % 2 else FOLDS))
     yield from (("relation_matmul", option, DOT) for option in ["", "transpose"] + ["tf32"] * (dtype != F64))
@@ -236,8 +238,7 @@ def _on_tensor_cores(case, kernel):
         if form.name == "slices":
             return True
         if form in PROJECTED:
-            halves = case.option.startswith("+") and case.size.queries >= 96
-            return halves and case.op != "sweep_loss" and not kernel.stores_planes
+            return case.option.startswith("+") and case.size.queries >= 96
         return (form.name == "dot" or is_l2) and case.size.queries > 2
     if kernel.name == "projecting_kernel":
         return form.name != "activated_dot"
@@ -264,6 +265,8 @@ def test_kernels_compile_and_fit_the_card(worker, case, architecture):
         # Only some cards have matrix instructions for float64.
         if case.dtype != F64 and architecture >= 80:
             assert (kernel.matrix_instructions > 0) == _on_tensor_cores(case, kernel), kernel
+    if case.op == "sweep" and case.form in PROJECTED and case.option == "+":
+        assert any(kernel.contracts_products for kernel in kernels)
     if case.op == "sweep_rank" and not case.only:
         sweeps = [kernel for kernel in kernels if kernel.name == "sweep_kernel"]
         assert len(sweeps) == 1, "targets and candidates must be scored by the same code"

@@ -192,6 +192,8 @@ PROJECTED = [Form("hyperplane_distance", "norm", 2.0), Form("dynamic_distance", 
         *(("sweep_rank", form, torch.bfloat16) for form in (DOT, L2, PROJECTED[0])),
         ("sweep_topk", SLICES, torch.float16),
         ("sweep_loss", L2, torch.float32),
+        ("sweep_loss", PROJECTED[0]._replace(query_bias=True, candidate_bias=True), torch.float32),
+        ("sweep_loss", PROJECTED[1]._replace(variant="norm"), torch.bfloat16),
     ],
     ids=label,
 )
@@ -235,6 +237,18 @@ def test_halves_recompute_near_pairs(device, halves, form):
     args = [queries, [table], *rest]
     exact, plain = (sweep(*widen(args, dtype)) for dtype in (torch.float64, torch.float32))
     assert_accurate(*(scores.diagonal() for scores in (OPS.sweep(*args), exact, plain)))
+    check("sweep", args)
+
+
+@pytest.mark.parametrize("form", PROJECTED, ids=label)
+@pytest.mark.parametrize("frozen", [(), (0,)])
+def test_projected_gradients_of_near_and_far_pairs(device, halves, either_order, form, frozen):
+    """Most pairs are near, and some of TransD's projections are clamped. The widths are equal."""
+    queries, (table,), *rest = scored(form, device, Size(5, 38, 6))
+    table[:, :6] = table[0, :6] + 0.3 * table[:, :6] * torch.logspace(-2, 1, 38, device=device).unsqueeze(1)
+    queries[:, :6] = table[:5, :6] + 0.01 * queries[:, :6]
+    queries[:, 6:] *= 0.3
+    check("sweep", [queries, [table], *rest], frozen)
 
 
 @pytest.mark.parametrize("form", [DOT, L1, L2, SLICES, *PROJECTED], ids=label)

@@ -49,7 +49,6 @@ class Kernel(NamedTuple):
     spills: int
     matrix_instructions: int
     asserts: bool
-    stores_planes: bool
     contracts_products: bool
 
 
@@ -136,7 +135,6 @@ def _inspect(compiled):
         int(re.search(r"STACK:(\d+)", usage)[1]),
         len(re.findall(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)", ptx)),
         "__assertfail" in ptx,
-        "_pull_back" in compiled.asm["source"],
         "contractions._products" in compiled.asm["source"],
     )
 

@@ -44,8 +44,8 @@ def product_formula(form: Form) -> Formula | None:
         return dot.PRODUCT if form.name == "dot" else slices.PRODUCTS
     if form.parameter != 2:
         return None
-    projected = {"hyperplane_distance": expanded.HYPERPLANE, "dynamic_distance": expanded.DYNAMIC}
-    return expanded.PLAIN if formula_of(form) is distance.PLAIN else projected.get(form.name)
+    others = {"hyperplane_distance": expanded.HYPERPLANE, "dynamic_distance": expanded.DYNAMIC}
+    return expanded.PLAIN if formula_of(form) is distance.PLAIN else others.get(form.name)
 
 
 def work_of(form: Form) -> str:

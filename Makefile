@@ -53,19 +53,12 @@ bench: setup
 gpu-budgets: setup
 	$(PYTHON) -m tests.support.gpu_budgets $(ARGS)
 
-# Most of the tests' time goes to compiling kernels, which the workers share out.
+# Stops after nine minutes, and goes on from there when run again. ARGS=--help lists its options.
 gpu-check: setup
-	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('gpu-check needs a CUDA GPU')"
-	$(PYTHON) -m pytest -n auto --maxprocesses 16 --dist worksteal -m "gpu and not exhaustive"
-	$(PYTHON) -m bench --device cuda --budget 0.05 $(ARGS)
+	$(PYTHON) -m tests.support.gpu_check $(ARGS)
 
-# Without torch's allocator, each tensor has bounds of its own. The filter keeps to our kernels.
 gpu-sanitize: setup
-	for tool in memcheck racecheck; do \
-		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-			--kernel-name 'regex=^[a-z_]*_kernel$$' $(PYTHON) -m pytest -m "gpu and not exhaustive" \
-			tests/gpu/test_schedule.py tests/ops/test_propagate.py $(ARGS) || exit 1; \
-	done
+	$(PYTHON) -m tests.support.gpu_check --stages sanitize $(ARGS)
 
 # Python itself is not instrumented, so the sanitizer's run time and the library that throws are preloaded.
 # pytest must not capture file descriptors, or a report would die with its process.

@@ -106,7 +106,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     options = metafunc.config.option
-    cells = itertools.product(options.models, options.jobs, options.sides)
+    sides = dict.fromkeys([*options.sides, *["graphed_expert"] * ("graphed" in options.sides)])
+    cells = itertools.product(options.models, options.jobs, sides)
     wanted = [(model, job, side) for model, job, side in cells if side != "faiss" or job == "topk"]
     metafunc.parametrize(("model", "job_name", "side_name"), wanted)
 
@@ -121,6 +122,7 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: p
     session = config.stash[SESSION]
     if not session.cells:
         return
+    session.finish()
     arguments = [word for word in config.invocation_params.args if word != str(Path(__file__).parent)]
     command = shlex.join(["python", "-m", "bench", *arguments])
     if session.settings.data:

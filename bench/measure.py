@@ -5,6 +5,7 @@ import ctypes
 import re
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,19 @@ def busy_seconds(run: Callable[[], Any]) -> float:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         run()
     return sum(event.device_time_total for event in profile.key_averages()) / 1e6
+
+
+def waits(run: Callable[[], Any]) -> bool:
+    """Whether a call makes the host wait for the GPU, once it has been compiled."""
+    run()
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            run()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return any("called a synchronizing" in str(warning.message) for warning in caught)
 
 
 def graphs_compiled() -> int:

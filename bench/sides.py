@@ -17,6 +17,7 @@ from bench.expert import jobs as expert_jobs
 from bench.expert import tricks
 from bench.expert.base import Folded
 from bench.expert.model import ExpertModel
+from bench.measure import waits
 
 
 class Unsupported(Exception):
@@ -198,16 +199,14 @@ class Op(_Traced):
     loss = Side.loss
 
 
-class Graphed(_Traced):
-    """Ours, replayed from a CUDA graph."""
-
+class _Replayed(Side):
     def launcher(self, call: Callable[[], Any]) -> Callable[[], Any]:
         if not self.known.is_cuda:
             raise Unsupported("a CUDA graph needs a GPU")
         stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
-            call()
+            self.warm_up(call)
         with torch.cuda.graph(graph, stream=stream):
             result = call().detach()
         grads = [parameter.grad for parameter in self.parameters]
@@ -219,6 +218,13 @@ class Graphed(_Traced):
             return result
 
         return replay
+
+    def warm_up(self, call: Callable[[], Any]) -> None:
+        call()
+
+
+class Graphed(_Replayed, _Traced):
+    """Ours, replayed from a CUDA graph."""
 
 
 class Accelerated(PyKEEN):
@@ -265,6 +271,23 @@ class Expert(Side):
         return expert_jobs.cross_entropy(self.model.tails(h, r), t)
 
 
+class GraphedExpert(_Replayed, Expert):
+    """The expert, replayed from a CUDA graph in the jobs in which we are."""
+
+    def rank(self, triples: Tensor) -> tuple[float, float]:
+        raise Unsupported("ranking waits for its result")
+
+    def topk(self, hr: Tensor, k: int) -> Tensor:
+        raise Unsupported("ours has no graph to compare with")
+
+    def warm_up(self, call: Callable[[], Any]) -> None:
+        """Sharing reads the ids, which a graph cannot. It is given up where it does."""
+        if waits(call):
+            self.tricks.discard("sharing")
+            if waits(call):
+                raise Unsupported("the expert waits for the GPU here")
+
+
 class Faiss(Expert):
     """``IndexFlat`` on the expert's folded queries. Building the index is not timed."""
 
@@ -305,4 +328,5 @@ SIDES: dict[str, Callable[[Any, Tensor], Side]] = {
     "accelerated": Accelerated,
     "compiled": Compiled,
     "graphed": Graphed,
+    "graphed_expert": GraphedExpert,
 }

@@ -13,7 +13,7 @@ from bench.sides import SIDES
 Row = dict[str, Cell]
 """The cells of one model and job, by side."""
 
-NAMES = {"pykeen": "PyKEEN", "faiss": "FAISS"}
+NAMES = {"pykeen": "PyKEEN", "faiss": "FAISS", "graphed_expert": "graphed expert"}
 PEERS = ("expert", "pykeen", "faiss")
 SAMPLE_SIDES = ("ours", "expert", "pykeen")
 NEAR_LIMIT = 0.8
@@ -39,7 +39,9 @@ def rows(results: Results, job: str) -> dict[str, Row]:
 
 
 def speedup(row: Row, peer: str, clock: str = "seconds") -> float | None:
-    ours, theirs = (row.get(side, {}).get(clock) for side in ("ours", peer))
+    ours, theirs = (
+        row.get(side, {}).get(clock) for side in ("graphed" if peer == "graphed_expert" else "ours", peer)
+    )
     return theirs / ours if ours and theirs else None
 
 
@@ -109,6 +111,8 @@ def job_table(results: Results, job: Job) -> str:
     ratios = {f"vs {NAMES.get(peer, peer)}": (peer, "seconds") for peer in peers}
     if not on_cpu and "expert" in peers:
         ratios["kernels only"] = ("expert", "busy")
+    if "graphed_expert" in sides and "graphed" in sides:
+        ratios["both graphed"] = ("graphed_expert", "seconds")
     lines = []
     for model, row in found.items():
         line = [

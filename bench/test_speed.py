@@ -6,13 +6,14 @@ from pytest_benchmark.fixture import BenchmarkFixture
 from bench import limits, planning
 from bench.accuracy import TOLERANCE
 from bench.jobs import JOBS, bind, clear_gradients
-from bench.measure import PeakMemory, busy_seconds, graphs_compiled
+from bench.measure import PeakMemory, graphs_compiled
 from bench.session import Session
 from bench.sides import Unsupported
 
 
 def test_speed(benchmark: BenchmarkFixture, run: Session, model: str, job_name: str, side_name: str) -> None:
     job, settings = JOBS[job_name], run.settings
+    run.start(model, job_name)
     workload = run.workload(model, job.small_graph)
     triples, budget = workload.triples(job), settings.budget
     try:
@@ -59,7 +60,5 @@ def test_speed(benchmark: BenchmarkFixture, run: Session, model: str, job_name: 
         "compute_limit": 2 * work / run.limits.flops,
         "memory_limit": moved / run.limits.bandwidth,
     }
-    if triples.is_cuda and side_name in ("ours", "expert"):
-        cell["busy"] = busy_seconds(call)
     benchmark.extra_info.update(cell)
-    run.cells.append(cell)
+    run.add(cell, side, plan, call)

@@ -140,8 +140,8 @@ def _inspect(compiled):
 
 
 @contextlib.contextmanager
-def _card(case, architecture, on_launch):
-    """In the worker: the ops see this card, and call ``on_launch(kernel, arguments, options)`` to launch."""
+def _absent(architecture, multiprocessors, on_launch):
+    """The ops take CPU tensors to this card, and call ``on_launch(kernel, arguments, options)`` to launch."""
     from triton.backends.compiler import GPUTarget
 
     from kge_kernels.gpu import launch
@@ -151,22 +151,41 @@ def _card(case, architecture, on_launch):
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", architecture, 32),
     )
-    triton.runtime.driver.set_active(driver)
 
     def run(kernel, *args, grid, warmup, **options):
+        on_launch(kernel, args, options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(triton.runtime.driver, "_active", driver)
+        patch.setattr(triton.JITFunction, "run", run)
+        patch.setitem(library.BACKENDS, "cpu", library.BACKENDS["cuda"])
+        patch.setattr(launch, "card", lambda device: launch.Card(architecture, multiprocessors))
+        # No kernel has run to fill the ids that this would read.
+        patch.setattr(torch.Tensor, "index_add_", lambda self, *_: self)
+        yield patch
+
+
+def compiling(architecture):
+    """Each launch only fills Triton's cache."""
+    run = triton.JITFunction.run
+    return _absent(
+        architecture, 132, lambda kernel, args, options: run(kernel, *args, grid=None, warmup=True, **options)
+    )
+
+
+@contextlib.contextmanager
+def _card(case, architecture, on_launch):
+    """In the worker: the absent card, with the case's settings."""
+
+    def chosen(kernel, args, options):
         if kernel.__name__.startswith(case.only):
             on_launch(kernel, args, options)
 
     torch.set_float32_matmul_precision("high" if case.option.endswith("tf32") else "highest")
     torch.use_deterministic_algorithms(case.option == "deterministic")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(triton.JITFunction, "run", run)
-        patch.setitem(library.BACKENDS, "cpu", library.BACKENDS["cuda"])
+    with _absent(architecture, 1, chosen) as patch:
         if case.option.startswith("+"):
             patch.setattr("kge_kernels.gpu.sweep_plan.HALVES_WORK", 0)
-        patch.setattr(launch, "card", lambda device: launch.Card(architecture, 1))
-        # No kernel has run to fill the ids that this would read.
-        patch.setattr(torch.Tensor, "index_add_", lambda self, *_: self)
         yield patch
 
 

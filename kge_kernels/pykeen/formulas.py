@@ -5,17 +5,20 @@ import math
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from pykeen.nn import modules, sim
 from pykeen.utils import einsum, estimate_cost_of_sequence
 from torch import Tensor, nn
 
 from .. import nn as ours
+from ..definitions import internals
 from ..definitions.forms import check_norm
 from ..nn import Interaction, Query, Rows
 from ..nn.image_shape import ConvEShapeInformation
 from ..nn.quate import is_multiplication_table
 from ..nn.wrapper import ScoreWrapper
+from ..ops.tracing import is_readable
 from ..query.broadcast import Batch, Shape
 from ..query.layers import is_dynamic
 from .arguments import norm_order, similarity_arguments
@@ -149,6 +152,23 @@ def _wrapper_view(model: Any, theirs: Any, known: type) -> Interaction:
     return view
 
 
+#: For each QuatE on a GPU: the table that was found right, with its address and version at the time.
+_RIGHT_TABLES: WeakKeyDictionary[nn.Module, tuple[Tensor, int, int]] = WeakKeyDictionary()
+
+
+def _has_quaternion_table(interaction: Any) -> bool:
+    """Reading it waits for a GPU, so there it is read again only after a change."""
+    table = interaction.table
+    if is_readable(table) or table.is_inference():
+        return is_multiplication_table(table)
+    known, now = _RIGHT_TABLES.get(interaction), (table, table.data_ptr(), internals.version(table))
+    if known is None or known[0] is not table or known[1:] != now[1:]:
+        if not is_multiplication_table(table):
+            return False
+        _RIGHT_TABLES[interaction] = now
+    return True
+
+
 def _plain_view(model: Any, known: type) -> Interaction:
     theirs = model.interaction
     if known is modules.RotatEInteraction:
@@ -166,7 +186,7 @@ def _plain_view(model: Any, known: type) -> Interaction:
         checked(view.check_coefficients)
     if known is modules.ConvEInteraction:
         state["shape_info"] = ConvEShapeInformation(**vars(theirs.shape_info))
-    if known is modules.QuatEInteraction and not is_multiplication_table(theirs.table):
+    if known is modules.QuatEInteraction and not _has_quaternion_table(theirs):
         raise CannotConvert("its table is not the quaternions' multiplication table")
     if known is modules.TransRInteraction and not 0 < theirs.max_projection_norm < math.inf:
         raise CannotConvert(f"max_projection_norm is {theirs.max_projection_norm}")

@@ -125,19 +125,29 @@ def test_what_cannot_be_replayed_is_refused(worker, cause):
     assert worker.submit(refuses, cause).result() == (True, 3)
 
 
-@pytest.mark.parametrize(
-    "call",
-    [
-        ("DistMult", "score_t"),
-        ("DistMult", "triples"),
-        ("NTN", "triples"),
-        ("TransR", "score_t"),
-        ("DistMult", "loss"),
-        ("TransR", "loss"),
-    ],
-    ids="-".join,
-)
-def test_launches_and_syncs_keep_to_their_budget(worker, call):
-    counts, budget = worker.submit(gpu_budgets.count_job, *call).result(), gpu_budgets.BUDGETS[call]
-    assert 0 < counts.launches <= budget.launches, counts
-    assert len(counts.syncs) <= budget.syncs, counts
+@pytest.mark.parametrize("call", gpu_budgets.BUDGETS, ids="-".join)
+def test_launches_and_syncs_do_not_grow(worker, call):
+    # These two are over their budgets. They wait for the ids' check, and then for their results.
+    over = {
+        ("DistMult", "topk"): gpu_budgets.Budget(6, 2),
+        ("DistMult", "evaluate"): gpu_budgets.Budget(64, 5),
+    }
+    counts, most = worker.submit(gpu_budgets.count_job, *call).result(), (gpu_budgets.BUDGETS | over)[call]
+    assert 0 < counts.launches <= most.launches, counts
+    assert len(counts.syncs) <= most.syncs, counts
+
+
+def syncs_of_quate():
+    """In a first and a second call, and after a change of its multiplication table."""
+    from tests.support.pykeen_cases import make
+
+    stub_driver.install()
+    model, triples = kk.pykeen.accelerate(make("QuatE")), torch.zeros(3, 3, dtype=torch.int64)
+    counts = [gpu_budgets.count(lambda: model.score_hrt(triples)) for _ in range(2)]
+    model.interaction.table.neg_()
+    counts.append(gpu_budgets.count(lambda: model.score_hrt(triples)))
+    return [(bool(each.syncs), bool(each.kernels)) for each in counts]
+
+
+def test_an_accelerated_quate_reads_its_table_only_when_that_is_new(worker):
+    assert worker.submit(syncs_of_quate).result() == [(True, True), (False, True), (True, False)]

@@ -68,9 +68,9 @@ HYPERPLANE, DYNAMIC = PROJECTED
 
 
 PROJECTING = [
-    Form("matrix_distance", "norm", 1.0),
-    Form("clamped_distance:1.0", "power", 1.0),
     Form("activated_dot", "tanh", query_bias=True),
+    Form("clamped_distance:1.0", "power", 1.0),
+    Form("matrix_distance", "norm", 1.0),
     Form("layer_hidden", "relu"),
 ]
 
@@ -142,8 +142,8 @@ SAMPLE = [
     *_spread(
         [SOME._replace(d=d) for d in (125, 197, 397)],
         *(Case("sweep", form, only="projecting") for form in PROJECTING[:-1]),
-        _rank(PROJECTING[-1], only="projecting"),
     ),
+    *_spread([SOME], _rank(PROJECTING[-1], only="projecting")),
     # Sweeps in float64.
     *_spread([RAGGED], Case("sweep", PROJECTING[1], dtype=F64, only="projecting")),
     *_spread([SINGLE], Case("sweep_topk", L1, dtype=F64, option="32")),

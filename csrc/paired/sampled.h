@@ -200,6 +200,7 @@ class Sampled {
     for (int64_t b = own.begin; b < own.end; ++b) {
       for (int64_t first = 0; first < count_; first += kPanel) {
         const int64_t pair = b * count_ + first, count = std::min<int64_t>(kPanel, count_ - first);
+        for (int64_t n = pair; n < pair + count; ++n) sweeper.candidates.prefetch(ids_[n]);
         sweeper.load(ids_, pair, count, !sweeper.traits.takes_rows_alone);
         const Tile tile = sweeper.tile(b, 1);
         sweeper.form->score_tile(tile);
@@ -230,13 +231,12 @@ class Sampled {
         const Matrix de =
             in_place ? Matrix{candidates.grad().data, candidates.grad().stride, {ids.data() + own.begin}}
                      : candidate_grads.zeros(own.size(), candidates.width);
+        for (int64_t c = own.begin; c < own.end; ++c) candidates.prefetch_grad(ids[c]);
         const Tile tile = sweeper.tile(b, 1);
         if (rescores) form.score_tile(tile);
         form.backward_tile(tile, {{g, kPanel}, dq.from_row(b - rows.begin), de, true, candidates.want_grad});
-        for (int64_t c = own.begin; !in_place && c < own.end; ++c) {
-          if (c + kLookAhead < owned) candidates.prefetch_grad(ids[c + kLookAhead]);
+        for (int64_t c = own.begin; !in_place && c < own.end; ++c)
           candidates.add_to_grad(ids[c], de[c - own.begin]);
-        }
       }
     }
   }

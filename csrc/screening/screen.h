@@ -115,6 +115,9 @@ class Screen {
       return false;
     }
     for (int64_t i = 0, b = first; i < tile.count; ++i, ++b) {
+      // Many queries outgrow the cache, and a prefilter's tile is too short to hide their loads.
+      if (b + tile.count < args_.queries.table.rows)
+        prefetch_row(tile.queries[i + tile.count], args_.queries.table.width);
       int64_t added = 0;
       const Approximations own{tile.scores[i], bounds[i], prefilter_->squares};
       reduction_.take_approximate(b, block, own, [&](Undecided pair) KGE_LAMBDA {

@@ -155,6 +155,10 @@ class SweepGradients {
           const Matrix g = score_grads.reserve(tile.count, own.scores.stride);
           if (rescores) form.score_tile(tile);
           for (int64_t i = 0; i < tile.count; ++i) {
+            // The products read the rows in strips, which the hardware's prefetcher does not follow.
+            const Range cold = b == queries.begin ? share(count, i, tile.count) : Range{};
+            for (int64_t c = cold.begin; c < cold.end; ++c) candidates.prefetch(first + c);
+            if (kept && i + kLookAhead < tile.count) prefetch_row(tile.scores[i + kLookAhead], count);
             source(b + i, sweeper.block, tile.scores[i], g[i]);
             std::fill(g[i] + count, g[i] + sweeper.block.padded(), T{0});
           }

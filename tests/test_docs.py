@@ -40,6 +40,10 @@ def test_models(run):
     assert names["scores"].shape == (1, 135)
 
 
+def test_training(run):
+    assert run("docs/training.md")["loss"].isfinite()
+
+
 def test_pykeen(run, quick_epochs, capsys):
     names = run("docs/pykeen.md")
     assert "RotatE is accelerated" in capsys.readouterr().out

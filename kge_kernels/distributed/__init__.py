@@ -1,4 +1,4 @@
-"""Rank, top-k and cross-entropy over entities that are sharded by rows across a process group.
+"""Rank, top-k and losses over entities that are sharded by rows across a process group.
 
 Every process of the group makes the same call with the same arguments, and gets the same result.
 """
@@ -6,5 +6,6 @@ Every process of the group makes the same call with the same arguments, and gets
 from .losses import cross_entropy
 from .model import ShardedModel, shard
 from .ranking import evaluate, rank, topk
+from .sampled import negative_sampling
 
-__all__ = ["ShardedModel", "cross_entropy", "evaluate", "rank", "shard", "topk"]
+__all__ = ["ShardedModel", "cross_entropy", "evaluate", "negative_sampling", "rank", "shard", "topk"]

@@ -1,6 +1,6 @@
 """Exchanges between processes, and their gradients."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,15 +33,24 @@ class _Shared(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, group: Group, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.group = group
+    def forward(
+        ctx: Any, group: Group, rows: Sequence[Tensor | None], *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.group, ctx.rows = group, rows
         return tuple(x.view_as(x) for x in tensors)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             no_second_derivative()
-        return None, *[summed(grad.to_dense(), ctx.group) for grad in grads]
+        return None, None, *[_total(*pair, ctx.group) for pair in zip(grads, ctx.rows, strict=True)]
+
+
+def _total(grad: Tensor, rows: Tensor | None, group: Group) -> Tensor:
+    if rows is None:
+        return summed(grad.to_dense(), group)
+    values = summed(grad.to_dense()[rows], group)
+    return torch.sparse_coo_tensor(rows.unsqueeze(0), values, grad.shape, check_invariants=False)
 
 
 def with_value(share: Tensor, value: Tensor) -> Tensor:
@@ -61,7 +70,7 @@ class _WithValue(torch.autograd.Function):
 
 def shared_sum(x: Tensor, group: Group) -> Tensor:
     """The sum of every process's ``x``, which each then uses for its own part of a result."""
-    return _Shared.apply(group, with_value(x, summed(x.detach(), group)))[0]
+    return _Shared.apply(group, [None], with_value(x, summed(x.detach(), group)))[0]
 
 
 class _Caller(nn.Module):
@@ -73,10 +82,16 @@ class _Caller(nn.Module):
         return function()
 
 
-def sharing(module: nn.Module, names: Sequence[str], group: Group, function: Callable[[], Tensor]) -> Tensor:
-    """Call ``function``. Backward adds up all processes' gradients of the module's named parameters."""
-    weights = {f"module.{name}": x for name in names if (x := module.get_parameter(name)).requires_grad}
+def sharing(
+    module: nn.Module, rows: Mapping[str, Tensor | None], group: Group, function: Callable[[], Any]
+) -> Any:
+    """Call ``function``. Backward adds up all processes' gradients of the module's named parameters.
+
+    A name with distinct ``rows`` gets a sparse gradient of those.
+    """
+    weights = {name: x for name in rows if (x := module.get_parameter(name)).requires_grad}
     if not weights or not torch.is_grad_enabled():
         return function()
-    shared = dict(zip(weights, _Shared.apply(group, *weights.values()), strict=True))
-    return torch.func.functional_call(_Caller(module), shared, (function,))
+    shared = _Shared.apply(group, [rows[name] for name in weights], *weights.values())
+    replaced = {f"module.{name}": x for name, x in zip(weights, shared, strict=True)}
+    return torch.func.functional_call(_Caller(module), replaced, (function,))

@@ -12,6 +12,7 @@ from .. import ops
 from ..definitions.arguments import Sweep
 from ..evaluation.driver import check_model
 from ..losses.options import Reduction, Side, check_options, reduced
+from ..models import Model
 from ..ops.library import as_now, final, gradient_slots
 from ..ops.losses import sweep_loss_backward
 from ..targets import entity_and_relation, layout
@@ -34,11 +35,7 @@ def cross_entropy(
     triples = checked_batch(model, "triples", triples, "ere", options=(target, label_smoothing, reduction))
     local, heads = model.local, target == "head"
     check_model(local)
-    if local.folds_heads(heads) and local.interaction.mixes_batch:
-        raise ValueError(
-            f"{type(local).__name__}'s BatchNorm would see the heads of one shard only; "
-            "train it with inverse_relations=True, got target='head' without"
-        )
+    check_batch_norm(local, target)
     pairs, answers = layout(target).split(triples)
     ids, relations = entity_and_relation(target, pairs)
     starts, held = torch.arange(len(triples), device=model.device), model.holds(answers)
@@ -53,7 +50,7 @@ def cross_entropy(
         return (_ShardLoss.apply(setting, x.queries, x.weights, *x.candidates),)
 
     def sweep_shard() -> Tensor:
-        with _common_seed(model) as seed:
+        with common_seed(model) as seed:
             seed(1 + dist.get_rank(model.group))
             own, candidates = local.entity_rows(model.places(ids), None)
             # Dropout must leave every shard the same queries.
@@ -69,6 +66,14 @@ def cross_entropy(
     normalizers[:, 0] = top = largest.amax(0)
     normalizers[:, 1] = total = (sums * (largest - top).exp()).sum(0)
     return reduced(with_value(share[:, 0], top + labelled.sum(0) + total.log()), reduction)
+
+
+def check_batch_norm(local: Model, target: Side) -> None:
+    if local.folds_heads(target == "head") and local.interaction.mixes_batch:
+        raise ValueError(
+            f"{type(local).__name__}'s BatchNorm would see the heads of one shard only; "
+            "train it with inverse_relations=True, got target='head' without"
+        )
 
 
 class _ShardLoss(torch.autograd.Function):
@@ -102,7 +107,7 @@ class _ShardLoss(torch.autograd.Function):
 
 
 @contextmanager
-def _common_seed(model: ShardedModel) -> Iterator[Any]:
+def common_seed(model: ShardedModel) -> Iterator[Any]:
     """Yields a function that seeds the device by an offset from a number that all processes share."""
     device = model.device
     common = int(stacked(torch.randint(2**62, (), device=device), model.group)[0])

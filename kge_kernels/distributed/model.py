@@ -51,12 +51,13 @@ class ShardedModel(nn.Module):
         def lookup(names: Sequence[str], wanted: Sequence[Tensor]) -> list[list[Rows]]:
             if names != local.entity_table_names:
                 return local.lookup(names, wanted)
-            (own,) = local.lookup(names, [self.places(ids)])
-            return [[Rows(rows.table, rows.row_ids().view(-1, 2)) for rows in self.fetch(ids, own)]]
+            (own,) = local.lookup(names, [self.held_places(ids)])
+            return [[Rows(rows.table, rows.row_ids().view(-1, 2)) for rows in self.fetch_held(ids, own)]]
 
         # The lookup has the entities' ids already, which the local model would take for out of range.
         relations_only = hrt * hrt.new_tensor([0, 1, 0])
-        penalty = self.share_of(lambda: local.penalty_of(lookup, relations_only))
+        rows = torch.cat([local.relation_row_ids(hrt[:, 1], inverse) for inverse in (False, True)])
+        penalty = self.share_of(lambda: local.penalty_of(lookup, relations_only), rows)
         return with_value(penalty / len(self.sizes), penalty)
 
     def post_parameter_update(self) -> None:
@@ -75,11 +76,26 @@ class ShardedModel(nn.Module):
         own = torch.cat([rows.gather() for rows in parts], 1).where(self.holds(ids).unsqueeze(1), 0)
         return [Rows(x) for x in shared_sum(own, self.group).split([rows.width for rows in parts], 1)]
 
-    def share_of(self, function: Callable[[], Tensor]) -> Tensor:
-        """This process's term of a sum. Backward gives the copied weights the gradient of the whole sum."""
-        entities = _entity_keys(self.local)
-        copies = [name for name, _ in self.local.named_parameters() if name not in entities]
-        return sharing(self.local, copies, self.group, function)
+    def held_places(self, ids: Tensor) -> Tensor:
+        """The local rows of just this process's entities, so that a sparse gradient names no others."""
+        return ids[self.holds(ids)] - self.entities.start
+
+    def fetch_held(self, ids: Tensor, parts: Sequence[Rows]) -> list[Rows]:
+        """``fetch`` for parts that select ``held_places(ids)``."""
+        held, tables = (self.holds(ids),), [rows.gather() for rows in parts]
+        return self.fetch(ids, [Rows(x.new_zeros(len(ids), x.shape[1]).index_put(held, x)) for x in tables])
+
+    def share_of(self, function: Callable[[], Any], relation_rows: Tensor | None = None) -> Any:
+        """This process's term of a sum. Backward gives the copied weights the gradient of the whole sum.
+
+        Given the rows that the function reads, a sparse model's relations get sparse gradients.
+        """
+        local, entities = self.local, _entity_keys(self.local)
+        copies = dict.fromkeys(name for name, _ in local.named_parameters() if name not in entities)
+        if local.sparse and relation_rows is not None:
+            tables = copies.keys() & {f"{name}.weight" for name in local.relation_table_names}
+            copies |= dict.fromkeys(tables, relation_rows.unique())
+        return sharing(local, copies, self.group, function)
 
     def check_alike(self, **arguments: Any) -> None:
         """Processes that disagree would wait for ever, or add up what does not belong together."""

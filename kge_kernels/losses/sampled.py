@@ -53,7 +53,7 @@ def negative_sampling(
     sides = sides_of(target)
     check_options(loss, margin, temperature, reduction)
     columns("triples", triples, 3)
-    given = _checked_negatives(negatives, target, triples)
+    given = checked_negatives(negatives, target, triples)
     if weights is not None:
         check_weights(weights, triples)
     indexes: list[Any] = []
@@ -93,7 +93,7 @@ def check_weights(weights: Tensor, triples: Tensor) -> None:
         )
 
 
-def _checked_negatives(negatives: Any, target: Sides, triples: Tensor) -> tuple[Tensor, Tensor | None]:
+def checked_negatives(negatives: Any, target: Sides, triples: Tensor) -> tuple[Tensor, Tensor | None]:
     """The first side's, and the second's if it has others."""
     is_pair = isinstance(negatives, tuple | list) and any([isinstance(x, Tensor) for x in negatives])
     if is_pair and (target != "both" or len(negatives) != 2):
@@ -122,9 +122,14 @@ def _negative_sampling(
     if is_readable(triples):
         _check_ids(model, triples, first, second)
     sides, negatives = sides_of(target), [first] if second is None else [first, second]
-    score = _shared_scores if all([ids.ndim == 1 for ids in negatives]) else _own_scores
+    if all([ids.ndim == 1 for ids in negatives]):
+        h, r, t = triples.unbind(1)
+        heads, tails, *others = gathered(model, [h, t, *negatives])
+        all_scores = shared_scores(model, sides, heads, r, tails, others)
+    else:
+        all_scores = _own_scores(model, triples, sides, negatives)
     losses, size = [], len(Answers._fields)
-    for i, scores in enumerate(score(model, triples, sides, negatives)):
+    for i, scores in enumerate(all_scores):
         pairs, answers = layout(sides[i]).split(triples)
         sets = Answers(*indexes[i * size : (i + 1) * size]).of(pairs) if indexes else (None, None)
         # The last negatives serve the second side, whether or not it has its own.
@@ -166,33 +171,23 @@ def _own_scores(
     return results
 
 
-def _shared_scores(
-    model: Model, triples: Tensor, sides: Sequence[Side], negatives: list[Tensor]
-) -> list[Scores]:
-    """All rows are gathered at once, so that the several scores fill small gradients and not the table's."""
-    h, r, t = triples.unbind(1)
-    wanted = [h, t, *negatives]
+def gathered(model: Model, wanted: Sequence[Tensor]) -> list[list[Rows]]:
+    """Each tensor's entities, by one lookup. Scores then fill small gradients, and not the table's."""
     sizes = [ids.shape[0] for ids in wanted]
-    tables = [rows.gather().split(sizes) for rows in model.entity_rows(torch.cat(wanted))[0]]
-    heads, tails, *others = [[Rows(parts[i]) for parts in tables] for i in range(len(wanted))]
-    results = []
-    for i, side in enumerate(sides):
-        given, answers = (tails, heads) if side == "head" else (heads, tails)
-        results.append(shared_scores(model, side == "head", given, r, answers, others[-i]))
-    return results
+    tables = [rows.gather().split(sizes) for rows in model.entity_rows(torch.cat(list(wanted)))[0]]
+    return [[Rows(parts[i]) for parts in tables] for i in range(len(wanted))]
 
 
 def shared_scores(
-    model: Model,
-    heads: bool,
-    given: Sequence[Rows],
-    r: Tensor,
-    answers: Sequence[Rows],
-    others: Sequence[Rows],
-) -> Scores:
-    query = model.query(heads, given, r)
-    if isinstance(query, Fused):
-        # Both scores would fold the queries, forward and backward.
-        query.rows = Rows(query.rows.gather())
-    true_scores = query.paired(_own_candidates(model, heads, answers))
-    return query.sweep(model.shared_candidates(heads, others)), true_scores
+    model: Model, sides: Sequence[Side], h: list[Rows], r: Tensor, t: list[Rows], others: list[list[Rows]]
+) -> list[Scores]:
+    results: list[Scores] = []
+    for i, side in enumerate(sides):
+        heads = side == "head"
+        query = model.query(heads, t if heads else h, r)
+        if isinstance(query, Fused):
+            # Both scores would fold the queries, forward and backward.
+            query.rows = Rows(query.rows.gather())
+        true_scores = query.paired(_own_candidates(model, heads, h if heads else t))
+        results.append((query.sweep(model.shared_candidates(heads, others[-i])), true_scores))
+    return results

@@ -59,6 +59,9 @@ class RowOptimizer(torch.optim.Optimizer):
         name = f"a parameter of shape {tuple(parameter.shape)}"
         if group.get("differentiable"):
             raise ValueError("differentiable must be False, got True: use torch's optimiser for that")
+        for key in {"weight_decay", "amsgrad"} - self.defaults.keys():
+            if group.get(key):
+                raise ValueError(f"{type(self).__name__} has no {key}, got {group[key]} for {name}")
         if parameter.layout != torch.strided or grad.layout not in (torch.strided, torch.sparse_coo):
             raise TypeError(
                 f"{name} must be dense, with a dense or COO gradient, "

@@ -57,12 +57,9 @@ class Adagrad(RowOptimizer):
             kernel_step(parameter, grad, [sums], rule, rate, eps, 0, 0, weight_decay, maximize)
         else:
             how = way(group, parameter, grad, sums)
-            adagrad(
-                *([parameter], [grad], [sums], _count(steps, parameter, how)),
-                **{"lr": rate, "lr_decay": 0, "weight_decay": weight_decay, "eps": eps, "maximize": maximize},
-                has_complex=parameter.is_complex(),
-                **how,
-            )
+            tensors = [parameter], [grad], [sums], _count(steps, parameter, how)
+            how |= {"lr": rate, "lr_decay": 0, "weight_decay": weight_decay, "eps": eps, "maximize": maximize}
+            adagrad(*tensors, has_complex=parameter.is_complex(), **how)
         state["step"] = torch.tensor(steps + 1, device="cpu")
 
 
@@ -97,14 +94,10 @@ class SparseAdam(RowOptimizer):
             )
         else:
             how = way(group, parameter, grad, first, second)
-            adam(
-                *([parameter], [grad], [first], [second], [], _count(steps - 1, parameter, how)),
-                **{"lr": rate, "eps": eps, "beta1": beta1, "beta2": beta2, "maximize": group["maximize"]},
-                amsgrad=False,
-                weight_decay=0,
-                has_complex=parameter.is_complex(),
-                **how,
-            )
+            count = _count(steps - 1, parameter, how)
+            how |= {"lr": rate, "eps": eps, "beta1": beta1, "beta2": beta2, "maximize": group["maximize"]}
+            how |= {"amsgrad": False, "weight_decay": 0, "has_complex": parameter.is_complex()}
+            adam([parameter], [grad], [first], [second], [], count, **how)
         state["step"] = steps
 
 
@@ -134,13 +127,9 @@ class SGD(RowOptimizer):
         buffers = [self.state[parameter].get("momentum_buffer") if group["momentum"] else None]
         if buffers[0] is not None and not grad.is_sparse:
             buffers[0] = buffers[0].to_dense()
-        sgd(
-            *([parameter], [grad], buffers),
-            **{key: group[key] for key in ("momentum", "dampening", "nesterov", "maximize")},
-            lr=rate,
-            weight_decay=float(group["weight_decay"]),
-            has_sparse_grad=grad.is_sparse,
-            **way(group, parameter, grad, *[x for x in buffers if x is not None]),
-        )
+        how = way(group, parameter, grad, *[x for x in buffers if x is not None])
+        how |= {key: group[key] for key in ("momentum", "dampening", "nesterov", "maximize")}
+        how |= {"lr": rate, "weight_decay": float(group["weight_decay"])}
+        sgd([parameter], [grad], buffers, has_sparse_grad=grad.is_sparse, **how)
         if group["momentum"]:
             self.state[parameter]["momentum_buffer"] = buffers[0]

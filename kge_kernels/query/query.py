@@ -29,7 +29,8 @@ class Query(ABC):
 
     def sweep(self, candidates: Sequence[Tensor]) -> Tensor:
         """``(B, N)`` scores."""
-        return self.reduce(candidates, lambda sweep, _: (ops.sweep(*sweep.flat()),))[0]
+        # Without candidates, the queries are scores already.
+        return self.reduce(candidates, lambda x, _: (ops.sweep(*x.flat()) if x.candidates else x.queries,))[0]
 
 
 class Fused(Query):

@@ -183,6 +183,17 @@ def test_repeated_calls_are_replayed_with_new_values(device, shape):
     assert_same(model, actual, plain(*arguments, known=known).mean())
 
 
+@pytest.mark.parametrize("shape", [(2,), (2, 3)])
+def test_repeated_calls_keep_their_gradients_sparse(device, shape):
+    """UM has no relations, and so no search for distinct ids that would rule out a plan."""
+    model = make("UM", sparse=True).to(device)
+    for _ in range(7):
+        arguments = model, triples(2, device), draw(*shape, device=device)
+        actual = kk.losses.negative_sampling(*arguments)
+    assert torch.autograd.grad(actual, model.entity_embeddings.weight, retain_graph=True)[0].is_sparse
+    assert_same(model, actual, plain(*arguments).mean())
+
+
 @pytest.mark.parametrize("name", ["ConvE", "TuckER", "DistMult"])
 @pytest.mark.parametrize("shape", [(5,), (7, 5)])
 def test_a_querys_dropout_is_the_same_for_its_answer_and_its_negatives(name, shape):

@@ -1,6 +1,7 @@
 """Every model's scores, losses and gradients: nothing waits for the GPU, and a CUDA graph replays them."""
 
 import contextlib
+import copy
 
 import pytest
 import torch
@@ -81,6 +82,42 @@ def test_nothing_goes_to_the_host_or_comes_from_it(model):
         step(model, hrt, known)
     for op, args in watch.calls:
         assert not any(isinstance(x, torch.Tensor) and x.is_cpu for x in tree_leaves(args)), op
+
+
+def sparse_step(model, optimizer, hrt, known, negatives):
+    optimizer.zero_grad()
+    (kk.losses.negative_sampling(model, hrt, negatives, "both", known=known) + model.penalty(hrt)).backward()
+    optimizer.step()
+    model.post_parameter_update()
+
+
+@pytest.mark.parametrize("name", ["TransH", "RESCAL"])
+@pytest.mark.parametrize("shape", [(2,), (3, 9)], ids=["fewer ids than rows", "more"])
+def test_a_sparse_step_reads_no_values_and_moves_the_same_rows(name, shape, as_on_a_gpu):
+    models, known = [make(name, sparse=True)], kk.KnownTriples(triples(90))
+    models.append(copy.deepcopy(models[0]))
+    batches = [(triples(3), known, torch.randint(5, shape)) for _ in range(4)]
+    for model in models:
+        # Its momentum would move a row that filled up a lookup without being in the batch.
+        optimizer = kk.optim.SparseAdam(model.parameters(), 0.1)
+        with Watch() as watch:
+            for batch in batches:
+                sparse_step(model, optimizer, *batch)
+        as_on_a_gpu()
+    torch.testing.assert_close(*[model.state_dict() for model in models])
+    waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+    assert not [op for op, _ in watch.calls if waits & set(op.tags) or "coalesce" in op.name()]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("optimizer", [kk.optim.Adagrad, kk.optim.SparseAdam, kk.optim.SGD])
+def test_a_sparse_step_makes_no_host_sync(optimizer):
+    model, hrt = make("ERMLP", sparse=True).float().cuda(), triples(5, "cuda")
+    arguments = model, optimizer(model.parameters()), hrt, kk.KnownTriples(hrt), hrt[:, ::2]
+    sparse_step(*arguments)
+    with no_waiting():
+        sparse_step(*arguments)
 
 
 @pytest.mark.gpu

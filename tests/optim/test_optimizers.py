@@ -233,13 +233,16 @@ def test_a_refused_step_changes_nothing(options, grad, error, message):
     assert (good == 1).all() and (bad == 1).all() and not optimizer.state
 
 
-def test_the_state_of_another_table_is_refused():
+def test_other_state_and_settings_are_refused():
     parameter, optimizer = run(kk.optim.Adagrad, torch.ones(9, 2), sparse_grads((9, 2)))
     optimizer.param_groups[0]["rowwise"] = True
     with pytest.raises(ValueError, match=r"the state 'sum' .* must be torch.float32 of shape \(9,\)"):
         optimizer.step()
     with pytest.raises(ValueError, match="Invalid learning rate"):
         kk.optim.SparseAdam([parameter], lr=-1)
+    parameter.grad = torch.ones_like(parameter)
+    with pytest.raises(ValueError, match="SparseAdam has no weight_decay"):
+        kk.optim.SparseAdam([{"params": parameter, "weight_decay": 0.1}]).step()
 
 
 def _clamped(x, p, limit):

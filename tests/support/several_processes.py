@@ -81,6 +81,47 @@ def check_every_model(patch):
         assert_same_loss(model, triples, label_smoothing=0.1)
 
 
+def shares_of_negatives():
+    """One process has none."""
+    sizes = SIZES[dist.get_world_size()]
+    return [sum(sizes[:i]) + torch.randint(size, ([5, 0, 3][i],)) for i, size in enumerate(sizes)]
+
+
+def check_sampled_losses_equal_those_of_the_union(patch):
+    for setting, loss in zip(SHARDABLE, itertools.cycle(["softmax", "adversarial", "margin"])):
+        model, triples, known = make_model(setting), random_triples(9), random_triples(600)
+        sharded, heads, tails = shard(model), shares_of_negatives(), shares_of_negatives()
+        # Each process needs only the triples that have one of its entities.
+        own = (heads[dist.get_rank()], tails[dist.get_rank()]), known[sharded.holds(known[:, ::2]).any(1)]
+        union, options = (torch.cat(heads), torch.cat(tails)), {"margin": 0.5, "weights": torch.rand(9)}
+        losses = [
+            kk.distributed.negative_sampling(sharded, triples, own[0], "both", loss, known=own[1], **options),
+            kk.losses.negative_sampling(model, triples, union, "both", loss, known=known, **options),
+        ]
+        sum(losses).backward()
+        for pair in (losses, *gradient_pairs(sharded, model)):
+            assert_close(*pair)
+
+
+def check_sparse_steps_equal_those_of_one_process(patch):
+    """Adam's momentum would move any row that a gradient names in vain."""
+    model = kk.models.DistMult(ENTITIES, 5, 4, sparse=True, inverse_relations=True).double()
+    sharded = shard(model)
+    optimizers = [kk.optim.SparseAdam(x.parameters(), 0.1) for x in (sharded, model)]
+    for target in ["head", "tail", "both"] * 5:
+        triples, shares = torch.randint(ENTITIES, (2, 3)) % torch.tensor([99, 5, 99]), shares_of_negatives()
+        for x, optimizer, function, negatives in (
+            (sharded, optimizers[0], kk.distributed.negative_sampling, shares[dist.get_rank()]),
+            (model, optimizers[1], kk.losses.negative_sampling, torch.cat(shares)),
+        ):
+            optimizer.zero_grad()
+            (function(x, triples, negatives, target) + x.penalty(triples)).backward()
+            assert all(parameter.grad.is_sparse for parameter in x.parameters())
+            optimizer.step()
+            x.post_parameter_update()
+    assert_close(sharded.state_dict(), shard(model).state_dict())
+
+
 def check_chunks_and_blocks(patch):
     small_chunks(patch)
     patch.setattr(ranking, "BLOCK_ELEMENTS", 60)
@@ -210,6 +251,11 @@ def check_every_process_raises(patch):
             lambda: kk.distributed.rank(sharded, triples, known=triples if is_last else None),
             ValueError,
             "known",
+        ),
+        (
+            lambda: kk.distributed.negative_sampling(sharded, triples, torch.tensor([0])),
+            IndexError if dist.get_rank() else ValueError,
+            "negatives holds the id 0" if dist.get_rank() else "process 1 has refused its negatives",
         ),
         (lambda: kk.distributed.rank(sharded, far), IndexError, f"triples.*entity id {ENTITIES}"),
         (lambda: kk.distributed.rank(sharded, triples, known=far), IndexError, "known.*entity id"),

@@ -19,10 +19,10 @@ class Recipe(NamedTuple):
     dim: int = 128
     negatives: int = 512
     batch: int = 1000
-    epochs: int = 6
+    epochs: int = 12
     #: Adagrad's at the start. It falls to zero along a line.
-    rate: float = 0.2
-    weight: float = 0.05
+    rate: float = 0.4
+    weight: float = 0.04
     deviation: float = 0.001
     seed: int = 0
 

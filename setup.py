@@ -35,6 +35,8 @@ FLAGS = [
     "-Wno-uninitialized",
     "-Wno-maybe-uninitialized",
     "-Wno-unknown-warning-option",
+    # clang warns of how vectors are passed, but no unit calls another.
+    "-Wno-psabi",
 ]
 KERNELS = ["csrc/kernels.cpp", "csrc/training/kernels.cpp"]
 BINDING, BINDING_FLAGS = "csrc/binding/module.cpp", ["-DPy_LIMITED_API=0x030B0000"]

@@ -76,7 +76,8 @@ def test_no_host_sync_and_a_graph_replays_on_new_values(model):
 def test_nothing_goes_to_the_host_or_comes_from_it(model):
     """What can be shown without a GPU: reading a meta tensor raises."""
     # Unlike ``to``, this takes an encoder's graph or literals along.
-    torch.nn.Module._apply(model, lambda x: x.to("meta"))
+    for module in model.modules():
+        torch.nn.Module._apply(module, lambda x: x.to("meta"), recurse=False)
     hrt, known = triples(20, "meta"), kk.KnownTriples(triples(90)).to("meta")
     with Watch() as watch:
         step(model, hrt, known)

@@ -8,6 +8,9 @@ TORCH := 2.14.1
 CROSS_CXX := aarch64-linux-gnu-g++ -std=c++20 -O2 -fPIC -fvisibility=hidden -ffp-contract=off -fno-math-errno
 EXTENSION := kge_kernels/_C.abi3.so
 CPP := $(shell find csrc -name '*.cpp' -o -name '*.h')
+# The op tests on the package in another folder. By default pytest would put the checkout before it.
+TEST_BUILD = $(PYTHON) -m pytest --import-mode=append -o pythonpath="$(1) ." \
+	-m "not (interpreted or gpu or exhaustive)" tests/ops
 
 ifeq ($(PYTHON),.venv/bin/python)
 ENVIRONMENT := .venv/requirements.stamp
@@ -67,8 +70,7 @@ sanitize: $(ENVIRONMENT)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 \
-	$(PYTHON) -m pytest -o pythonpath="build/sanitize/lib ." --capture=sys \
-		-m "not (interpreted or gpu or exhaustive)" tests/ops $(ARGS)
+	$(call TEST_BUILD,build/sanitize/lib) --capture=sys $(ARGS)
 
 check-install:
 	bash .ci/check-install
@@ -79,7 +81,7 @@ check-torch: setup
 
 check-clang: $(ENVIRONMENT)
 	CC=clang CXX=clang++ $(PYTHON) setup.py build --build-base build/clang --build-lib build/clang/lib
-	$(PYTHON) -m pytest -o pythonpath="build/clang/lib ." -m "not (interpreted or gpu or exhaustive)" tests/ops $(ARGS)
+	$(call TEST_BUILD,build/clang/lib) $(ARGS)
 
 # Needs Debian's g++-aarch64-linux-gnu. It compiles and links, and runs nothing.
 check-aarch64: $(ENVIRONMENT)

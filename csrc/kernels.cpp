@@ -2,7 +2,7 @@
 #include "common/peak.h"
 #include "conve/conve.h"
 #include "conve/gradients.h"
-#include "matmul/relation_matmul.h"
+#include "matmul/core_gradients.h"
 #include "matmul/spectrum.h"
 #include "paired/paired.h"
 #include "rgcn/propagate.h"
@@ -32,6 +32,7 @@ constexpr Kernels kKernels = {
     conve::layers,
     conve::layers_backward,
     spectrum,
+    core_gradients,
     propagate,
     propagate_backward,
 };

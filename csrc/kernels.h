@@ -122,6 +122,8 @@ struct Kernels {
   void (*conve_layers)(const ConvEArgs&, const Table& out);
   void (*conve_layers_backward)(const ConvEArgs&, const Table& grad);
   void (*spectrum)(const Operand& x, bool adjoint, const Table& out);
+  void (*core_gradients)(const Operand& x, const Operand& y, const Operand& relations, const Operand& core,
+                         int64_t rows);
   void (*propagate)(const MessageArgs&, const Table& out);
   void (*propagate_backward)(const MessageArgs&, const Table& grad);
 };

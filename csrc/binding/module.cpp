@@ -93,6 +93,14 @@ void relation_outer(Tensor out, Tensor x, Tensor y, Optional x_ids, Optional y_i
                                   x_ids.value_or(x).sizes[0], slices, result(out));
 }
 
+void core_gradients(GRADIENTS, Tensor x, Tensor y, Optional x_ids, Optional y_ids, Tensor relations,
+                    Tensor core, Optional relation_ids) {
+  Call call(grads, slots);
+  const Operand by_row = call.operand(relations, "relation_ids", relation_ids), shared = call.operand(core);
+  kernels_for(x).core_gradients(call.operand(x, "x_ids", x_ids), call.operand(y, "y_ids", y_ids), by_row,
+                                shared, x_ids.value_or(x).sizes[0]);
+}
+
 void spectrum(Tensor out, Tensor x, Optional ids, bool adjoint) {
   Call call;
   kernels_for(out).spectrum(call.operand(x, "ids", ids), adjoint, result(out));
@@ -228,6 +236,7 @@ PyMethodDef methods[] = {METHOD(check_ids),
                          METHOD(relation_outer),
                          METHOD(sampled_loss),
                          METHOD(spectrum),
+                         METHOD(core_gradients),
                          METHOD(sweep),
                          METHOD(sweep_backward),
                          METHOD(sweep_loss),

@@ -32,7 +32,7 @@ CPP = Traits(
 TRITON = Traits(
     lacks=frozenset(
         {
-            *("conve_layers", "convolve_graph", "spectrum"),
+            *("conve_layers", "convolve_graph", "core_gradients", "spectrum"),
             *[f"{form} paired" for form in PROJECTING],
             "layer_hidden backward",
             *("convolve", "correlate", "dropped_product"),

@@ -2,8 +2,9 @@
 
 from ..definitions.forms import Form
 from .conve import conve_layers
+from .core import core_matrices, core_product
 from .fold import fold, gather
-from .layers import core_matrices, dropout, dropped_product, linear
+from .layers import dropout, dropped_product, linear
 from .library import traits
 from .losses import sweep_loss, sweep_loss_sum
 from .paired import paired
@@ -17,6 +18,7 @@ __all__ = [
     "conve_layers",
     "convolve_graph",
     "core_matrices",
+    "core_product",
     "dropout",
     "dropped_product",
     "fold",

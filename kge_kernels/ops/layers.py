@@ -34,15 +34,6 @@ def linear(x: Tensor, ids: Tensor | None, weight: Tensor) -> Tensor:
         return widen(gather(x, ids)) @ widen(weight.reshape(-1, x.shape[1])).T
 
 
-def core_matrices(relations: Tensor, ids: Tensor | None, core: Tensor) -> Tensor:
-    """The flat matrix ``sum_j r_j core_ijk`` of each row r of ``relations[ids]``."""
-    if not traits(core).prefers_torch:
-        return relation_matmul(relations, core.reshape(1, -1), ids, None, core.shape[0], False)
-    # Backward sums over a whole matrix for a few rows, which cuBLAS spreads over the card.
-    with no_autocast(core):
-        return (widen(gather(relations, ids)) @ widen(core)).transpose(0, 1).flatten(1)
-
-
 def _hashed(step: str, rate: float, tables: list[Tensor], ids: list[Tensor | None]) -> Tensor:
     """The step of dropout, with 48 bits from torch's generator for each row's mask."""
     like = tables[0]

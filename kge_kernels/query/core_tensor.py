@@ -2,10 +2,11 @@
 
 from torch import Tensor
 
+from .. import ops
 from ..ops import chunks, core_matrices
 from ..ops.tracing import is_readable
 from .distinct import FEW_ROWS, distinct, merge_copies
-from .rows import Rows, relation_matmul, split_rows
+from .rows import Rows, split_rows
 
 #: Gathered relations that turn out to be few get their matrices at once, up to this many chunks of them.
 _CHUNKS_OF_MATRICES = 8
@@ -17,6 +18,11 @@ def matrices_of(core: Tensor, r: Rows) -> Rows:
     return Rows(core_matrices(used.table, used.ids, core), ids)
 
 
+def _product(core: Tensor, x: Rows, r: Rows, transpose: bool) -> Tensor:
+    used, ids = distinct(r)
+    return ops.core_product(x.table, used.gather(), core, x.ids, ids, transpose)
+
+
 def core_product(core: Tensor, x: Rows, r: Rows, transpose: bool = False) -> Rows:
     """Each row times its relation's matrix."""
     size = core.shape[0] * core.shape[2]
@@ -24,11 +30,11 @@ def core_product(core: Tensor, x: Rows, r: Rows, transpose: bool = False) -> Row
         merged = merge_copies(r)
         r = merged if merged.table.shape[0] * size <= _CHUNKS_OF_MATRICES * chunks.elements(core) else r
     if r.ids is not None:
-        return relation_matmul(x, matrices_of(core, r), transpose=transpose)
+        return Rows(_product(core, x, r, transpose))
     pieces = chunks.cut(r.size, size, core)
     xs, rs = split_rows(x, pieces), split_rows(r, pieces)
 
     def multiply(i: int) -> Tensor:
-        return relation_matmul(xs[i], matrices_of(core, rs[i]), transpose=transpose).table
+        return _product(core, xs[i], rs[i], transpose)
 
     return Rows(chunks.rejoin(chunks.recomputed(multiply, list(range(len(pieces)))), r.size))

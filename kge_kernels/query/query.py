@@ -29,8 +29,11 @@ class Query(ABC):
 
     def sweep(self, candidates: Sequence[Tensor]) -> Tensor:
         """``(B, N)`` scores."""
-        # Without candidates, the queries are scores already.
-        return self.reduce(candidates, lambda x, _: (ops.sweep(*x.flat()) if x.candidates else x.queries,))[0]
+
+        def scores(x: Sweep, _: Piece) -> tuple[Tensor]:
+            return (x.queries if x.form.name == "given" else ops.sweep(*x.flat()),)
+
+        return self.reduce(candidates, scores)[0]
 
 
 class Fused(Query):
